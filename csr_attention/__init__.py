@@ -1,0 +1,18 @@
+"""Attention over any CSR pattern for PyTorch, forward and backward."""
+
+from .attention import attention_weights, explain, sparse_attention
+from .merge import merge_attention
+from .ops import sddmm, softmax, spmm
+from .pattern import Pattern
+
+__version__ = "0.1.0"
+__all__ = [
+    "Pattern",
+    "attention_weights",
+    "explain",
+    "merge_attention",
+    "sddmm",
+    "softmax",
+    "sparse_attention",
+    "spmm",
+]

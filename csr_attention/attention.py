@@ -1,0 +1,97 @@
+"""The public call: check, choose an engine, run."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .arguments import check_call
+from .engines import autograd, staged
+from .engines.choice import Explanation, choose, explain_choice
+from .pattern import Pattern
+
+
+def sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offset: Tensor | Pattern,
+    columns: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    edge_key: Tensor | None = None,
+    edge_value: Tensor | None = None,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_start: int | Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    engine: str = "auto",
+) -> Any:
+    """Attention in which row `i` attends to the keys `columns[offset[i]:offset[i + 1]]`.
+
+    Dimensions of size 1 broadcast. A row with nothing visible gives zeros and zero gradients. Columns may be
+    unsorted, and a repeated column counts each time it is listed.
+
+    Args:
+        query: `[B, H, M, D]`, in float16, bfloat16, float32 or float64, with any strides.
+        key: `[B, Hkv, N, D]`, where `Hkv` divides `H` and consecutive query heads share a key head.
+        value: `[B, Hkv, N, Dv]`.
+        offset: A `Pattern`; or `[b, h, M + 1]` or `[M + 1]` integers, where `b` is 1 or `B` and `h` divides `H`.
+        columns: `[b, h, E]` or `[E]` integers. Left out with a `Pattern`.
+        key_padding_mask: `[B, N]`. **Zero or False hides** a key; anything else keeps it.
+        attn_mask: `[M, N]` or `[B, H, M, N]`. **Zero or False hides** an entry.
+        bias: `[E]` or `[B, H, E]`, added to each entry's scaled score; -inf hides the entry.
+        edge_key: `[B, H, E, D]`, added to each entry's key.
+        edge_value: `[B, H, E, Dv]`, added to each entry's value.
+        scale: The factor on the scores; `D ** -0.5` by default.
+        is_causal: Also hides entries with `column > row + query_start`.
+        query_start: The first query's position among the keys, an int or `[B]`. Required if causal and `M != N`.
+        dropout_p: The probability of dropping each weight. It always applies, so pass 0 when evaluating.
+        return_lse: Whether to return each row's log-sum-exp too, `[B, H, M]`, which is -inf for an empty row.
+        engine: "auto", "staged", "gather" or "tile". A named engine that cannot serve the call raises.
+
+    Returns:
+        The output, `[B, H, M, Dv]`; or `(output, lse)` with `return_lse`.
+    """
+    call = check_call(
+        query, key, value, offset, columns, key_padding_mask, attn_mask,
+        bias=bias, edge_key=edge_key, edge_value=edge_value,
+        scale=scale, is_causal=is_causal, query_start=query_start, dropout_p=dropout_p,
+    )  # fmt: skip
+    out, lse = autograd.attend(choose(call, engine), call, with_lse=return_lse)
+    return (out, lse) if return_lse else out
+
+
+def attention_weights(
+    query: Tensor,
+    key: Tensor,
+    offset: Tensor | Pattern,
+    columns: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    edge_key: Tensor | None = None,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_start: int | Tensor | None = None,
+) -> Tensor:
+    """The probability that `sparse_attention` gives each entry: `[B, H, E]`, in the order of `columns`.
+
+    The arguments are those of `sparse_attention`. Hidden entries and padding hold 0. The result is differentiable.
+    """
+    call = check_call(
+        query, key, key, offset, columns, key_padding_mask, attn_mask,
+        bias=bias, edge_key=edge_key, scale=scale, is_causal=is_causal, query_start=query_start,
+    )  # fmt: skip
+    return staged.weigh(call)[0].to(call.operands.query.dtype)
+
+
+def explain(*args: Any, return_lse: bool = False, engine: str = "auto", **kwargs: Any) -> Explanation:
+    """Which engine `sparse_attention` would use for these arguments, and why, without running it."""
+    device = args[0].device if args and isinstance(args[0], Tensor) else None
+    with torch.random.fork_rng([device] if device and device.type == "cuda" else []):  # dropout draws a seed
+        return explain_choice(check_call(*args, **kwargs), engine)

@@ -1,0 +1,56 @@
+"""What passes between the public call and the engines."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..masks import Masks
+from ..pattern import Pattern
+
+
+class Operands(NamedTuple):
+    """The differentiable inputs of a call. Per-entry ones may have size 1 along any dimension but the last two."""
+
+    query: Tensor  # [B, H, M, D]
+    key: Tensor  # [B, Hkv, N, D], with exactly the pattern's number of keys
+    value: Tensor  # [B, Hkv, N, Dv]
+    bias: Tensor | None = None  # [B, H, E], in the working dtype
+    edge_key: Tensor | None = None  # [B, H, E, D]
+    edge_value: Tensor | None = None  # [B, H, E, Dv]
+
+
+class Dropout(NamedTuple):
+    probability: float
+    seed: Tensor  # one int64 on the call's device, so that a replayed CUDA graph draws a new one
+
+
+class Call(NamedTuple):
+    """A checked call."""
+
+    operands: Operands
+    pattern: Pattern
+    masks: Masks
+    scale: float
+    dropout: Dropout | None = None
+
+
+class Forward(NamedTuple):
+    """What an engine's forward hands to its backward."""
+
+    out: Tensor  # [B, H, M, Dv]
+    stats: Tensor  # [B, H, M, 2]: each row's largest score, and the log of its sum relative to that
+    residual: Tensor | None = None  # [B, H, M, Dv], bfloat16: what rounding took from `out`
+
+    @property
+    def lse(self) -> Tensor:
+        return self.stats[..., 0] + self.stats[..., 1]
+
+
+Gradients = tuple[Tensor | None, ...]
+"""One for each of `Operands`, in its shape and dtype; None for an operand that is None."""
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that scores and sums are kept in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32

@@ -1,0 +1,5 @@
+"""`Pattern`: which keys each query attends to, and everything derived from that."""
+
+from .core import Pattern
+
+__all__ = ["Pattern"]

@@ -1,0 +1,251 @@
+"""The `Pattern` class."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import csr
+from .checks import Summary, check_count, check_layout, check_size, check_values, listed
+from .store import Store, lasting_tensors, tensors_in
+
+Value = TypeVar("Value")
+
+
+class Pattern:
+    """Which keys each query attends to: checked once, immutable, and the home of the plans derived from it.
+
+    Args:
+        offset: `[b, h, M + 1]` or `[M + 1]`, int32 or int64. Row `i` lists `columns[offset[i]:offset[i + 1]]`.
+        columns: `[b, h, E]` or `[E]`, in any order within a row. Slots past a head's last offset are padding.
+        num_keys: The number of keys; None means as many as rows. A call may bring more keys than this.
+
+    The indices are copied, so later changes to the arguments do not reach the pattern.
+    """
+
+    def __init__(self, offset: Tensor, columns: Tensor, num_keys: int | None = None) -> None:
+        offset, columns = check_layout(offset, columns)
+        self._num_keys = offset.shape[2] - 1 if num_keys is None else check_count("num_keys", num_keys)
+        self._order: Tensor | None = None
+        self._store: Store | None = None
+        if torch.compiler.is_compiling() or offset.is_meta:
+            # There are no values to read yet: the operator, or the first eager use, checks them.
+            self._offset, self._columns = offset.clone(), columns.clone()
+        else:
+            self._check_and_own(offset, columns)
+
+    @classmethod
+    def _trusted(
+        cls,
+        offset: Tensor,
+        columns: Tensor,
+        num_keys: int,
+        *,
+        order: Tensor | None = None,
+        summary: Summary | None = None,
+    ) -> "Pattern":
+        """Adopts 3-D indices that this package made and nobody else holds, without checking or copying them."""
+        check_size(offset, columns, num_keys)
+        pattern = cls.__new__(cls)
+        pattern._num_keys = num_keys
+        with lasting_tensors():
+            pattern._order = order if order is None else _owned(order, torch.int64, copy=False)
+            pattern._adopt(offset, columns, summary or _summarise(offset), copy=False)
+        return pattern
+
+    def _check_and_own(self, offset: Tensor, columns: Tensor) -> None:
+        check_size(offset, columns, self._num_keys)
+        with lasting_tensors():
+            offset, columns = torch.func.debug_unwrap(offset), torch.func.debug_unwrap(columns)
+            self._adopt(offset, *check_values(offset, columns, self._num_keys), copy=True)
+
+    def _adopt(self, offset: Tensor, columns: Tensor, summary: Summary, *, copy: bool) -> None:
+        self._offset, self._columns = _owned(offset, torch.int32, copy=copy), _owned(columns, torch.int32, copy=copy)
+        self._summary = summary
+        self._versions = (self._offset._version, self._columns._version)
+        self._store = Store(offset.device)
+        self.indices()
+
+    def derived(self, key: Hashable, build: Callable[[], Value]) -> Value:
+        """The value kept under `key`, from `build()` on first need. This is where engines keep their plans."""
+        return self.store.get(key, build)
+
+    def indices(self) -> tuple[Tensor, Tensor]:
+        """`(offset, columns)`, checked, int32, contiguous and ready for a kernel on the current stream."""
+        return self.derived("indices", lambda: (self._offset, self._columns))
+
+    @property
+    def store(self) -> Store:
+        """The derived values. Reaching them confirms that the indices are checked and unchanged."""
+        if self._store is None:
+            self._check_and_own(self._offset, self._columns)
+        if self._versions != (self._offset._version, self._columns._version):
+            raise ValueError(
+                "this Pattern's offset or columns was changed in place, but a Pattern is immutable; "
+                "edit a clone and build a new Pattern from it"
+            )
+        assert self._store is not None
+        return self._store
+
+    @property
+    def offset(self) -> Tensor:
+        """`[b, h, M + 1]`, int32."""
+        return self._offset
+
+    @property
+    def columns(self) -> Tensor:
+        """`[b, h, E]`, int32."""
+        return self._columns
+
+    @property
+    def rows(self) -> Tensor:
+        """`[b, h, E]`, int32: each entry's row, and 0 for padding."""
+        return csr.rows_of(self.indices()[0], self._columns.shape[2])
+
+    @property
+    def listed(self) -> Tensor:
+        """`[b, h, E]`, bool: True for entries, False for padding."""
+        return listed(*self.indices())
+
+    @property
+    def order(self) -> Tensor | None:
+        """Each entry's position in the source that it was rearranged from, or None.
+
+        It is `[E]` when `b = h = 1`; otherwise `[b, h, E]`, counting within each head.
+        """
+        return self._order
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """`(b, h, M, N)`."""
+        b, h, segments = self._offset.shape
+        return b, h, segments - 1, self._num_keys
+
+    @property
+    def device(self) -> torch.device:
+        return self._offset.device
+
+    @property
+    def nnz(self) -> int:
+        """The number of entries in all heads, without padding."""
+        self.indices()
+        return self._summary.nnz
+
+    @property
+    def longest_row(self) -> int:
+        self.indices()
+        return self._summary.longest_row
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether some head has fewer entries than `columns` has slots."""
+        return self.nnz < self._columns.numel()
+
+    @property
+    def nbytes(self) -> int:
+        """The memory held by the indices and by everything derived from them so far."""
+        values = tuple(self.store.values())
+        own = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors_in((values, self._order))}
+        return sum(own.values()) + sum(value.nbytes for value in values if isinstance(value, Pattern))
+
+    def to(self, device: torch.device | str | int) -> "Pattern":
+        """This pattern on `device`; itself if it is already there."""
+        offset, columns = (t.to(torch.device(device)) for t in (self._offset, self._columns))
+        if offset is self._offset:
+            return self
+        return _restore(offset, columns, self._num_keys, None if self._order is None else self._order.to(device))
+
+    def to_dense(self) -> Tensor:
+        """`[b, h, M, N]`, bool: True where a row lists a key."""
+        dense = torch.zeros(self.shape, dtype=torch.bool, device=self.device)
+        b, h, entry = self.listed.nonzero(as_tuple=True)
+        dense[b, h, self.rows[b, h, entry], self._columns[b, h, entry]] = True
+        return dense
+
+    def transpose(self) -> "Pattern":
+        """The pattern in which each key lists the rows that attend to it, ascending. It has an `order`."""
+        return self.derived("transpose", lambda: self._transposed(with_order=True))
+
+    def transpose_indices(self) -> "Pattern":
+        """As `transpose`, but spares the memory of `order` unless that is already built."""
+        if "transpose" in self.store:
+            return self.transpose()
+        return self.derived("transpose without order", lambda: self._transposed(with_order=False))
+
+    def _transposed(self, *, with_order: bool) -> "Pattern":
+        offset, columns, source = csr.transposed(*self.indices(), self._num_keys, padded=self.is_padded)
+        order = None
+        if with_order:
+            order = source[0, 0] if self.shape[:2] == (1, 1) else source % max(source.shape[2], 1)
+        return Pattern._trusted(offset, columns, self.shape[2], order=order)
+
+    def equal(self, other: "Pattern") -> bool:
+        """Whether both have one shape and list the same columns in the same order. Padding and device do not count."""
+        if not isinstance(other, Pattern):
+            raise TypeError(f"other must be a Pattern, got {type(other).__name__}")
+        return (
+            self.shape == other.shape
+            and torch.equal(self._offset, other._offset.to(self.device))
+            and torch.equal(self._columns[self.listed], other._columns[other.listed].to(self.device))
+        )
+
+    def gather(self, dense: Tensor) -> Tensor:
+        """Picks each entry's value from `dense`, `[M, N]` or `[B, H, M, N]`, differentiably.
+
+        Dimensions of size 1 broadcast, without being expanded. Returns `[B, H, E]`, with 0 for padding.
+        """
+        dense = self._check_dense(dense)
+        heads = max(self.shape[1], dense.shape[1])
+        rows, columns, is_entry = (csr.per_head(t, heads) for t in (self.rows, self._columns, self.listed))
+        if self.nnz == 0:
+            return torch.where(is_entry, dense[:, :, :0].sum((2, 3), dtype=dense.dtype)[..., None], dense.new_zeros(()))
+        batch = torch.arange(dense.shape[0], device=self.device)[:, None, None]
+        head = csr.per_head(torch.arange(dense.shape[1], device=self.device)[None, :, None], heads)
+        picked = dense[batch, head, rows * (dense.shape[2] > 1), columns * (dense.shape[3] > 1)]
+        return torch.where(is_entry, picked, dense.new_zeros(())) if self.is_padded else picked
+
+    def _check_dense(self, dense: Any) -> Tensor:
+        if not isinstance(dense, Tensor):
+            raise TypeError(f"dense must be a tensor, got {type(dense).__name__}")
+        if dense.device != self.device:
+            raise ValueError(f"dense is on {dense.device} but the pattern is on {self.device}; move one with .to()")
+        full = dense[None, None] if dense.dim() == 2 else dense
+        b, h, m, n = self.shape
+        if not (
+            full.dim() == 4
+            and (b == 1 or full.shape[0] in (1, b))
+            and max(h, full.shape[1]) % max(min(h, full.shape[1]), 1) == 0
+            and full.shape[2] in (1, m)
+            and (full.shape[3] == 1 or full.shape[3] >= n)
+        ):
+            raise ValueError(
+                f"dense must be [{m}, {n}] or [batch, heads, {m}, {n}] to fit a pattern of shape {self.shape}, "
+                f"got {list(dense.shape)}"
+            )
+        return full
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._offset, self._columns, self._num_keys, self._order)
+
+    def __repr__(self) -> str:
+        return f"Pattern(shape={self.shape}, nnz={self.nnz}, device='{self.device}')"
+
+
+def _owned(tensor: Tensor, dtype: torch.dtype, *, copy: bool) -> Tensor:
+    """A contiguous tensor with a version counter."""
+    tensor = torch.func.debug_unwrap(tensor)
+    return tensor.to(dtype, memory_format=torch.contiguous_format, copy=copy or tensor.is_inference()).contiguous()
+
+
+def _summarise(offset: Tensor) -> Summary:
+    if offset[..., 1:].numel() == 0:
+        return Summary(0, 0)
+    return Summary(*torch.stack([offset[..., -1].sum(), offset.diff().max()]).tolist())
+
+
+def _restore(offset: Tensor, columns: Tensor, num_keys: int, order: Tensor | None) -> Pattern:
+    """Rebuilds a pickled or moved pattern, checking it again and leaving its plans behind."""
+    pattern = Pattern(offset, columns, num_keys)
+    pattern._order = order
+    return pattern
