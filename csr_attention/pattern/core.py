@@ -1,13 +1,15 @@
 """The `Pattern` class."""
 
+import os
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from . import csr
+from . import algebra, conversions, csr, files
 from .checks import Summary, check_count, check_layout, check_size, check_values, listed
+from .entries import Entries, from_csr
 from .store import Store, lasting_tensors, tensors_in
 
 Value = TypeVar("Value")
@@ -53,6 +55,13 @@ class Pattern:
             pattern._order = order if order is None else _owned(order, torch.int64, copy=False)
             pattern._adopt(offset, columns, summary or _summarise(offset), copy=False)
         return pattern
+
+    @classmethod
+    def _of(cls, entries: Entries, order: Tensor | None = None) -> "Pattern":
+        return cls._trusted(*entries.to_csr(), entries.num_keys, order=order)
+
+    def _entries(self) -> Entries:
+        return from_csr(*self.indices(), self._num_keys, padded=self.is_padded)
 
     def _check_and_own(self, offset: Tensor, columns: Tensor) -> None:
         check_size(offset, columns, self._num_keys)
@@ -224,6 +233,75 @@ class Pattern:
                 f"got {list(dense.shape)}"
             )
         return full
+
+    def __or__(self, other: "Pattern") -> "Pattern":
+        """The entries of either. As with `&` and `-`, rows come out sorted and without repeats."""
+        return self._combined(algebra.union, other)
+
+    def __and__(self, other: "Pattern") -> "Pattern":
+        return self._combined(algebra.intersection, other)
+
+    def __sub__(self, other: "Pattern") -> "Pattern":
+        return self._combined(algebra.difference, other)
+
+    def _combined(self, operation: Callable[[Entries, Entries], Entries], other: Any) -> "Pattern":
+        if not isinstance(other, Pattern):
+            return NotImplemented
+        return self._of(operation(self._entries(), other._entries()))
+
+    def __getitem__(self, index: Any) -> "Pattern":
+        """`pattern[rows]` or `pattern[batch, heads, rows]`, by slices, indices or masks. No dimension is dropped."""
+        return self._of(algebra.select(*self.indices(), self._num_keys, index))
+
+    def without_repeats(self) -> "Pattern":
+        """Each row sorted, with each of its keys once."""
+        return self._of(algebra.union(self._entries()))
+
+    def with_self_loops(self) -> "Pattern":
+        """Each row that lacks its own key gets it as its last entry."""
+        return self._of(algebra.with_self_loops(self._entries()))
+
+    def without_self_loops(self) -> "Pattern":
+        """No row lists its own key."""
+        return self._of(algebra.without_self_loops(self._entries()))
+
+    @classmethod
+    def from_dense(cls, mask: Tensor) -> "Pattern":
+        """From a mask, `[M, N]` or `[b, h, M, N]`, in which zero or False hides."""
+        return cls._of(conversions.from_dense(mask))
+
+    @classmethod
+    def from_edge_index(cls, edge_index: Tensor, num_queries: int, num_keys: int | None = None) -> "Pattern":
+        """From `[2, E]` edges as in PyG: target `edge_index[1]` attends to source `edge_index[0]`.
+
+        Repeats are kept, and `edge_attr[pattern.order]` is in the pattern's order.
+        """
+        return cls._of(*conversions.from_edge_index(edge_index, num_queries, num_keys))
+
+    def to_edge_index(self) -> Tensor:
+        """`[2, E]`, int64: keys above queries, in the pattern's order."""
+        return conversions.to_edge_index(self._entries())
+
+    @classmethod
+    def from_block_layout(
+        cls,
+        layout: Tensor,
+        block_size: int | tuple[int, int],
+        *,
+        num_queries: int | None = None,
+        num_keys: int | None = None,
+    ) -> "Pattern":
+        """From a mask of blocks, `[R, C]`, `[h, R, C]` or `[b, h, R, C]`. The two sizes cut the last blocks short."""
+        return cls._of(conversions.from_block_layout(layout, block_size, num_queries, num_keys))
+
+    def to_block_layout(self, block_size: int | tuple[int, int]) -> Tensor:
+        """`[b, h, R, C]`, bool: True for each block that holds an entry."""
+        return conversions.to_block_layout(self._entries(), block_size)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Pattern":
+        """Reads a pattern file."""
+        return cls(*files.load(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._offset, self._columns, self._num_keys, self._order)

@@ -1,0 +1,168 @@
+"""Set operations, selection and joining, on `Entries`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .entries import Entries, check_below, check_integers, check_tensor, check_total, copied_runs, from_cells, runs
+
+
+def union(*parts: Entries) -> Entries:
+    parts = _aligned(parts)
+    cells = torch.cat([part.cells() for part in parts])
+    return from_cells(_distinct(cells), parts[0].shape)
+
+
+def intersection(left: Entries, right: Entries) -> Entries:
+    return _filtered(left, right, keep_shared=True)
+
+
+def difference(left: Entries, right: Entries) -> Entries:
+    return _filtered(left, right, keep_shared=False)
+
+
+def _filtered(left: Entries, right: Entries, *, keep_shared: bool) -> Entries:
+    left, right = _aligned((left, right))
+    cells, others = _distinct(left.cells()), _distinct(right.cells())
+    others = torch.nn.functional.pad(others, (0, 1), value=-1)  # what a search past the end finds
+    is_shared = others.index_select(0, torch.searchsorted(others[:-1], cells, out_int32=True)) == cells
+    return from_cells(cells[is_shared == keep_shared], left.shape)
+
+
+def _distinct(cells: Tensor) -> Tensor:
+    """`cells` in ascending order, each once."""
+    if (cells[1:] > cells[:-1]).all():
+        return cells
+    return cells.sort().values.unique_consecutive()
+
+
+def select(offset: Tensor, columns: Tensor, num_keys: int, index: Any) -> Entries:
+    """`pattern[index]`. It reads only the rows that it returns."""
+    b, h, slots = columns.shape
+    if not isinstance(index, tuple):
+        if isinstance(index, int):
+            raise TypeError(f"a Pattern is sliced by rows; for one row use pattern[[{index}]]")
+        index = (slice(None), slice(None), index)
+    if len(index) == 4 and isinstance(index[3], slice) and index[3] == slice(None):
+        index = index[:3]
+    if len(index) != 3:
+        raise IndexError("index a Pattern as pattern[rows] or pattern[batch, heads, rows]; keys cannot be sliced")
+    sizes = {"batch": b, "heads": h, "rows": offset.shape[2] - 1}
+    batch, head, row = (_chosen(name, part, size, offset.device) for (name, size), part in zip(sizes.items(), index))
+    batch, head = batch[:, None, None], head[:, None]
+    starts = offset[batch, head, row].long()
+    lengths = offset[batch, head, row + 1] - starts
+    return copied_runs(columns.flatten(), starts + (batch * h + head) * slots, lengths, num_keys)
+
+
+def _chosen(name: str, index: Any, size: int, device: torch.device) -> Tensor:
+    """The positions that a slice, an integer, a list of integers or a boolean mask picks out of `size`."""
+    if isinstance(index, slice):
+        picked = range(size)[index]
+        return torch.arange(len(picked), device=device) * picked.step + picked.start
+    name = f"the index of {name}"
+    index = check_tensor(name, index).to(device)
+    if index.dim() > 1 or (index.dtype == torch.bool and index.shape != (size,)):
+        raise IndexError(f"{name} must be a slice, 1-D integers or {size} booleans, got shape {list(index.shape)}")
+    if index.dtype == torch.bool:
+        return index.nonzero()[:, 0]
+    index = check_integers(name, index).long().reshape(-1)
+    index = torch.where((index < 0) & (index >= -size), index + size, index)
+    try:
+        check_below(name, index, size, "their number")
+    except ValueError as error:
+        raise IndexError(*error.args) from None
+    return index
+
+
+def stacked(parts: Sequence[Entries], dim: int) -> Entries:
+    """Joins along the batch (0) or the heads (1). The other of the two broadcasts."""
+    _check_alike(parts, same_matrix=True)
+    size = _common_size(parts, 1 - dim)
+    parts = [_spread(p, size, p.shape[1]) if dim else _spread(p, p.shape[0], size) for p in parts]
+    return _joined(parts, dim, parts[0].num_keys)
+
+
+def block_diagonal(parts: Sequence[Entries]) -> Entries:
+    """Joins along the rows, each part's keys following those of the part before."""
+    _check_alike(parts, same_matrix=False)
+    check_total("keys", sum(part.num_keys for part in parts))
+    b, h = _common_size(parts, 0), _common_size(parts, 1)
+    shifted, num_keys = [], 0
+    for part in parts:
+        shifted.append(_spread(part._replace(columns=part.columns + num_keys), b, h))
+        num_keys += part.num_keys
+    return _joined(shifted, 2, num_keys)
+
+
+def _joined(parts: Sequence[Entries], dim: int, num_keys: int) -> Entries:
+    check_total("entries", sum(len(part.columns) for part in parts))
+    lengths, columns = torch.cat([p.lengths for p in parts], dim), torch.cat([p.columns for p in parts])
+    if lengths.shape[:dim].numel() == 1:
+        return Entries(lengths, columns, num_keys)
+    starts, before = [], 0
+    for part in parts:
+        starts.append(part.starts() + before)
+        before += len(part.columns)
+    return copied_runs(columns, torch.cat(starts, dim), lengths, num_keys)
+
+
+def without_self_loops(entries: Entries) -> Entries:
+    _check_square(entries)
+    return entries.where(entries.rows() % max(entries.num_keys, 1) != entries.columns)
+
+
+def with_self_loops(entries: Entries) -> Entries:
+    """Appends its own key to each row that lacks it. Other entries keep their order and their repeats."""
+    is_missing = without_self_loops(entries).lengths == entries.lengths
+    lengths = entries.lengths + is_missing
+    starts = lengths.flatten().cumsum(0).view_as(lengths) - lengths
+    columns = entries.columns.new_empty(check_total("entries", int(lengths.sum())))
+    columns[runs(starts, entries.lengths)] = entries.columns
+    columns[(starts + entries.lengths)[is_missing]] = is_missing.nonzero()[:, 2].int()
+    return Entries(lengths, columns, entries.num_keys)
+
+
+def _check_square(entries: Entries) -> None:
+    if entries.shape[2] != entries.num_keys:
+        raise ValueError(f"self loops need a pattern with as many keys as rows, got shape {entries.shape}")
+
+
+def _aligned(parts: Sequence[Entries]) -> tuple[Entries, ...]:
+    """The parts, brought to one shape."""
+    _check_alike(parts, same_matrix=True)
+    b, h = _common_size(parts, 0), _common_size(parts, 1)
+    return tuple(_spread(part, b, h) for part in parts)
+
+
+def _check_alike(parts: Sequence[Entries], *, same_matrix: bool) -> None:
+    first = parts[0]
+    for part in parts:
+        if part.columns.device != first.columns.device:
+            raise ValueError(
+                f"the patterns are on {first.columns.device} and {part.columns.device}; move one with .to()"
+            )
+        if same_matrix and part.shape[2:] != first.shape[2:]:
+            raise ValueError(
+                f"the patterns must have the same rows and keys, got shapes {first.shape} and {part.shape}; "
+                "build them with the same size and num_keys"
+            )
+
+
+def _common_size(parts: Sequence[Entries], dim: int) -> int:
+    sizes = sorted({part.shape[dim] for part in parts} - {1}) or [1]
+    if len(sizes) > 1 and (dim == 0 or any(size == 0 or sizes[-1] % size for size in sizes)):
+        rule = "head counts must divide the largest" if dim else "batch sizes must be equal or 1"
+        raise ValueError(f"the patterns' {rule}, got {sizes}")
+    return sizes[-1]
+
+
+def _spread(entries: Entries, b: int, h: int) -> Entries:
+    """Repeats shared batch elements and heads; consecutive heads share."""
+    if entries.shape[:2] == (b, h):
+        return entries
+    head = torch.arange(h, device=entries.columns.device) * entries.shape[1] // max(h, 1)
+    starts, lengths = (t[:, head].expand(b, -1, -1) for t in (entries.starts(), entries.lengths))
+    return copied_runs(entries.columns, starts, lengths, entries.num_keys)

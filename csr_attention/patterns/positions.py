@@ -1,0 +1,43 @@
+"""Where a builder's queries stand among its keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..pattern.checks import MAX_SIZE, check_count
+from ..pattern.entries import check_integers, check_total
+
+Device = torch.device | str | int | None
+Start = int | Sequence[int] | Tensor | None
+
+
+def place(n: int, num_keys: int | None, query_start: Start, device: Device) -> tuple[Tensor, int]:
+    """Each query's position, `[b, 1, n]`, and the number of keys."""
+    n = check_count("n", n)
+    if num_keys is not None:
+        num_keys = check_count("num_keys", num_keys)
+    if query_start is None and num_keys is not None and num_keys != n:
+        raise ValueError(
+            f"query_start is required for {n} queries and {num_keys} keys; pass {num_keys - n} "
+            "if the queries are the last positions, as in decoding, or 0 if they are the first"
+        )
+    start = check_integers("query_start", 0 if query_start is None else query_start).long()
+    if start.dim() > 1 or start.numel() == 0:
+        raise ValueError(f"query_start must be an integer or one per batch element, got shape {list(start.shape)}")
+    starts = start.flatten().tolist()
+    if max(map(abs, starts)) > MAX_SIZE:
+        raise ValueError(f"query_start must be within ±{MAX_SIZE:,}, got {query_start}")
+    if num_keys is None:
+        num_keys = check_count("query_start + n", max(*starts, 0) + n)
+    check_total("rows", len(starts) * n)
+    start = start if device is None else start.to(device)
+    return start.reshape(-1, 1, 1) + torch.arange(n, device=start.device), num_keys
+
+
+def check_positive(name: str, value: Any) -> int:
+    count = check_count(name, value)
+    if count == 0:
+        raise ValueError(f"{name} must be at least 1, got 0")
+    return count
