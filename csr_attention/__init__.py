@@ -1,6 +1,6 @@
 """Attention over any CSR pattern for PyTorch, forward and backward."""
 
-from . import patterns
+from . import nn, patterns
 from .attention import attention_weights, explain, sparse_attention
 from .merge import merge_attention
 from .ops import sddmm, softmax, spmm
@@ -12,6 +12,7 @@ __all__ = [
     "attention_weights",
     "explain",
     "merge_attention",
+    "nn",
     "patterns",
     "sddmm",
     "softmax",
