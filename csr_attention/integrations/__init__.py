@@ -1,0 +1,1 @@
+"""Attention over a pattern inside other libraries. Each subpackage needs its library, so import it by name."""

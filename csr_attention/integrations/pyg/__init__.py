@@ -1,0 +1,1 @@
+"""PyTorch Geometric layers that attend over a pattern."""

@@ -1,0 +1,81 @@
+"""What a pattern builder is told, and the memory of what it answered."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...pattern import Pattern
+
+MOST_PASSES = 256
+MOST_ENTRIES = 1 << 24
+"""Past either limit, the patterns of the least recently used sizes and padding are forgotten."""
+
+ALWAYS_KEPT = 4
+"""However large they are, so that the few masks of one model never push each other out."""
+
+
+class Context(NamedTuple):
+    """The attention call that a pattern is wanted for. Positions count from the sequence's start, padding included.
+
+    Attributes:
+        num_queries: The rows that the pattern needs.
+        num_keys: The keys so far, cached ones included. Those that a sliding cache has dropped stay hidden.
+        query_start: The first query's position among the keys. None where the model does not say: in cross-attention,
+            and with a 4-D mask of your own once there are more keys than queries.
+        layer: The layer's index. None if the model does not number its layers, or with `per_layer=False`.
+        device: Where the call runs.
+        key_padding_mask: `[B, num_keys]`, False for padding, or None if there is none. It is applied for you.
+    """
+
+    num_queries: int
+    num_keys: int
+    query_start: int | None
+    layer: int | None
+    device: torch.device
+    key_padding_mask: Tensor | None
+
+
+class PatternCache:
+    """Calls `make_pattern` once for equal contexts. Layers that get equal patterns share one, and so its plans."""
+
+    def __init__(self, make_pattern: Callable[[Context], Pattern]) -> None:
+        self._make_pattern = make_pattern
+        self._passes: OrderedDict[Hashable, dict[int | None, Pattern]] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def get(self, context: Context, padding_contents: Hashable) -> Pattern:
+        key = (context.num_queries, context.num_keys, context.query_start, context.device, padding_contents)
+        with self._lock:
+            if key not in self._passes:
+                self._make_room()
+            layers = self._passes.setdefault(key, {})
+            self._passes.move_to_end(key)
+            if context.layer not in layers:
+                built = self._build(context)
+                twins = (old for old in set(layers.values()) if old.nnz == built.nnz and old.equal(built))
+                layers[context.layer] = next(twins, built)
+            return layers[context.layer]
+
+    def _build(self, context: Context) -> Pattern:
+        pattern = self._make_pattern(context)
+        if not isinstance(pattern, Pattern):
+            raise TypeError(f"make_pattern must return a Pattern, got {type(pattern).__name__}")
+        rows, keys = pattern.shape[2:]
+        written = None if context.query_start is None else context.query_start + rows  # a static cache has more keys
+        if rows != context.num_queries or keys not in (context.num_keys, written):
+            raise ValueError(
+                f"make_pattern returned a pattern of {rows} queries and {keys} keys, but the "
+                f"context has {context.num_queries} and {context.num_keys}; pass the builder context.num_queries, "
+                "num_keys=context.num_keys and query_start=context.query_start"
+            )
+        return pattern.to(context.device)
+
+    def _make_room(self) -> None:
+        sizes = [sum(pattern.columns.numel() for pattern in set(layers.values())) for layers in self._passes.values()]
+        while len(sizes) >= MOST_PASSES or (len(sizes) >= ALWAYS_KEPT and sum(sizes) > MOST_ENTRIES):
+            self._passes.popitem(last=False)
+            del sizes[0]
