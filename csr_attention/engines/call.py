@@ -1,5 +1,6 @@
 """What passes between the public call and the engines."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -54,3 +55,16 @@ Gradients = tuple[Tensor | None, ...]
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype that scores and sums are kept in."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def is_node_major(tensor: Tensor) -> bool:
+    """Whether a `[B, H, L, ...]` tensor is laid out as `[B, L, H, ...]`, as projections and graph code leave it."""
+    return tensor.stride(1) < tensor.stride(2) and tensor.shape[1] > 1 and tensor.shape[2] > 1
+
+
+def empty_rows(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A new `[B, H, L, D]` tensor, node-major if `like` is, so that the caller's transpose back is free."""
+    _, heads, length, dim = shape
+    if is_node_major(like):
+        return like.new_empty_strided(shape, (length * heads * dim, dim, heads * dim, 1), dtype=dtype)
+    return like.new_empty(shape, dtype=dtype)
