@@ -1,0 +1,288 @@
+"""Our `TransformerConv` against PyG's in float64."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from csr_attention import Pattern
+from csr_attention.diagnostics.measure import peak_bytes
+
+pyg = pytest.importorskip("torch_geometric")
+
+from csr_attention.integrations.pyg import TransformerConv, graphs  # noqa: E402
+
+NODES, EDGES, WIDTH, HEADS, DIM, EDGE_DIM = 30, 200, 12, 2, 16, 5
+
+
+def pair(device, in_channels=WIDTH, engine="auto", **options):
+    theirs = pyg.nn.TransformerConv(in_channels, DIM, HEADS, **options)
+    ours = TransformerConv(in_channels, DIM, HEADS, engine=engine, **options).to(device)
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs.double()
+
+
+def random_edges(sources=NODES, targets=NODES):
+    """Unsorted, with repeats, and with none into the last target."""
+    edges = torch.stack([torch.randint(sources, (EDGES - 20,)), torch.randint(targets - 1, (EDGES - 20,))])
+    return torch.cat([edges, edges[:, :20]], dim=1)
+
+
+def close(ours, theirs):
+    assert_close(ours.double().cpu(), theirs.double().cpu(), atol=5e-5, rtol=1e-4)
+
+
+def assert_same_step(ours, theirs, nodes, edge_index, *, with_weights=False, our_graph=None):
+    """The output, the weights if asked for, and the gradients of all inputs and parameters."""
+    features = [torch.randn(edge_index.shape[1], EDGE_DIM)] if ours.edge_dim else []
+    results = []
+    for layer, graph in ((ours, edge_index if our_graph is None else our_graph), (theirs, edge_index)):
+        like = layer.lin_key.weight
+        inputs = [t.to(like, copy=True).requires_grad_() for t in (*nodes, *features)]
+        x = inputs[0] if len(nodes) == 1 else tuple(inputs[:2])
+        out = layer(x, graph.to(like.device), *inputs[len(nodes) :], return_attention_weights=with_weights or None)
+        outputs = [out[0], out[1][1]] if with_weights else [out]
+        loss = sum(t.sin().sum() for t in outputs)
+        results.append([*outputs, *torch.autograd.grad(loss, [*inputs, *layer.parameters()], materialize_grads=True)])
+    for found, expected in zip(*results, strict=True):
+        close(found, expected)
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """One item for each pattern built from an `edge_index`."""
+    calls, build = [], Pattern.from_edge_index
+    monkeypatch.setattr(Pattern, "from_edge_index", lambda *args: calls.append(None) or build(*args))
+    return calls
+
+
+@pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"beta": True},
+        {"concat": False, "beta": True},
+        {"root_weight": False, "beta": True, "bias": False},
+        {"flow": "target_to_source"},
+        {"engine": "staged"},
+    ],
+    ids=str,
+)
+def test_matches_pyg(device, options, edge_dim):
+    assert_same_step(*pair(device, edge_dim=edge_dim, **options), [torch.randn(NODES, WIDTH)], random_edges())
+
+
+@pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
+@pytest.mark.parametrize("with_weights", [False, True])
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+def test_bipartite_graphs_and_returned_weights(device, flow, with_weights, edge_dim):
+    layers = pair(device, (7, WIDTH), edge_dim=edge_dim, beta=True, flow=flow)
+    edges = random_edges(41, NODES) if flow == "source_to_target" else random_edges(41, NODES).flip(0)
+    assert_same_step(*layers, [torch.randn(41, 7), torch.randn(NODES, WIDTH)], edges, with_weights=with_weights)
+
+
+@pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
+@pytest.mark.parametrize("nodes", [0, NODES])
+def test_a_graph_without_edges(device, nodes, edge_dim):
+    edges = torch.empty(2, 0, dtype=torch.long)
+    assert_same_step(*pair(device, edge_dim=edge_dim), [torch.randn(nodes, WIDTH)], edges)
+
+
+def test_an_edge_encoder_that_is_not_linear(device):
+    ours, theirs = pair(device, edge_dim=EDGE_DIM)
+    for layer in (ours, theirs):
+        layer.lin_edge = torch.nn.Sequential(layer.lin_edge, torch.nn.Tanh())
+    assert_same_step(ours, theirs, [torch.randn(NODES, WIDTH)], random_edges(), with_weights=True)
+
+
+@pytest.mark.parametrize("convert", [pyg.EdgeIndex, torch.Tensor.int, lambda e: Pattern.from_edge_index(e, NODES)])
+def test_other_forms_of_edge_index(device, convert):
+    edges, layers = random_edges(), pair(device, edge_dim=EDGE_DIM)
+    assert_same_step(*layers, [torch.randn(NODES, WIDTH)], edges, with_weights=True, our_graph=convert(edges))
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+def test_sparse_adjacency(device, layout, builds):
+    ours, theirs = pair(device)
+    dense, x = (torch.rand(NODES, NODES) < 0.2).float(), torch.randn(NODES, WIDTH)
+    adjacency = dense.to_sparse(layout=layout).to(device)
+    for _ in range(2):
+        close(ours(x.to(device), adjacency), theirs(x.double(), dense.nonzero().T.flip(0)))
+    assert len(builds) == 1
+
+
+def test_a_sparse_adjacency_may_hold_the_edge_features(device):
+    ours, theirs = pair(device, edge_dim=EDGE_DIM)
+    adjacency = torch.sparse_coo_tensor(
+        random_edges(), torch.randn(EDGES, EDGE_DIM), (NODES, NODES, EDGE_DIM)
+    ).coalesce()
+    x = torch.randn(NODES, WIDTH)
+    close(ours(x.to(device), adjacency.to(device)), theirs(x.double(), adjacency.double()))
+
+
+@pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
+def test_dropout_drops_a_whole_message_and_only_while_training(device, edge_dim):
+    """With one edge into each node, a head's output is either zero or its message, doubled."""
+    ours, theirs = pair(device, dropout=0.5, edge_dim=edge_dim, root_weight=False)
+    x, edges = torch.randn(500, WIDTH), torch.stack([torch.randperm(500), torch.randperm(500)])
+    features = [torch.randn(500, edge_dim)] if edge_dim else []
+    inputs = [t.to(device) for t in (x, edges, *features)]
+    expected = theirs.eval()(x.double(), edges, *(t.double() for t in features))
+    dropped = ours(*inputs).view(500, HEADS, DIM).cpu()
+    kept = dropped.any(2, keepdim=True)
+    assert 0.43 < kept.float().mean() < 0.57
+    close(dropped, 2 * kept * expected.view_as(dropped))
+    close(ours(*inputs, return_attention_weights=False)[1][1], torch.ones(500, HEADS))
+    close(ours.eval()(*inputs), expected)
+
+
+@pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
+def test_autocast_is_within_twice_pygs_own_error(device, edge_dim):
+    ours, theirs = pair(device, edge_dim=edge_dim)
+    x, edges = torch.randn(NODES, WIDTH), random_edges()
+    features = [torch.randn(EDGES, edge_dim)] if edge_dim else []
+    exact = theirs(x.double(), edges, *(t.double() for t in features))
+    with torch.autocast(device, torch.bfloat16):
+        outs = [layer(*(t.to(device) for t in (x, edges, *features))) for layer in (ours, theirs.float().to(device))]
+    outs[0].sum().backward()
+    assert outs[0].dtype == torch.bfloat16
+    assert all(p.grad.dtype == torch.float32 and p.grad.isfinite().all() for p in ours.parameters())
+    our_error, their_error = ((out.cpu() - exact).abs().max() for out in outs)
+    assert our_error <= 2 * their_error
+
+
+def test_lazy_sizes_and_to_hetero(device):
+    class Model(torch.nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.conv = layer((-1, -1), DIM, HEADS, edge_dim=-1)
+
+        def forward(self, x, edge_index, edge_attr):
+            return self.conv(x, edge_index, edge_attr)
+
+    kinds = [("user", "rates", "film"), ("film", "rated_by", "user")]
+    edges = random_edges(41, NODES).to(device)
+    inputs = (
+        {"user": torch.randn(41, 3, device=device), "film": torch.randn(NODES, 7, device=device)},
+        dict(zip(kinds, (edges, edges.flip(0)))),
+        {kind: torch.randn(EDGES, EDGE_DIM, device=device) for kind in kinds},
+    )
+    ours, theirs = (
+        pyg.nn.to_hetero(Model(layer), (["user", "film"], kinds)).to(device)
+        for layer in (TransformerConv, pyg.nn.TransformerConv)
+    )
+    found = ours(*inputs)
+    theirs.load_state_dict(ours.state_dict())
+    for kind, expected in theirs(*inputs).items():
+        close(found[kind], expected)
+
+
+def test_an_unchanged_graph_is_converted_once_for_all_layers(device, builds):
+    layer, x, edges = pair(device)[0], torch.randn(NODES, WIDTH, device=device), random_edges().to(device)
+    with torch.inference_mode():
+        layer(x, edges)
+    for each in (layer, copy.deepcopy(layer)):
+        each(x, edges).sum().backward()
+    assert len(builds) == 1
+
+
+@pytest.mark.parametrize("kind", ["plain", "inference", "EdgeIndex"])
+def test_a_change_in_place_is_seen(device, kind, builds):
+    ours, theirs = pair(device)
+    x = torch.randn(NODES, WIDTH)
+    with torch.inference_mode(kind == "inference"):
+        edges = random_edges().to(device)
+        graph = pyg.EdgeIndex(edges) if kind == "EdgeIndex" else edges
+        ours(x.to(device), graph)
+        edges[0] = edges[0].roll(1)
+        for _ in range(2):
+            close(ours(x.to(device), graph), theirs(x.double(), edges.cpu()))
+    assert len(builds) == 2
+
+
+def test_a_write_through_numpy_is_seen():
+    ours, theirs = pair("cpu")
+    x, edges = torch.randn(NODES, WIDTH), random_edges()
+    ours(x, edges)
+    edges.numpy()[0, :50] = 0
+    close(ours(x, edges), theirs(x.double(), edges))
+
+
+def test_one_edge_index_serves_other_sizes_and_the_other_flow(device):
+    edges = random_edges().to(device)
+    for nodes, flow in ((NODES, "source_to_target"), (NODES, "target_to_source"), (NODES + 3, "target_to_source")):
+        ours, theirs = pair(device, flow=flow)
+        x = torch.randn(nodes, WIDTH)
+        close(ours(x.to(device), edges), theirs(x.double(), edges.cpu()))
+
+
+def test_neither_the_graph_nor_its_pattern_is_kept_alive(device):
+    layer, edges = pair(device)[0], random_edges().to(device)
+    layer(torch.randn(NODES, WIDTH, device=device), edges)
+    references = [weakref.ref(edges), weakref.ref(graphs.pattern_of(edges, NODES, NODES, flipped=False))]
+    del edges
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_a_data_set_does_not_pile_up_patterns(monkeypatch, builds):
+    monkeypatch.setattr(graphs, "CAPACITY", 2)
+    data = [random_edges() for _ in range(3)]
+    for edges in (*data, data[2], data[0]):
+        graphs.pattern_of(edges, NODES, NODES, flipped=False)
+    assert len(builds) == 4
+
+
+def test_memory_does_not_grow_with_edges_times_channels(device):
+    layer = TransformerConv(8, 64, 2, edge_dim=2, engine="staged").to(device)
+    x, features = torch.randn(200, 8, device=device), torch.randn(100_000, 2, device=device)
+    edges = torch.randint(200, (2, 100_000), device=device)
+
+    def step():
+        layer(x, edges, features).sum().backward()
+
+    step()
+    assert peak_bytes(step, x.device) < 100_000 * 2 * 64 * 4 / 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"edge_attr": None}, ValueError, "edge_dim is 5 and edge_attr is None"),
+        ({"edge_attr": torch.zeros(EDGES + 1, EDGE_DIM)}, ValueError, r"here \[200, 5\]"),
+        ({"edge_attr": torch.zeros(EDGES, 3)}, ValueError, r"here \[200, 5\]"),
+        ({"edge_attr": torch.zeros(EDGES, EDGE_DIM).long()}, TypeError, r"edge_attr.float\(\)"),
+        ({"edge_index": torch.full((2, EDGES), NODES)}, ValueError, "edge_index"),
+        ({"edge_index": torch.full((2, EDGES), -1)}, ValueError, "edge_index"),
+        ({"edge_index": torch.zeros(EDGES, 2).long()}, ValueError, "transpose"),
+        ({"edge_index": torch.zeros(2, EDGES)}, TypeError, "edge_index"),
+        ({"edge_index": torch.zeros(2, EDGES, device="meta").long()}, ValueError, "edge_index is on meta"),
+        ({"edge_index": [[0], [1]]}, TypeError, "edge_index must be a tensor"),
+        ({"edge_index": torch.eye(4).to_sparse()}, ValueError, r"\[targets, sources\]"),
+        ({"edge_index": Pattern.from_dense(torch.eye(4))}, ValueError, "must have shape"),
+        ({"x": torch.zeros(2, NODES, WIDTH)}, ValueError, r"x must be \[nodes, channels\]"),
+    ],
+)
+def test_bad_calls_are_explained(arguments, error, message):
+    good = {"x": torch.zeros(NODES, WIDTH), "edge_index": random_edges(), "edge_attr": torch.zeros(EDGES, EDGE_DIM)}
+    with pytest.raises(error, match=message):
+        TransformerConv(WIDTH, DIM, edge_dim=EDGE_DIM)(**good | arguments)
+
+
+def test_what_needs_messages_is_refused():
+    class Custom(TransformerConv):
+        def message(self, value_j):
+            return value_j
+
+    explained, hooked = TransformerConv(WIDTH, DIM), TransformerConv(WIDTH, DIM)
+    pyg.explain.algorithm.utils.set_masks(explained, torch.ones(EDGES), random_edges())
+    hooked.register_message_forward_hook(lambda *_: None)
+    for layer in (explained, hooked, Custom(WIDTH, DIM)):
+        with pytest.raises(NotImplementedError, match="makes no messages"):
+            layer(torch.zeros(NODES, WIDTH), random_edges())
+    with pytest.raises(ValueError, match="aggr"):
+        TransformerConv(WIDTH, DIM, aggr="max")
