@@ -2,9 +2,31 @@ import os
 
 import pytest
 import torch
+from problems import Target
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+TARGETS = [
+    pytest.param(Target("cpu", "staged"), id="cpu-staged"),
+    pytest.param(Target("cuda", "staged"), id="cuda-staged", marks=pytest.mark.gpu),
+    pytest.param(Target("cuda", "gather"), id="cuda-gather", marks=pytest.mark.gpu),
+    pytest.param(Target("cuda", "tile"), id="cuda-tile", marks=[pytest.mark.gpu, pytest.mark.hopper]),
+    pytest.param(Target("cuda", "auto"), id="cuda-auto", marks=pytest.mark.gpu),
+]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "engines(*names): limits the `target` argument to these engines")
+
+
+def pytest_generate_tests(metafunc):
+    """A test with a `target` argument runs on every device and engine, or on those that its `engines` mark names."""
+    if "target" in metafunc.fixturenames and not any(
+        "target" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")
+    ):
+        mark = metafunc.definition.get_closest_marker("engines")
+        metafunc.parametrize("target", [t for t in TARGETS if mark is None or t.values[0].engine in mark.args])
 
 
 def pytest_collection_modifyitems(items):
@@ -25,3 +47,10 @@ def seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
