@@ -23,11 +23,12 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
     absent = stacked == -torch.inf
     empty = absent.all(0)
     stacked = torch.where(empty, 0, stacked)  # keeps -inf - -inf out of both directions
+    peak = stacked.detach().amax(0)  # taken out by hand, or the gradient of `logsumexp` drowns in huge values
     shares = stacked.softmax(0)[..., None]
     out = torch.where(absent[0, ..., None], 0, outs[0]) * shares[0]
     for part in range(1, len(outs)):
         out = out + torch.where(absent[part, ..., None], 0, outs[part]) * shares[part]
-    return out.to(outs[0].dtype), torch.where(empty, -torch.inf, stacked.logsumexp(0))
+    return out.to(outs[0].dtype), torch.where(empty, -torch.inf, peak + (stacked - peak).logsumexp(0))
 
 
 def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
