@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from .arguments import check_call
+from .dtensor import accepts_dtensors
 from .engines import autograd, staged
 from .engines.choice import Explanation, choose, explain_choice
 from .pattern import Pattern
 
 
+@accepts_dtensors
 def sparse_attention(
     query: Tensor,
     key: Tensor,

@@ -1,0 +1,200 @@
+"""Runs `sparse_attention` on DTensors sharded by batch or head: each rank attends over its own block of both.
+
+Nothing here imports `torch.distributed.tensor` until a DTensor arrives, by which time the caller has.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from . import checks
+from .arguments import check_call
+from .engines import autograd
+from .engines.choice import choose
+from .pattern import Pattern
+from .seeds import forked
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+LEADING = {
+    "query": (4, 2),
+    "key": (4, 2),
+    "value": (4, 2),
+    "offset": (3, 2),
+    "columns": (3, 2),
+    "key_padding_mask": (2, 1),
+    "attn_mask": (4, 2),
+    "bias": (3, 2),
+    "edge_key": (4, 2),
+    "edge_value": (4, 2),
+    "query_start": (1, 1),
+}
+"""Each tensor argument's full rank, and how many of `[batch, heads]` it starts with at that rank. Else it has none."""
+
+
+def accepts_dtensors(function: Function) -> Function:
+    """Decorates `sparse_attention`. Plain tensors pass straight through."""
+
+    @functools.wraps(function)
+    def dispatch(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        plain = type(query) is Tensor and type(key) is Tensor and type(value) is Tensor
+        if plain or not (_is_dtensor(query) or _is_dtensor(key) or _is_dtensor(value)):
+            return function(query, key, value, *args, **kwargs)
+        return _attend(function, query, key, value, *args, **kwargs)
+
+    return cast(Function, dispatch)
+
+
+def _is_dtensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def _attend(
+    function: Callable[..., Any],
+    query: Any,
+    key: Any,
+    value: Any,
+    offset: Any,
+    columns: Any = None,
+    key_padding_mask: Any = None,
+    attn_mask: Any = None,
+    **options: Any,
+) -> Any:
+    block = _Block(query, key, value)
+    arguments = {"query": query, "key": key, "value": value, "offset": offset, "columns": columns}
+    arguments.update(key_padding_mask=key_padding_mask, attn_mask=attn_mask, **options)
+    local = {name: block.local(name, x) if name in LEADING else x for name, x in arguments.items()}
+    result = _attend_apart(block.number, **local) if options.get("dropout_p") else function(**local)
+    return tuple(block.whole(x) for x in result) if isinstance(result, tuple) else block.whole(result)
+
+
+def _attend_apart(stream: int, *, return_lse: bool = False, engine: str = "auto", **arguments: Any) -> Any:
+    """The plain call, with a dropout mask that is this block's alone."""
+    call = check_call(**arguments)
+    call = call._replace(dropout=forked(call.dropout, stream))
+    out, lse = autograd.attend(choose(call, engine), call, with_lse=return_lse)
+    return (out, lse) if return_lse else out
+
+
+class _Block:
+    """The batch elements and heads that this rank computes, which the query's placements decide."""
+
+    def __init__(self, query: Any, key: Any, value: Any) -> None:
+        for name, tensor in (("query", query), ("key", key), ("value", value)):
+            _check_operand(name, tensor, query)
+        self.mesh, self.placements = query.device_mesh, query.placements
+        batch = checks.common_size("batch sizes", query=query.shape[0], key=key.shape[0], value=value.shape[0])
+        self.sizes = (batch, query.shape[1])
+        self.starts, self.stops, self.shards = [0, 0], list(self.sizes), [1, 1]
+        self.number = 0  # equal on ranks that compute the same block
+        for axis, placement in enumerate(self.placements):
+            if placement.is_shard():
+                dim, count, index = placement.dim, self.mesh.size(axis), self.mesh.get_local_rank(axis)
+                start, stop = self.starts[dim], self.stops[dim]
+                chunk = (stop - start + count - 1) // count  # as torch.chunk cuts
+                self.starts[dim] = min(start + index * chunk, stop)
+                self.stops[dim] = min(self.starts[dim] + chunk, stop)
+                self.shards[dim] *= count
+                self.number = self.number * count + index
+
+    def local(self, name: str, argument: Any) -> Any:
+        """What this block needs of one argument. One that is not a DTensor describes the whole call."""
+        if isinstance(argument, Pattern):
+            return self._local_pattern(argument)
+        if not isinstance(argument, Tensor):
+            return argument
+        rank, leading = LEADING[name]
+        sizes = argument.shape[:leading] if argument.dim() == rank else ()
+        self._check_sizes(name, sizes)
+        cut: list[int] = []
+        if _is_dtensor(argument) or argument.requires_grad:
+            cut = [dim for dim, size in enumerate(sizes) if self._cuts_alike(dim, size)]
+            argument = self._to_local(name, argument, cut)
+        for dim, size in enumerate(sizes):
+            if dim not in cut and size != 1:
+                argument = argument[(slice(None),) * dim + (self._needed(dim, size),)]
+        return argument
+
+    def whole(self, result: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor
+
+        if self.sizes[0] % self.shards[0] == 0 and self.sizes[1] % self.shards[1] == 0:
+            return DTensor.from_local(result, self.mesh, self.placements)
+        shape = torch.Size([*self.sizes, *result.shape[2:]])
+        stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return DTensor.from_local(result.contiguous(), self.mesh, self.placements, shape=shape, stride=stride)
+
+    def _check_sizes(self, name: str, sizes: Any) -> None:
+        if len(sizes) > 0 and sizes[0] not in (1, self.sizes[0]):
+            raise ValueError(
+                f"{name} has batch size {sizes[0]} but the call has {self.sizes[0]} over all ranks; pass it whole, "
+                "or as a DTensor"
+            )
+        if len(sizes) > 1:
+            checks.check_divides(name, sizes[1], self.sizes[1])
+
+    def _cuts_alike(self, dim: int, size: int) -> bool:
+        """Whether sharding `size` batch elements or heads like the query gives every rank just those that it needs."""
+        shards = self.shards[dim]
+        return size == self.sizes[dim] or size % shards == 0
+
+    def _to_local(self, name: str, tensor: Any, cut: list[int]) -> Tensor:
+        """The shard along the dimensions in `cut`, whole along the others, where the ranks' gradients add up."""
+        from torch.distributed.tensor import DTensor, Partial, Replicate
+
+        if not _is_dtensor(tensor):
+            tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
+        _check_mesh(name, tensor, self.mesh)
+        shared = [p.is_shard() and p.dim not in cut for p in self.placements]
+        placements = [Replicate() if is_shared else p for p, is_shared in zip(self.placements, shared)]
+        grad_placements = [Partial() if is_shared else p for p, is_shared in zip(self.placements, shared)]
+        return tensor.redistribute(placements=placements).to_local(grad_placements=grad_placements)
+
+    def _needed(self, dim: int, size: int) -> slice | list[int]:
+        """Which of `size` elements serve this block, when each serves a run of the call's batch or heads."""
+        start, stop, run = self.starts[dim], self.stops[dim], self.sizes[dim] // size
+        if start == stop:
+            return slice(0, 0)
+        if start // run == (stop - 1) // run or start % run == stop % run == 0:
+            return slice(start // run, (stop - 1) // run + 1)
+        return [head // run for head in range(start, stop)]  # the block splits runs unevenly
+
+    def _local_pattern(self, pattern: Pattern) -> Pattern:
+        self._check_sizes("the pattern passed as offset", pattern.shape[:2])
+        if all(size == 1 or shards == 1 for size, shards in zip(pattern.shape, self.shards)):
+            return pattern
+
+        def cut() -> Pattern:
+            # Slots stay where they are, padding included, so per-entry arguments still line up.
+            offset, columns = self.local("offset", pattern.offset), self.local("columns", pattern.columns)
+            return Pattern(offset, columns, pattern.shape[3])
+
+        if torch.compiler.is_compiling():
+            return cut()
+        return pattern.derived(("block", *self.sizes, *self.starts, *self.stops), cut)
+
+
+def _check_operand(name: str, tensor: Any, query: Any) -> None:
+    from torch.distributed.tensor import Shard
+
+    if not _is_dtensor(tensor):
+        raise TypeError(
+            f"query, key and value must all be DTensors if one is, but {name} is a {type(tensor).__name__}; "
+            f"use DTensor.from_local({name}, ...), or .to_local() on the others"
+        )
+    checks.check_dense(name, tensor)
+    _check_mesh(name, tensor, query.device_mesh)
+    if not all(p.is_replicate() or (type(p) is Shard and p.dim in (0, 1)) for p in tensor.placements):
+        raise ValueError(
+            f"{name} must be replicated or sharded by batch or heads, got {tensor.placements}; redistribute it, "
+            "or shard along the length with csr_attention.distributed.sparse_attention"
+        )
+
+
+def _check_mesh(name: str, tensor: Any, mesh: Any) -> None:
+    if tensor.device_mesh != mesh:
+        raise ValueError(f"{name} is on {tensor.device_mesh} but query is on {mesh}; use one mesh for both")
