@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..masks import Masks
 from ..pattern import Pattern
-from ..pattern.csr import per_head, segment_lengths
+from ..pattern.csr import per_head
 from .matrix import Matrix
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", UserWarning, __name__)
@@ -17,7 +17,7 @@ warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", UserWa
 def sddmm(matrix: Matrix, a: Tensor, b: Tensor) -> Tensor:
     b = matrix.make_room(b)
     sampled = _csr(matrix.offset, matrix.columns, a.new_zeros(len(matrix.columns)), len(b))
-    return torch.sparse.sampled_addmm(sampled, a.contiguous(), b.T, beta=0.0).values()
+    return torch.sparse.sampled_addmm(sampled, a.contiguous(), b.T, beta=0.0, out=sampled).values()  # spares a copy
 
 
 @torch.autocast("cpu", enabled=False)
@@ -31,41 +31,67 @@ def spmm(matrix: Matrix, values: Tensor, dense: Tensor, *, skip_zeros: bool) -> 
 
 def softmax(values: Tensor, pattern: Pattern, masks: Masks, scale: float) -> tuple[Tensor, Tensor]:
     rows = _Rows(pattern, values)
-    hidden = values == -torch.inf
+    hidden = _where_least(values, -torch.inf)
     if masks.can_hide or pattern.is_padded:
-        hidden |= ~masks.visible(pattern, values.shape[1])
-    scores = (values * scale).masked_fill_(hidden, -torch.inf)
-    peak = rows.reduce(scores, "max").clamp_(min=torch.finfo(values.dtype).min)
-    weights = scores.sub_(rows.spread(peak)).exp_()
-    total = rows.reduce(weights, "sum")
-    weights.div_(rows.spread(total.clamp(min=1))).masked_fill_(hidden, 0)
-    return weights, (peak + total.log())[..., :-1].contiguous()
+        masked = ~masks.visible(pattern, values.shape[1])
+        hidden = masked if hidden is None else hidden | masked
+    scores = _fill(values * scale, hidden, -torch.inf)
+    peak = rows.peak(scores)
+    scratch = torch.empty_like(scores)
+    weights = scores.sub_(rows.spread(peak, out=scratch)).exp_()
+    total = rows.sum(weights)
+    weights.div_(rows.spread(total.clamp(min=1), out=scratch))  # a row's peak adds 1, so only empty rows are clamped
+    return _fill(weights, hidden, 0), peak + total.log()
 
 
 def softmax_backward(weights: Tensor, grad: Tensor, grad_lse: Tensor | None, pattern: Pattern, scale: float) -> Tensor:
     rows = _Rows(pattern, weights)
-    hidden = weights == 0
-    delta = rows.reduce((weights * grad).masked_fill_(hidden, 0), "sum")
+    hidden = _where_least(weights, 0)
+    scratch = _fill(weights * grad, hidden, 0)
+    delta = rows.sum(scratch)
     if grad_lse is not None:
-        delta[..., :-1] -= grad_lse
-    return (grad - rows.spread(delta)).mul_(weights).mul_(scale).masked_fill_(hidden, 0)
+        delta -= grad_lse
+    centred = torch.sub(grad, rows.spread(delta, out=scratch), out=scratch)
+    return _fill(centred.mul_(weights).mul_(scale), hidden, 0)
 
 
 def _csr(offset: Tensor, columns: Tensor, values: Tensor, width: int) -> Tensor:
     return torch.sparse_csr_tensor(offset, columns, values, (len(offset) - 1, width), check_invariants=False)
 
 
+def _where_least(values: Tensor, least: float) -> Tensor | None:
+    """`values == least`, or None if all are above it, which takes a tenth of the time to find out."""
+    return None if values.amin() > least else values == least
+
+
+def _fill(values: Tensor, where: Tensor | None, value: float) -> Tensor:
+    return values if where is None else values.masked_fill_(where, value)
+
+
 class _Rows:
-    """Moves between `[B, H, E]` and `[B, H, M + 1]`, where each head's padding counts as a last row."""
+    """Moves between `[B, H, E]` and `[B, H, M]`, each way by whichever torch operator does it fastest."""
 
     def __init__(self, pattern: Pattern, like: Tensor) -> None:
-        batch, heads, entries = self.shape = like.shape
-        lengths = segment_lengths(pattern.indices()[0], entries)
-        self.lengths = per_head(lengths, heads).expand(batch, heads, -1).flatten().long()
+        batch, heads, entries = like.shape
+        _, patterns, self.count, _ = pattern.shape
+        self.offset = per_head(pattern.indices()[0], heads).expand(batch, heads, -1).contiguous()
+        self.groups = (patterns, heads // patterns)  # the heads of a group read one copy of the index
+        rows = pattern.derived("rows", lambda: pattern.rows.long())
+        self.index = rows[:, :, None].expand(batch, *self.groups, entries)
 
-    def reduce(self, values: Tensor, how: str) -> Tensor:
-        reduced = torch.segment_reduce(values.flatten(), how, lengths=self.lengths, unsafe=True)
-        return reduced.view(*self.shape[:2], -1)
+    def sum(self, values: Tensor) -> Tensor:
+        return torch.segment_reduce(values, "sum", offsets=self.offset, axis=2, unsafe=True)
 
-    def spread(self, per_row: Tensor) -> Tensor:
-        return per_row.flatten().repeat_interleave(self.lengths, output_size=self.shape.numel()).view(self.shape)
+    def peak(self, values: Tensor) -> Tensor:
+        """Each row's maximum, but never -inf. Padding counts towards row 0, so it must hold -inf."""
+        peak = values.new_full((*values.shape[:2], self.count), torch.finfo(values.dtype).min)
+        self._grouped(peak).scatter_reduce_(3, self.index, self._grouped(values), "amax")
+        return peak
+
+    def spread(self, per_row: Tensor, *, out: Tensor) -> Tensor:
+        """Writes into `out`, since fresh memory of this size costs more in page faults than the copy does."""
+        torch.gather(self._grouped(per_row), 3, self.index, out=self._grouped(out))
+        return out
+
+    def _grouped(self, tensor: Tensor) -> Tensor:
+        return tensor.unflatten(1, self.groups)
