@@ -75,8 +75,10 @@ def check_single(entries: Entries, target: str) -> None:
 
 
 def from_block_layout(layout: Any, block_size: Any, num_queries: int | None, num_keys: int | None) -> Entries:
-    layout = check_tensor("layout", layout)
-    blocks = from_dense(layout[None] if layout.dim() == 3 else layout, "layout")
+    blocks = layout
+    if not isinstance(layout, Entries):
+        layout = check_tensor("layout", layout)
+        blocks = from_dense(layout[None] if layout.dim() == 3 else layout, "layout")
     height, width = check_block_size(block_size)
     m = _covered("num_queries", num_queries, blocks.shape[2], height)
     n = _covered("num_keys", num_keys, blocks.num_keys, width)

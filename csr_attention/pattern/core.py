@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from . import algebra, conversions, csr, files
+from . import algebra, conversions, csr, files, matrices, picture, rules
 from .checks import Summary, check_count, check_layout, check_size, check_values, listed
 from .entries import Entries, from_csr
 from .store import Store, lasting_tensors, tensors_in
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Value = TypeVar("Value")
 
@@ -285,29 +288,93 @@ class Pattern:
     @classmethod
     def from_block_layout(
         cls,
-        layout: Tensor,
+        layout: "Tensor | Pattern",
         block_size: int | tuple[int, int],
         *,
         num_queries: int | None = None,
         num_keys: int | None = None,
     ) -> "Pattern":
-        """From a mask of blocks, `[R, C]`, `[h, R, C]` or `[b, h, R, C]`. The two sizes cut the last blocks short."""
-        return cls._of(conversions.from_block_layout(layout, block_size, num_queries, num_keys))
+        """From a mask of blocks, `[R, C]`, `[h, R, C]` or `[b, h, R, C]`, or a pattern of them.
+
+        `num_queries` and `num_keys` cut the last blocks short.
+        """
+        blocks = layout._entries() if isinstance(layout, Pattern) else layout
+        return cls._of(conversions.from_block_layout(blocks, block_size, num_queries, num_keys))
 
     def to_block_layout(self, block_size: int | tuple[int, int]) -> Tensor:
         """`[b, h, R, C]`, bool: True for each block that holds an entry."""
         return conversions.to_block_layout(self._entries(), block_size)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Pattern":
-        """Reads a pattern file."""
-        return cls(*files.load(path))
+    def from_block_mask(cls, block_mask: Any) -> "Pattern":
+        """From FlexAttention's `BlockMask`, entry for entry, with that mask's batch and head sizes."""
+        return cls._of(rules.from_block_mask(block_mask))
+
+    @classmethod
+    def from_sparse(cls, matrix: Tensor, *, drop_zeros: bool = False) -> "Pattern":
+        """From a 2-D or 4-D sparse tensor of any layout. A stored zero is an entry, unless `drop_zeros`."""
+        return cls._of(matrices.from_sparse(matrix, drop_zeros))
+
+    def to_sparse(
+        self,
+        values: Tensor | None = None,
+        *,
+        layout: torch.layout = torch.sparse_coo,
+        block_size: int | tuple[int, int] | None = None,
+    ) -> Tensor:
+        """`values`, or ones, as a sparse tensor: `[M, N]`, or 4-D COO for several heads. Repeats add up."""
+        block = None if block_size is None else conversions.check_block_size(block_size)
+        return matrices.to_sparse(self._entries(), matrices.listed_values(values, self.listed), layout, block)
+
+    @classmethod
+    def from_scipy(cls, matrix: Any, *, drop_zeros: bool = False) -> "Pattern":
+        """From a SciPy matrix, in the order of `matrix.tocsr()`. A stored zero is an entry, unless `drop_zeros`."""
+        return cls._of(matrices.from_scipy(matrix, drop_zeros))
+
+    def to_scipy(self, values: Tensor | None = None) -> Any:
+        """`values`, or ones, as a `scipy.sparse.csr_array` in the pattern's order."""
+        return matrices.to_scipy(self._entries(), matrices.listed_values(values, self.listed))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an npz archive to exactly `path`, atomically."""
+        files.save(path, *self.indices(), self._num_keys, self._order)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        num_queries: int | None = None,
+        num_keys: int | None = None,
+        first_index: int = 0,
+        drop_zeros: bool = False,
+    ) -> "Pattern":
+        """Reads an npz archive (ours, a bare one or SciPy's), Matrix Market or an edge list, gzipped or not.
+
+        The sizes supply what a file leaves open, and must match what it states. `first_index` is the number of
+        an edge list's first node. `drop_zeros` leaves out a matrix's stored zeros. The result is on the CPU.
+        """
+        offset, columns, keys, order = files.load(path, files.Options(num_queries, num_keys, first_index, drop_zeros))
+        return cls._trusted(offset, columns, keys, order=order)
+
+    def picture(self, *, size: int = 32, batch: int = 0, head: int = 0) -> str:
+        """One head as text, at most `size` cells a side: `.` is empty, `:-+*` are ever fuller and `#` is full."""
+        b, h, _ = picture.pick(self.shape, None, 0, batch, head)
+        return picture.text(self[b, h, :]._entries(), size)
+
+    def plot(
+        self, values: Tensor | None = None, *, batch: int = 0, head: int = 0, bins: int = 256, ax: "Axes | None" = None
+    ) -> "Axes":
+        """Draws one head with matplotlib, or its `values`, `[E]` or `[B, H, E]`, in at most `bins` cells a side."""
+        b, h, values = picture.pick(self.shape, values, self._columns.shape[2], batch, head)
+        return picture.plot(self[b, h, :]._entries(), values, bins, ax)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._offset, self._columns, self._num_keys, self._order)
 
     def __repr__(self) -> str:
-        return f"Pattern(shape={self.shape}, nnz={self.nnz}, device='{self.device}')"
+        facts = "" if self._offset.is_meta else f"{picture.describe(self.indices()[0], self.shape)}, "
+        return f"Pattern(shape={self.shape}, {facts}device='{self.device}')"
 
 
 def _owned(tensor: Tensor, dtype: torch.dtype, *, copy: bool) -> Tensor:
@@ -327,3 +394,6 @@ def _restore(offset: Tensor, columns: Tensor, num_keys: int, order: Tensor | Non
     pattern = Pattern(offset, columns, num_keys)
     pattern._order = order
     return pattern
+
+
+torch.serialization.add_safe_globals([_restore])  # for `torch.load(weights_only=True)`

@@ -4,7 +4,30 @@
 or one per batch element), and `num_keys` defaults to `query_start + n`.
 """
 
+from .grids import axial, neighborhood
+from .joins import block_diagonal, stack_batch, stack_heads
+from .models import bigbird, longformer
+from .rules import from_rule
+from .sampling import random
 from .sequences import causal, documents, full, global_tokens, strided, window
-from .tables import top_k
+from .tables import knn, top_k
 
-__all__ = ["causal", "documents", "full", "global_tokens", "strided", "top_k", "window"]
+__all__ = [
+    "axial",
+    "bigbird",
+    "block_diagonal",
+    "causal",
+    "documents",
+    "from_rule",
+    "full",
+    "global_tokens",
+    "knn",
+    "longformer",
+    "neighborhood",
+    "random",
+    "stack_batch",
+    "stack_heads",
+    "strided",
+    "top_k",
+    "window",
+]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..pattern.checks import MAX_SIZE, check_count
-from ..pattern.entries import check_integers, check_total
+from ..pattern.entries import Entries, check_integers, check_total, runs
 
 Device = torch.device | str | int | None
 Start = int | Sequence[int] | Tensor | None
@@ -34,6 +34,27 @@ def place(n: int, num_keys: int | None, query_start: Start, device: Device) -> t
     check_total("rows", len(starts) * n)
     start = start if device is None else start.to(device)
     return start.reshape(-1, 1, 1) + torch.arange(n, device=start.device), num_keys
+
+
+def per_batch(position: Tensor, batch: int | None) -> Tensor:
+    """The positions of `batch` elements; None means as many as `query_start` gave."""
+    if batch is None:
+        return position
+    if len(position) not in (1, check_positive("batch", batch)):
+        raise ValueError(f"batch is {batch}, but query_start has {len(position)} values")
+    return position.expand(batch, -1, -1)
+
+
+def visible_keys(position: Tensor, num_keys: int, causal: bool) -> Tensor:
+    """How many leading keys each query may see."""
+    return (position + 1).clamp(0, num_keys) if causal else torch.full_like(position, num_keys)
+
+
+def between(first: Tensor, last: Tensor, num_keys: int, step: int = 1) -> Entries:
+    """Each row lists those of `first, first + step, ...` up to `last` that are keys."""
+    first = torch.where(first < 0, first % step, first)
+    lengths = ((last.clamp(max=num_keys - 1) - first) // step + 1).clamp(min=0)
+    return Entries(lengths, runs(first, lengths, step), num_keys)
 
 
 def check_positive(name: str, value: Any) -> int:

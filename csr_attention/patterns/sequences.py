@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..pattern import Pattern
 from ..pattern.checks import check_count
-from ..pattern.entries import Entries, check_below, check_integers, check_total, copied_runs, runs
-from .positions import Device, Start, check_positive, place
+from ..pattern.entries import check_below, check_integers, check_total, copied_runs
+from .positions import Device, Start, between, check_positive, place, visible_keys
 
 Tokens = int | Sequence[int] | Tensor
 
@@ -19,13 +19,13 @@ def full(n: int, *, num_keys: int | None = None, device: Device = None) -> Patte
     num_keys = n if num_keys is None else check_count("num_keys", num_keys)
     check_total("entries", n * num_keys)
     first = torch.zeros(1, 1, n, dtype=torch.int64, device=device)
-    return _between(first, first + num_keys - 1, num_keys)
+    return Pattern._of(between(first, first + num_keys - 1, num_keys))
 
 
 def causal(n: int, *, num_keys: int | None = None, query_start: Start = None, device: Device = None) -> Pattern:
     """Each query attends to the keys up to its own position."""
     position, num_keys = place(n, num_keys, query_start, device)
-    return _between(torch.zeros_like(position), position, num_keys)
+    return Pattern._of(between(torch.zeros_like(position), position, num_keys))
 
 
 def window(
@@ -41,7 +41,7 @@ def window(
     """Each query attends to its own position, `left` keys before it and `right` after it, `dilation` apart."""
     left, right, step = check_count("left", left), check_count("right", right), check_positive("dilation", dilation)
     position, num_keys = place(n, num_keys, query_start, device)
-    return _between(position - left * step, position + right * step, num_keys, step)
+    return Pattern._of(between(position - left * step, position + right * step, num_keys, step))
 
 
 def strided(
@@ -56,15 +56,10 @@ def strided(
     """Each query attends to the keys a multiple of `stride` away; with `causal`, to none after it."""
     stride = check_positive("stride", stride)
     position, num_keys = place(n, num_keys, query_start, device)
-    return _between(position % stride, position if causal else torch.full_like(position, num_keys), num_keys, stride)
+    return Pattern._of(between(position % stride, visible_keys(position, num_keys, causal) - 1, num_keys, stride))
 
 
-def documents(
-    lengths: Sequence[int] | Tensor,
-    *,
-    causal: bool = False,
-    device: Device = None,
-) -> Pattern:
+def documents(lengths: Sequence[int] | Tensor, *, causal: bool = False, device: Device = None) -> Pattern:
     """Documents packed into one sequence: each query attends within its own, with `causal` up to itself.
 
     `lengths` is `[documents]`, or `[B, documents]` with one total for all rows; a length may be 0.
@@ -82,7 +77,7 @@ def documents(
     check_total("rows", len(sizes) * n)
     ends = sizes.cumsum(1)
     first, end = (t.flatten().repeat_interleave(sizes.flatten()).view(len(sizes), 1, n) for t in (ends - sizes, ends))
-    return _between(first, torch.arange(n, device=sizes.device) if causal else end - 1, n)
+    return Pattern._of(between(first, torch.arange(n, device=sizes.device) if causal else end - 1, n))
 
 
 def global_tokens(
@@ -108,14 +103,7 @@ def global_tokens(
     check_below("tokens", chosen, num_keys, "the number of keys")
     chosen = chosen.to(position.device, torch.int64).unique()
 
-    visible = (position + 1).clamp(0, num_keys) if causal else torch.full_like(position, num_keys)
+    visible = visible_keys(position, num_keys, causal)
     is_global = torch.isin(position, chosen)
     lengths = torch.where(is_global, visible, torch.searchsorted(chosen, visible))
     return Pattern._of(copied_runs(torch.cat([chosen.int(), every_key]), is_global * len(chosen), lengths, num_keys))
-
-
-def _between(first: Tensor, last: Tensor, num_keys: int, step: int = 1) -> Pattern:
-    """Each row lists those of `first, first + step, ...` up to `last` that are keys."""
-    first = torch.where(first < 0, first % step, first)
-    lengths = ((last.clamp(max=num_keys - 1) - first) // step + 1).clamp(min=0)
-    return Pattern._of(Entries(lengths, runs(first, lengths, step), num_keys))

@@ -6,7 +6,10 @@ from torch.nn.functional import pad
 
 from ..pattern import Pattern
 from ..pattern.checks import MAX_SIZE, check_count
-from ..pattern.entries import check_integers, check_total, with_batch_and_heads
+from ..pattern.entries import Entries, check_integers, check_tensor, check_total, with_batch_and_heads
+
+_CHUNK = 1 << 24
+"""How many distances are held at a time."""
 
 
 def top_k(indices: Tensor, num_keys: int | None = None) -> Pattern:
@@ -15,7 +18,7 @@ def top_k(indices: Tensor, num_keys: int | None = None) -> Pattern:
     A negative index means none. Rows come out sorted and without repeats. `columns` keeps `M * k` slots a head,
     so no shape depends on a value and `torch.compile` can trace this. `num_keys=None` means `M`.
     """
-    table = with_batch_and_heads("indices", check_integers("indices", indices))
+    table = indices = with_batch_and_heads("indices", check_integers("indices", indices))
     b, h, m, k = table.shape
     num_keys = m if num_keys is None else check_count("num_keys", num_keys)
     check_total("slots", b * h * m * (k + 1))
@@ -27,7 +30,7 @@ def top_k(indices: Tensor, num_keys: int | None = None) -> Pattern:
     try:
         return Pattern(offset, columns, num_keys)
     except ValueError:
-        if (greatest := int(indices.max() if isinstance(indices, Tensor) else table.max())) < num_keys:
+        if (greatest := int(indices.max())) < num_keys:
             raise
         raise ValueError(f"indices holds {greatest}, but there are {num_keys} keys; pass num_keys") from None
 
@@ -45,3 +48,54 @@ def _compacted(table: Tensor) -> tuple[Tensor, Tensor]:
     spare = torch.arange(m, dtype=torch.int32, device=table.device)[:, None]
     slot = torch.where(keep, rank.add_(m - 1 - before_head[..., None]), spare)
     return offset, table.new_zeros(b, h, m * (k + 1)).scatter_(2, slot.flatten(2), table.flatten(2))[..., m:]
+
+
+def knn(points: Tensor, k: int, *, keys: Tensor | None = None, include_self: bool = True) -> Pattern:
+    """Each of `points`, `[M, d]` or `[B, M, d]`, attends to its `k` nearest among `keys`, or among the points.
+
+    Distances are Euclidean, in float64. They are taken in chunks, so memory follows the entries, but time does not.
+    Without `keys`, a point counts as its own nearest, or is left out if `include_self` is False.
+    """
+    queries = _check_points("points", points)
+    others = queries if keys is None else _check_points("keys", keys)
+    if others.device != queries.device:
+        raise ValueError(f"points is on {queries.device} but keys is on {others.device}; move one with .to()")
+    if others.shape[2] != queries.shape[2] or (len(others) != len(queries) and 1 not in (len(others), len(queries))):
+        raise ValueError(f"points {list(queries.shape)} and keys {list(others.shape)} differ in batch or coordinates")
+    if keys is not None and not include_self:
+        raise ValueError("include_self=False needs points to be their own keys; leave keys out")
+    b, m, n = len(queries) if len(others) == 1 else len(others), queries.shape[1], others.shape[1]
+    k = min(check_count("k", k), n if include_self else max(n - 1, 0))
+    check_total("entries", b * m * k)
+
+    centre = others.mean(1, keepdim=True)  # far from the origin, the expansion of |q - k|^2 below would cancel
+    queries, others = queries - centre, others - centre
+    norms = others.square().sum(2)[:, None]
+    table = torch.empty(b, m, k, dtype=torch.int32, device=queries.device)
+    step = max(_CHUNK // max(b * n, 1), 1)
+    for row in range(0, m, step):
+        distances = (queries[:, row : row + step] @ others.mT).mul_(-2).add_(norms)  # less |q|^2, which a row shares
+        if keys is None:
+            distances.diagonal(row, 1, 2).fill_(-torch.inf if include_self else torch.inf)
+        table[:, row : row + step] = distances.topk(k, largest=False, sorted=False).indices
+    return table_pattern(table[:, None], n)
+
+
+def _check_points(name: str, points: Tensor) -> Tensor:
+    """`[B, M, d]`, float64."""
+    points = check_tensor(name, points).detach()
+    if points.dim() not in (2, 3) or points.is_complex():
+        raise ValueError(
+            f"{name} must be real, [count, coordinates] or [batch, count, coordinates]; "
+            f"got {points.dtype} of shape {list(points.shape)}"
+        )
+    if not points.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinite coordinates; remove those points")
+    return (points[None] if points.dim() == 2 else points).double()
+
+
+def table_pattern(table: Tensor, num_keys: int) -> Pattern:
+    """From `[b, h, M, k]` distinct keys, int32, with -1 for none. Unlike `top_k`, it spends no slot on those."""
+    table = table.sort().values
+    keep = table >= 0
+    return Pattern._of(Entries(keep.sum(3), table[keep], num_keys))
