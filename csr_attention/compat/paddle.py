@@ -1,0 +1,73 @@
+"""Paddle's two sparse attention functions."""
+
+import torch
+from torch import Tensor
+
+from .. import checks
+from ..attention import sparse_attention as attend
+from ..pattern import Pattern
+from ..pattern.csr import unexpanded
+
+__all__ = ["attention", "sparse_attention"]
+
+
+def sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sparse_csr_offset: Tensor,
+    sparse_csr_columns: Tensor,
+    key_padding_mask: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Stands in for `paddle.nn.functional.sparse_attention`.
+
+    Args:
+        query, key, value: `[B, H, L, D]`.
+        sparse_csr_offset: `[B, H, L + 1]`, starting at 0 in each head.
+        sparse_csr_columns: `[B, H, nnz]`.
+        key_padding_mask: `[B, L]`. Zero hides a key; anything else, negative values included, keeps it.
+        attn_mask: `[L, L]`, with the same rule.
+        name: Ignored.
+    """
+    return attend(query, key, value, sparse_csr_offset, sparse_csr_columns, *_booleans(key_padding_mask, attn_mask))
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sparse_mask: Tensor | Pattern,
+    key_padding_mask: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Stands in for `paddle.sparse.nn.functional.attention`.
+
+    `sparse_mask` is a `torch.sparse_csr` tensor of shape `[B * H, L, L]`, in which every stored entry attends,
+    whatever its value; or a `Pattern`. The other arguments are those of `sparse_attention`.
+    """
+    masks = _booleans(key_padding_mask, attn_mask)
+    if isinstance(sparse_mask, Pattern):
+        return attend(query, key, value, sparse_mask, None, *masks)
+    if not isinstance(sparse_mask, Tensor) or sparse_mask.layout != torch.sparse_csr:
+        raise TypeError("sparse_mask must be a torch.sparse_csr tensor or a Pattern; use sparse_mask.to_sparse_csr()")
+    batch, heads, rows, _ = checks.check_dense("query", query).shape
+    shape = [batch * heads, rows, checks.check_dense("key", key).shape[2]]
+    if list(sparse_mask.shape) != shape:
+        raise ValueError(
+            f"sparse_mask must be [batch * heads, queries, keys], here {shape}, got {list(sparse_mask.shape)}"
+        )
+    checks.check_device("sparse_mask", sparse_mask.device, query.device)
+    offset, columns = (t.unflatten(0, (batch, heads)) for t in (sparse_mask.crow_indices(), sparse_mask.col_indices()))
+    return attend(query, key, value, offset, columns, *masks)
+
+
+def _booleans(key_padding_mask: Tensor | None, attn_mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Booleans skip the screening for additive masks, which Paddle does not have, and its host sync."""
+
+    def keep(name: str, mask: Tensor | None) -> Tensor | None:
+        return None if mask is None else unexpanded(checks.check_tensor(name, mask)).bool().expand_as(mask)
+
+    return keep("key_padding_mask", key_padding_mask), keep("attn_mask", attn_mask)
