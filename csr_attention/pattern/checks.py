@@ -19,9 +19,10 @@ class Summary(NamedTuple):
 
 def check_count(name: str, value: Any) -> int:
     """`value` as an int from 0 to `MAX_SIZE`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    is_int = isinstance(value, int | torch.SymInt)  # asked first, as a trace cannot look for `__index__`
+    if isinstance(value, bool) or not (is_int or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    count = value if isinstance(value, int | torch.SymInt) else operator.index(value)
+    count = value if is_int else operator.index(value)
     if not 0 <= count <= MAX_SIZE:
         raise ValueError(f"{name} must be between 0 and {MAX_SIZE:,}, got {count}")
     return count
