@@ -20,8 +20,9 @@ _SOURCE = re.compile(r"(node)?(source|src|from|key|sender)(node)?(id|index)?")
 _TARGET = re.compile(r"(node)?(target|tgt|dst|dest|destination|to|query|receiver)(node)?(id|index)?")
 _VALUE = re.compile(r"(edge)?(w|weight|value|cost|count|distance|rating)s?")
 _NUMBER = re.compile(r"[-+]?\.?[0-9][0-9.]*(e[-+]?[0-9]+)?", re.IGNORECASE)
-# 12, 12.0, and 1.2e+01 as numpy.savetxt writes it. Not 12.000, which may be twelve thousand.
-_NODE = re.compile(r"\+?[0-9]{1,30}(\.0{0,2}|\.0{4,}|(\.[0-9]+)?e\+?[0-9]{1,2})?", re.IGNORECASE)
+# 12, 12.0, R's 1e+05, and all the digits that numpy.savetxt writes.
+# Not 12.000, which may be twelve thousand, nor 1.23457E+06, which a spreadsheet has rounded.
+_NODE = re.compile(r"\+?[0-9]{1,30}(\.0{0,2}|\.0{4,}|(\.[0-9]{9,})?e\+[0-9]{2})?")
 _COMMENT = re.compile(r'[ \t"]*(#|%|//)+')
 _REMARK = re.compile(r"""("[^"]*")|(?<=\s)(?:#|//|\{).*""")  # `{` starts NetworkX's edge attributes
 _DELIMITER = re.compile(r'(?:"[^"]*"|[^",;|\t])*([,;|\t])')
@@ -121,7 +122,7 @@ def _check_titles(titles: list[_Line], first: _Line) -> _Line | None:
     for line in titles:
         numbers, is_numeral = line.numbers(), not any(map(str.isalpha, line.text)) and re.search(r"\d", line.text)
         is_suspect = numbers[0] or is_numeral or (len(numbers) <= first.width + 1 and any(numbers))
-        if is_suspect or line in alike[:-1]:
+        if is_suspect or line in alike[1:]:
             raise ValueError(f"{line} is not an edge of two node numbers; correct it, or start it with # if a title")
     return alike[-1] if alike else None
 
@@ -169,7 +170,7 @@ def _node(line: _Line, column: int) -> int:
     if not (0 <= value < MAX_SIZE and value.is_integer()):
         raise ValueError(
             f"{line} has {field[:40]!r} for a node; nodes must be whole numbers from 0 to {MAX_SIZE - 1:,}, "
-            "without thousands separators"
+            "written in full and without thousands separators"
         )
     return int(value)
 
