@@ -1,27 +1,78 @@
-"""Which engine serves a call."""
+"""Which engine serves a call: a pure function of the pattern's statistics, the shapes and the device."""
 
+from dataclasses import dataclass
 from types import ModuleType
 
-from . import staged
+from . import gather, staged, tile
 from .call import Call
 
-ENGINE_NAMES = ("auto", "staged", "gather", "tile")
+ENGINES = {engine.NAME: engine for engine in (staged, gather, tile)}
+
+QUICK_SECONDS = 30e-6
+"""A step this quick is all launch overhead, so no plan can pay for itself."""
+THINNEST_FILL = 0.025
+"""Below this a plan would also be more than twice the size of the pattern."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Why a call gets its engine."""
+
+    engine: str
+    reason: str
+    pattern: str
+    fill: float | None = None  # the share of tile cells that are entries, if tiles were considered
+
+    def __str__(self) -> str:
+        fill = [] if self.fill is None else [f"fill:    {self.fill:.1%} of tile cells are entries"]
+        return "\n".join([f"engine:  {self.engine}", f"reason:  {self.reason}", f"pattern: {self.pattern}", *fill])
 
 
 def choose(call: Call, name: str) -> ModuleType:
     """The engine called `name`, or for "auto" the one with the lowest estimated cost."""
-    if name not in ENGINE_NAMES:
-        raise ValueError(f"engine must be one of {', '.join(map(repr, ENGINE_NAMES))}, got {name!r}")
-    if name in ("gather", "tile"):
-        raise ValueError(f"engine={name!r} cannot serve this call: it needs CUDA tensors; use engine='auto'")
-    return staged
-
-
-class Explanation:
-    engine = "staged"
-    reason = "the tensors are on the CPU"
+    return _decide(call, name)[0]
 
 
 def explain_choice(call: Call, name: str) -> Explanation:
-    choose(call, name)
-    return Explanation()
+    engine, reason, surveyed = _decide(call, name)
+    pattern = call.pattern
+    summary = f"shape {pattern.shape}, {pattern.nnz:,} entries, longest row {pattern.longest_row:,}"
+    if surveyed:
+        reason += f" (estimated step: gather {gather.cost(call) * 1e3:.3g} ms, tile {tile.cost(call) * 1e3:.3g} ms)"
+    return Explanation(engine.NAME, reason, summary, tile.fill(call) if surveyed else None)
+
+
+def _decide(call: Call, name: str) -> tuple[ModuleType, str, bool]:
+    """The engine, the reason, and whether the pattern's tiles were counted."""
+    if name != "auto":
+        return _check_named(call, name)
+    if refusal := gather.refusal(call):
+        return staged, f"no fused engine can serve the call: {refusal}", False
+    if _is_empty(call):
+        return staged, "there is nothing to compute", False
+    if refusal := tile.refusal(call):
+        return gather, f"tile cannot serve the call: {refusal}", False
+    gather_cost = gather.cost(call)
+    if gather_cost < QUICK_SECONDS:
+        return gather, "the call is too small for a tile plan to pay", False
+    if tile.fill(call) < THINNEST_FILL or gather_cost <= tile.cost(call):
+        return gather, "the rows share too few keys to fill tiles", True
+    if refusal := tile.plan_refusal(call):
+        return gather, f"tile cannot serve the call: {refusal}", True
+    return tile, "the rows share enough keys for tensor cores to win", True
+
+
+def _check_named(call: Call, name: str) -> tuple[ModuleType, str, bool]:
+    if not isinstance(name, str) or name not in ENGINES:
+        raise ValueError(f"engine must be 'auto', {', '.join(map(repr, ENGINES))}; got {name!r}")
+    engine = ENGINES[name]
+    refusal = engine.refusal(call)
+    if refusal is None and engine is not staged and _is_empty(call):
+        return staged, "there is nothing to compute", False
+    if refusal := refusal or (tile.plan_refusal(call) if engine is tile else None):
+        raise ValueError(f"engine={name!r} cannot serve this call: {refusal}; use engine='auto'")
+    return engine, "it was asked for by name", engine is tile
+
+
+def _is_empty(call: Call) -> bool:
+    return call.pattern.nnz == 0 or call.operands.query.numel() == 0 or call.operands.value.numel() == 0

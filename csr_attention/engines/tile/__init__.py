@@ -1,0 +1,123 @@
+"""The `tile` engine: Hopper's tensor cores on condensed tiles of any pattern."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...backends.cuda.launch import describe, record, view_slots
+from .. import fused
+from ..call import Call, Forward, Gradients
+from ..fused import Job, Pass
+from . import planner, sources
+from .launch import consumers, run_pass
+from .plan import TILE, Plan, Positions
+from .planner import Geometry
+
+NAME = "tile"
+MAX_DIM = 128
+MAX_PACK = 32
+SCALES = (1e-30, 1e30)
+
+TILE_SECONDS = {32: 6.5e-9, 64: 9e-9, 128: 17e-9}
+"""A band's tile in all three passes, on an H100, by padded head dimension."""
+BAND_TILES = 1.5
+"""Starting and finishing a band costs as much as this many tiles."""
+SCATTER_TILES = 4
+"""Scattering a tile's key and value gradients costs as much as this many tiles of the key pass."""
+LEAST_SCATTER_PACK = 8
+
+
+def refusal(call: Call) -> str | None:
+    """The reasons that take no plan to see; `plan_refusal` has the other."""
+    query, _, value, _, edge_key, edge_value = call.operands
+    if not query.is_cuda:
+        return "it needs CUDA tensors"
+    if query.dtype not in (torch.float16, torch.bfloat16):
+        return f"it needs float16 or bfloat16, not {query.dtype}"
+    if describe(query.device).capability != (9, 0):
+        return "it needs a Hopper GPU (compute capability 9.0)"
+    if max(query.shape[3], value.shape[3]) > MAX_DIM:
+        return f"it needs head dimensions of at most {MAX_DIM}"
+    if edge_key is not None or edge_value is not None:
+        return "it does not take edge_key or edge_value"
+    if not SCALES[0] <= call.scale <= SCALES[1]:
+        return f"it needs a positive scale, from {SCALES[0]} to {SCALES[1]}"
+    return None
+
+
+def plan_refusal(call: Call) -> str | None:
+    if planner.forward_plan(call.pattern, geometry_of(call)) is None:
+        return "the pattern repeats a column within a row, and a tile's bit cannot count repeats"
+    return None
+
+
+def geometry_of(call: Call) -> Geometry:
+    query, _, value = call.operands[:3]
+    return Geometry(math.gcd(fused.heads_per_unit(call), MAX_PACK), consumers(query.shape[3], value.shape[3]))
+
+
+def fill(call: Call) -> float:
+    """The share of the tiles' cells that are entries, estimated from a sample."""
+    geometry = geometry_of(call)
+    return call.pattern.nnz * geometry.pack / (planner.survey(call.pattern, geometry).band_tiles * TILE * TILE)
+
+
+def cost(call: Call) -> float:
+    query, _, value = call.operands[:3]
+    batch, heads, rows, dim = query.shape
+    b, h, _, _ = call.pattern.shape
+    geometry = geometry_of(call)
+    tiles = planner.survey(call.pattern, geometry).band_tiles / (b * h) + BAND_TILES * rows / geometry.height(1)
+    width = max(32, 1 << (max(dim, value.shape[3]) - 1).bit_length())
+    return batch * heads // geometry.pack * tiles * TILE_SECONDS[width]
+
+
+def forward(call: Call, *, training: bool) -> Forward:
+    return fused.run_forward(call, _launch_forward, with_residual=False)
+
+
+def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+    job, geometry = Job(call), geometry_of(call)
+    plan = _plan(job, geometry)
+    scatters = _scatters(call, geometry, plan)
+    buffers = fused.start_backward(job, saved._replace(residual=None), grad_out, grad_lse, key_pass=not scatters)
+    structs = (buffers.problem, buffers.grads)
+    key_sums = record((*view_slots(buffers.results.key), *view_slots(buffers.results.value))) if scatters else None
+    run_pass(job, Pass.QUERY, plan, _positions(job, geometry, plan), *structs, key_sums=key_sums)
+    if not scatters:
+        transposed = planner.transposed_plan(call.pattern, geometry, plan)
+        run_pass(job, Pass.KEY, transposed, _positions(job, geometry, transposed, plan), *structs)
+    return fused.finish_backward(job, buffers)
+
+
+def _launch_forward(job: Job, problem: np.ndarray) -> None:
+    geometry = geometry_of(job.call)
+    plan = _plan(job, geometry)
+    run_pass(job, Pass.FORWARD, plan, _positions(job, geometry, plan), problem)
+
+
+def _plan(job: Job, geometry: Geometry) -> Plan:
+    plan = planner.forward_plan(job.pattern, geometry)
+    assert plan is not None, "the choice of engine asks plan_refusal first"
+    return plan
+
+
+def _positions(job: Job, geometry: Geometry, plan: Plan, source: Plan | None = None) -> Positions | None:
+    return planner.positions(job.pattern, geometry, plan, source) if job.variant.needs_positions else None
+
+
+def _scatters(call: Call, geometry: Geometry, plan: Plan) -> bool:
+    """Whether atomics from the query pass beat a key pass, which cannot pack heads and so visits each in turn."""
+    if geometry.pack < LEAST_SCATTER_PACK or plan.bands > 1:
+        return False
+
+    def compare() -> bool:
+        order = planner.survey(call.pattern, geometry).order
+        (unpacked_tiles,) = planner.estimate_tiles(sources.rows_of(call.pattern), [(order, TILE)])
+        return unpacked_tiles * geometry.pack > SCATTER_TILES * len(plan.columns)
+
+    return (
+        call.pattern.derived(("scatter pays", geometry), compare) and not torch.are_deterministic_algorithms_enabled()
+    )

@@ -1,0 +1,252 @@
+// The tile planner. A block takes one window: it marks the window's columns in a bitmap, whose running popcount gives
+// each column its slot, and then either counts the tiles or writes them. engines/tile/plan.py describes the format.
+//
+// The columns come as (word, mask) pairs: bit b of word w is column 64 w + b. Compile with FROM_SLOTS = 0 to take them
+// from CSR, or 1 to take them from the slots of a finished plan, which gives the plan of the transpose.
+#include "common.cuh"
+
+constexpr int kThreads = 512;
+constexpr int kTileSize = 64;
+constexpr int kTallestWindow = 256;
+constexpr int kSweepWords = 2048;  // the bitmap; a wider window takes several sweeps
+constexpr int kLongLine = 4096;    // lines longer than this are read by the whole block
+constexpr int kNoWord = 0x7fffffff;
+
+#if FROM_SLOTS
+// For each key, the slots of the source plan that hold it. Columns are positions in that plan's `lines`.
+struct Source {
+  static constexpr int kBatch = 1;
+  const int* starts;  // [pattern * lines + 1], into `slots`
+  const i64* slots;   // 64 tile + slot
+  const u64* masks;   // [tile, band, slot], from `transpose_bits`
+  const int* first_positions;  // [tile]
+  const int* source_lines;     // [pattern, positions]
+  alignas(8) int positions;
+  alignas(8) int bands;
+  alignas(8) int band_lines;
+
+  __device__ const int* range(int pattern, int lines, int line) const { return starts + i64(pattern) * lines + line; }
+  __device__ int column(int pattern, int position) const { return source_lines[i64(pattern) * positions + position]; }
+
+  template <typename Visit>
+  __device__ bool read(int pattern, int item, int begin, int end, Visit visit) const {
+    const i64 tile = slots[item] / kTileSize, slot = slots[item] % kTileSize;
+    for (int band = 0; band < bands; band++) {
+      const u64 mask = masks[(tile * bands + band) * kTileSize + slot];
+      const int position = first_positions[tile] + band * band_lines;
+      if (mask) visit(position / 64, mask << position % 64);
+    }
+    return true;
+  }
+};
+#else
+struct Source {
+  static constexpr int kBatch = 8;  // consecutive entries for a thread; in a sorted row they often share a word
+  const int* offset;                // [pattern, lines + 1]
+  const int* columns;               // [pattern, entries]
+  i64 entries;
+
+  __device__ const int* range(int pattern, int lines, int line) const { return offset + i64(pattern) * (lines + 1) + line; }
+  __device__ int column(int, int index) const { return index; }
+
+  // Visits the batch that starts at `item`, in a line from `begin` to `end`. Returns whether it ascends strictly.
+  template <typename Visit>
+  __device__ bool read(int pattern, int item, int begin, int end, Visit visit) const {
+    const int* from = columns + pattern * entries;
+    u32 batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; i++) batch[i] = __ldg(from + min(item + i, end - 1));
+    bool ascends = item == begin || __ldg(from + item - 1) < batch[0];
+    u64 mask = 0;
+#pragma unroll
+    for (int i = 0; i < kBatch; i++) {
+      mask |= 1ull << batch[i] % 64;
+      if (i > 0 && item + i < end) ascends &= batch[i - 1] < batch[i];
+      if (i == kBatch - 1 || batch[(i + 1) % kBatch] / 64 != batch[i] / 64) visit(batch[i] / 64, mask), mask = 0;
+    }
+    return ascends;
+  }
+};
+#endif
+
+struct Windows {
+  const i64* order;  // [pattern, lines]: the line at each position; null keeps them as they are
+  i64 order_stride;
+  alignas(8) int lines;
+  alignas(8) int per_pattern;
+  alignas(8) int height;
+  alignas(8) int words;  // that the columns can reach
+};
+
+struct Totals {
+  u64 tiles, entries, longest, unsorted;
+};
+
+struct Scratch {
+  int begins[kTallestWindow], ends[kTallestWindow];
+  u32 bitmap[2 * kSweepWords];
+  int ranks[kSweepWords];  // how many of the window's columns come before each word
+  int warp_totals[kThreads / kWarpSize];
+  int next_word;
+};
+
+class Window {
+  const Source& source;
+  const Windows& all;
+  Scratch& scratch;
+  const int index;
+  bool has_long_lines;
+
+ public:
+  const int pattern;
+  int first_word = 0, words = 0;  // of the current sweep
+  int columns = 0;                // in the sweeps so far
+  bool ascends = true;            // what this thread has seen
+
+  __device__ Window(const Source& source, const Windows& all, Scratch& scratch, int index)
+      : source(source), all(all), scratch(scratch), index(index), pattern(index / all.per_pattern) {
+    int begin = 0, end = 0;
+    if (threadIdx.x < all.height) {
+      if (const int own = line(threadIdx.x); own >= 0) {
+        const int* range = source.range(pattern, all.lines, own);
+        begin = range[0], end = range[1];
+      }
+      scratch.begins[threadIdx.x] = begin, scratch.ends[threadIdx.x] = end;
+    }
+    has_long_lines = __syncthreads_or(end - begin > kLongLine);
+  }
+
+  __device__ int line(int i) const {
+    const int position = index % all.per_pattern * all.height + i;
+    return position >= all.lines ? -1 : all.order ? int(all.order[pattern * all.order_stride + position]) : position;
+  }
+
+  __device__ int length(int i) const { return scratch.ends[i] - scratch.begins[i]; }
+  __device__ u64 marked(int word) const { return scratch.bitmap[2 * word] | u64(scratch.bitmap[2 * word + 1]) << 32; }
+
+  // Calls `use` with the bitmap and the ranks of each range of words that may hold a column.
+  template <typename Use>
+  __device__ void for_each_sweep(Use use) {
+    while (first_word != kNoWord) {
+      words = min(kSweepWords, all.words - first_word);
+      mark();
+      rank();
+      const int next = scratch.next_word;
+      use();
+      __syncthreads();
+      first_word = next;
+    }
+  }
+
+  // Calls `visit(line of the window, word, mask)` for all the window's columns, in any sweep.
+  template <typename Visit>
+  __device__ void for_each_mask(Visit visit) {
+    const int lanes = kThreads / all.height, own = threadIdx.x / lanes;
+    if (own < all.height && length(own) <= kLongLine) read_line(own, threadIdx.x % lanes, lanes, visit);
+    for (int i = 0; has_long_lines && i < all.height; i++)
+      if (length(i) > kLongLine) read_line(i, threadIdx.x, kThreads, visit);
+  }
+
+ private:
+  template <typename Visit>
+  __device__ void read_line(int i, int lane, int lanes, Visit visit) {
+    const int begin = scratch.begins[i], end = scratch.ends[i];
+    for (int item = begin + lane * Source::kBatch; item < end; item += lanes * Source::kBatch)
+      ascends &= source.read(pattern, item, begin, end, [&](int word, u64 mask) { visit(i, word - first_word, mask); });
+  }
+
+  __device__ void mark() {
+    for (int i = threadIdx.x; i < 2 * words; i += kThreads) scratch.bitmap[i] = 0;
+    if (threadIdx.x == 0) scratch.next_word = kNoWord;
+    __syncthreads();
+    int next = kNoWord;
+    for_each_mask([&](int, int word, u64 mask) {
+      if (word >= words) next = min(next, first_word + word);
+      if (word < 0 || word >= words) return;
+      if (u32(mask)) atomicOr(&scratch.bitmap[2 * word], u32(mask));
+      if (mask >> 32) atomicOr(&scratch.bitmap[2 * word + 1], u32(mask >> 32));
+    });
+    next = __reduce_min_sync(kWholeWarp, next);
+    if (lane_in_warp() == 0) atomicMin(&scratch.next_word, next);
+    __syncthreads();
+  }
+
+  // An exclusive scan of the words' popcounts.
+  __device__ void rank() {
+    constexpr int kShare = kSweepWords / kThreads;
+    const int first = threadIdx.x * kShare, last = min(first + kShare, words), warp = threadIdx.x / kWarpSize;
+    int own = 0;
+    for (int word = first; word < last; word++) own += __popcll(marked(word));
+    int through = own;
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      const int earlier = __shfl_up_sync(kWholeWarp, through, step);
+      if (lane_in_warp() >= step) through += earlier;
+    }
+    if (lane_in_warp() == kWarpSize - 1) scratch.warp_totals[warp] = through;
+    __syncthreads();
+    int before = columns + through - own;
+    for (int other = 0; other < kThreads / kWarpSize; other++) {
+      if (other < warp) before += scratch.warp_totals[other];
+      columns += scratch.warp_totals[other];
+    }
+    for (int word = first; word < last; word++) scratch.ranks[word] = before, before += __popcll(marked(word));
+    __syncthreads();
+  }
+};
+
+// Counts the tiles of `gridDim.x` windows, spread evenly over all `window_count`. `tiles` may be null.
+extern "C" __global__ void __launch_bounds__(kThreads)
+count_tiles(const __grid_constant__ Source source, const __grid_constant__ Windows all, i64 window_count, int* tiles,
+            Totals* totals) {
+  __shared__ Scratch scratch;
+  const int index = (2 * i64(blockIdx.x) + 1) * window_count / (2 * i64(gridDim.x));
+  Window window(source, all, scratch, index);
+  window.for_each_sweep([] {});
+  const int entries = lane_sum<kWarpSize>(threadIdx.x < all.height ? window.length(threadIdx.x) : 0);
+  if (lane_in_warp() == 0 && entries > 0) atomicAdd(&totals->entries, u64(entries));
+  if (!window.ascends) totals->unsorted = 1;
+  if (threadIdx.x != 0) return;
+  const int count = ceil_div(window.columns, kTileSize);
+  if (tiles) tiles[index] = count;
+  atomicAdd(&totals->tiles, u64(count));
+  atomicMax(&totals->longest, u64(count));
+}
+
+// The bits of `mask`, moved down over the places that `kept` lacks.
+__device__ inline u64 compress(u64 mask, u64 kept) {
+  if (kept == ~0ull) return mask;
+  u64 compressed = 0;
+  for (; mask; mask &= mask - 1) compressed |= 1ull << __popcll(kept & ~mask & (mask - 1));
+  return compressed;
+}
+
+// `bits` must start as zeros.
+extern "C" __global__ void __launch_bounds__(kThreads)
+write_tiles(const __grid_constant__ Source source, const __grid_constant__ Windows all, const int* first_tiles, int* lines,
+            int* columns, u64* bits) {
+  __shared__ Scratch scratch;
+  Window window(source, all, scratch, blockIdx.x);
+  if (threadIdx.x < all.height) lines[i64(blockIdx.x) * all.height + threadIdx.x] = window.line(threadIdx.x);
+  columns += i64(first_tiles[blockIdx.x]) * kTileSize;
+  bits += i64(first_tiles[blockIdx.x]) * all.height;
+
+  window.for_each_sweep([&] {
+    for (int byte = threadIdx.x; byte < 8 * window.words; byte += kThreads) {
+      const int word = byte / 8, shift = byte % 8 * 8;
+      int slot = scratch.ranks[word] + __popcll(window.marked(word) & ((1ull << shift) - 1));
+      for (u32 rest = window.marked(word) >> shift & 0xff; rest; rest &= rest - 1)
+        columns[slot++] = source.column(window.pattern, (window.first_word + word) * 64 + shift + __ffs(rest) - 1);
+    }
+    window.for_each_mask([&](int line, int word, u64 mask) {
+      if (word < 0 || word >= window.words) return;
+      const u64 slots = compress(mask, window.marked(word));
+      const int shift = scratch.ranks[word] % kTileSize;
+      u64* first = bits + i64(scratch.ranks[word] / kTileSize) * all.height + line;
+      if (slots << shift) atomicOr(first, slots << shift);
+      if (shift && slots >> (kTileSize - shift)) atomicOr(first + all.height, slots >> (kTileSize - shift));
+    });
+  });
+
+  const int spare = window.columns + threadIdx.x;  // the last tile's unused slots repeat its last column
+  if (spare < ceil_div(window.columns, kTileSize) * kTileSize) columns[spare] = columns[window.columns - 1];
+}

@@ -1,0 +1,113 @@
+// A consumer warpgroup's view of the pipeline, and the way every tile kernel starts.
+#pragma once
+#include "tile_producer.cuh"
+
+// The tile in the current stage.
+struct Tile {
+  int index;     // in the plan
+  int repeat;    // which head of the unit, in the key pass
+  bool is_last;  // of the task
+};
+
+class Consumer {
+  Cursor<kStages> stage;
+  Cursor<kHeldStages> held;
+  Cursor<kTaskSlots> task_slot;
+
+ public:
+  const int number, team, band;
+
+  __device__ explicit Consumer(int number) : number(number), team(number / kBands), band(number % kBands) {}
+
+  __device__ const Task& task() const { return notes_of(team).tasks[task_slot.slot]; }
+  __device__ const Lines& held_lines(int which) const { return matrices_of(team).held[held.slot][band][which]; }
+  __device__ const Lines& streamed_lines(int which) const { return matrices_of(team).streamed[stage.slot][which]; }
+  __device__ const StageNotes& notes() const { return notes_of(team).stages[stage.slot]; }
+
+  // A row of this band: its place in the window, and in the tensors. A line of -1 is padding.
+  __device__ int window_line(int row) const { return band * kBandLines + row / kPack; }
+  __device__ Site site(int row) const { return {task().batch, head_of(task().unit, row), task().lines[window_line(row)]}; }
+
+  __device__ bool is_whole() const { return uniform(task().piece.part) == kWhole; }
+
+  template <int kPartWidth>
+  __device__ float* part(const Plan& plan, int row) const {
+    const i64 part = i64(task().piece.part) * kWindowLines + window_line(row);
+    return part_of<kPartWidth>(plan.parts, part, plan.schedule.sharers * kPack, head_of(task().sharer, row));
+  }
+
+  template <typename Body>
+  __device__ void for_each_task(Body body) {
+    for (;; held.advance(), task_slot.advance()) {
+      notes_of(team).held_ring.filled[held.slot].wait(held.parity);
+      if (uniform(task().piece.segment) < 0) return;
+      body();
+    }
+  }
+
+  // `body` must release the stage, and on the last tile the held lines. Tiles with no bit in this band are skipped.
+  template <typename Body>
+  __device__ void for_each_tile(Body body) {
+    const int begin = uniform(task().piece.begin), end = uniform(task().piece.end);
+    const int repeats = kIsKeyPass && kIsGrouped ? uniform(task().repeats) : 1;
+    if (begin == end) release_held();
+#pragma unroll 1
+    for (int repeat = 0; repeat < repeats; repeat++) {
+#pragma unroll 1
+      for (int index = begin; index < end; index++) {
+        const Tile tile = {index, repeat, index == end - 1 && repeat == repeats - 1};
+        wait_for_stage();
+        if (kBands == 1 || band_has_bits()) body(tile);
+        else skip(tile);
+      }
+    }
+  }
+
+  __device__ void wait_for_stage() const {
+    notes_of(team).stage_ring.filled[stage.slot].wait(stage.parity);
+    fence_for_tensor_cores();
+  }
+
+  __device__ void release_stage() {
+    arrive_as_warp(notes_of(team).stage_ring.emptied[stage.slot]);
+    stage.advance();
+  }
+
+  __device__ void release_held() const { arrive_as_warp(notes_of(team).held_ring.emptied[held.slot]); }
+
+  __device__ void skip(const Tile& tile) {
+    if (tile.is_last) release_held();
+    release_stage();
+  }
+
+  __device__ void sync() const { sync_threads(1 + number, kGroupSize); }
+  __device__ bool sync_any(bool vote) const { return sync_threads_any(1 + number, kGroupSize, vote); }
+
+ private:
+  __device__ static void arrive_as_warp(Barrier& barrier) {
+    __syncwarp();
+    if (lane_in_warp() == 0) barrier.arrive();
+  }
+
+  // Every warp reads all the band's words, so the four agree without talking.
+  __device__ bool band_has_bits() const {
+    const uint4 words = *reinterpret_cast<const uint4*>(notes().bits + band * kBandLines + 2 * lane_in_warp() % kBandLines);
+    return __any_sync(kWholeWarp, words.x | words.y | words.z | words.w);
+  }
+};
+
+// Runs the block: the first warpgroup produces, and each of the others calls `consume_task` for each of its tasks.
+template <typename ConsumeTask>
+__device__ inline void run_block(const Problem& problem, const Gradients& grads, const Plan& plan, ConsumeTask consume_task) {
+  if (threadIdx.x < kTeams) notes_of(threadIdx.x).initialise();
+  __syncthreads();
+  const int warp = uniform(threadIdx.x / kWarpSize);
+  if (warp < 4) {
+    shrink_registers<kProducerRegisters>();
+    Producer(problem, grads, plan, warp).run();
+  } else {
+    grow_registers<kConsumerRegisters>();
+    Consumer consumer(warp / 4 - 1);
+    consumer.for_each_task([&] { consume_task(consumer); });
+  }
+}

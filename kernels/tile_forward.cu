@@ -1,0 +1,91 @@
+// The tile engine's forward: for each tile, scores = Q K^T, an online softmax, and sums += weights V.
+#include "tile_cells.cuh"
+#include "tile_repair.cuh"
+
+// A peak may lag this far behind the true maximum, which spares most tiles the rescaling. Weights stay below e^5.
+constexpr float kPeakSlack = 5;
+
+struct OutputBand {
+  float sums[kSums] = {};
+  SoftmaxState<float> states[2];  // each thread of a quad totals its own cells
+
+  __device__ void add_tile(const Problem& problem, const Plan& plan, Consumer& consumer, const Tile& tile) {
+    float scores[kCells];
+    begin_products();
+    issue_dot_products<kKeyDim>(scores, consumer.held_lines(0), consumer.streamed_lines(0));
+    Cells cells(problem, plan, consumer, tile);
+    wait_for_products();
+    pin(scores);
+    if (tile.is_last) consumer.release_held();
+
+    cells.add_bias(scores);
+    cells.hide(scores, -infinity());
+    raise_peaks(scores, cell_scale(problem));
+    exponentiate(scores, cell_scale(problem));
+#pragma unroll
+    for (int cell = 0; cell < kCells; cell++) scores[cell] *= cells.dropout(cell);
+
+    u32 weights[kCells / 2];
+    pack_cells(weights, scores);
+    pin(sums);
+    begin_products();
+    issue_weighted_sum(sums, weights, consumer.streamed_lines(1));
+    wait_for_products();
+    pin(sums);
+    consumer.release_stage();
+  }
+
+  __device__ void raise_peaks(const float (&scores)[kCells], float scale) {
+    float highest[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int cell = 4; cell < kCells; cell++) highest[cell % 4] = fmaxf(highest[cell % 4], scores[cell]);
+    const float peaks[2] = {fmaxf(highest[0], highest[1]) * scale, fmaxf(highest[2], highest[3]) * scale};
+    const bool outgrown = peaks[0] > states[0].peak + kPeakSlack || peaks[1] > states[1].peak + kPeakSlack;
+    if (!__any_sync(kWholeWarp, outgrown)) return;
+    const float shrink[2] = {states[0].raise(lane_max<4>(peaks[0])), states[1].raise(lane_max<4>(peaks[1]))};
+#pragma unroll
+    for (int i = 0; i < kSums; i++) sums[i] *= shrink[side_of(i)];
+  }
+
+  __device__ void exponentiate(float (&scores)[kCells], float scale) {
+    const float shifts[2] = {fmaxf(states[0].peak * kLog2E, kLowestFloat), fmaxf(states[1].peak * kLog2E, kLowestFloat)};
+#pragma unroll
+    for (int cell = 0; cell < kCells; cell++) {
+      scores[cell] = fast_exp2(fmaf(scores[cell], scale * kLog2E, -shifts[side_of(cell)]));
+      states[side_of(cell)].total += scores[cell];
+    }
+  }
+
+  __device__ bool needs_repair() const {
+    const bool sound = is_finite(checksum(sums)) && is_trusted(states[0].peak) && is_trusted(states[1].peak);
+    return __any_sync(kWholeWarp, !sound);
+  }
+
+  __device__ void store(const Problem& problem, const Plan& plan, const Consumer& consumer) {
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+      SoftmaxState<float>& state = states[side];
+      state.total = lane_sum<4>(state.total);
+      const Site site = consumer.site(own_row(side));
+      const bool exists = site.line >= 0, writes_state = exists && lane_in_quad() == 0;
+      if (consumer.is_whole()) {
+        store_row<kValueDim>(problem.out.at(site.batch, site.unit, site.line), sums, side, state.normaliser(), exists);
+        if (writes_state) *problem.stats.at(site.batch, site.unit, site.line) = {state.peak, logf(state.total)};
+      } else {
+        float* part = consumer.part<kOutputPartWidth>(plan, own_row(side));
+        store_row<kValueDim>(part, sums, side, 1, exists);
+        if (writes_state) part[kValueDim] = state.peak, part[kValueDim + 1] = state.total;
+      }
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+tile_forward(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
+  run_block(problem, Gradients{}, plan, [&](Consumer& consumer) {
+    OutputBand band;
+    consumer.for_each_tile([&](const Tile& tile) { band.add_tile(problem, plan, consumer, tile); });
+    if (band.needs_repair()) repair_rows(plan, consumer, [&](const Site& site) { return OutputRow(problem, site); });
+    else band.store(problem, plan, consumer);
+  });
+}

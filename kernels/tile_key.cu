@@ -1,0 +1,37 @@
+// The tile engine's key pass, over the transposed plan: grad_key += score_grads^T Q and grad_value += weights^T dO.
+#include "tile_backward.cuh"
+
+struct ColumnTerms {
+  const StageNotes& notes;
+
+  __device__ static float pick(const float* per_column, int cell) {
+    const float2 pair = *reinterpret_cast<const float2*>(per_column + column_of(cell / 2 * 2));
+    return cell % 2 ? pair.y : pair.x;
+  }
+  __device__ float lse2(int cell) const { return pick(notes.lse2, cell); }
+  __device__ float delta(int cell) const { return pick(notes.delta, cell); }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+tile_key(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads, const __grid_constant__ Plan plan) {
+  run_block(problem, grads, plan, [&](Consumer& consumer) {
+    float key_sums[kSums] = {}, value_sums[kSums] = {};
+    consumer.for_each_tile([&](const Tile& tile) {
+      const TileGradients found(problem, grads, plan, consumer, tile, ColumnTerms{consumer.notes()});
+      pin(key_sums), pin(value_sums);
+      begin_products();
+      issue_weighted_sum(key_sums, found.score_grads, consumer.streamed_lines(0));
+      issue_weighted_sum(value_sums, found.weights, consumer.streamed_lines(1));
+      wait_for_products();
+      pin(key_sums), pin(value_sums);
+      consumer.release_stage();
+    });
+
+    if (__any_sync(kWholeWarp, !is_finite(checksum(key_sums) + checksum(value_sums)))) {
+      repair_rows(plan, consumer, [&](const Site& site) { return KeyGradientRow(problem, grads, site); });
+    } else {
+      store_gradient<kKeyDim, kKeyPartWidth>(grads.key, key_sums, problem.scale, plan, consumer);
+      store_gradient<kValueDim, kKeyPartWidth>(grads.value, value_sums, 1, plan, consumer, kKeyDim);
+    }
+  });
+}

@@ -1,0 +1,139 @@
+// The skeleton of the tile kernels: what a block keeps in shared memory, and how it passes between threads.
+//
+// A block stays on its multiprocessor and runs kTeams independent teams. A team's producer warps draw tasks (a
+// window of lines for one sharer), copy the window's own lines into a "held" buffer, and stream its tiles through a
+// ring of stages. Its kBands consumer warpgroups each take one band of the window, 64 rows high, and share the stream.
+//
+//   pass      held                   streamed
+//   forward   query                  key, value
+//   query     query, grad_out        out (once for each band), then key, value
+//   key       key, value             query, grad_out (for each head of the unit)
+//
+// Compile with PASS, TEAMS, BANDS, HELD_STAGES, PACK (heads that become rows of one band) and SCATTER.
+#pragma once
+#include "rows.cuh"
+#include "tile_matrix.cuh"
+
+constexpr int kTeams = TEAMS, kBands = BANDS, kHeldStages = HELD_STAGES, kPack = PACK;
+constexpr bool kIsQueryPass = PASS == QUERY_PASS, kIsKeyPass = PASS == KEY_PASS, kScatter = SCATTER;
+
+constexpr int kConsumers = kTeams * kBands;
+constexpr int kThreads = (1 + kConsumers) * kGroupSize;
+constexpr int kProducerWarps = 4 / kTeams;  // per team
+constexpr int kProducerThreads = kProducerWarps * kWarpSize;
+static_assert(kConsumers >= 2 && kConsumers <= 4, "register budgets exist for two to four consumers");
+constexpr int kProducerRegisters = kConsumers == 2 ? 56 : 32;
+constexpr int kConsumerRegisters = kConsumers == 2 ? 224 : kConsumers == 3 ? 160 : 112;
+
+constexpr int kBandLines = kTileSize / kPack;  // lines of the pattern in a band
+constexpr int kWindowLines = kBands * kBandLines;
+static_assert(kBandLines >= 2, "a band's bits are copied 16 bytes at a time");
+
+constexpr int kWidestDim = kKeyDim > kValueDim ? kKeyDim : kValueDim;
+constexpr int kWidth = kWidestDim <= 32 ? 32 : kWidestDim <= 64 ? 64 : 128;  // narrower lines are filled with zeros
+constexpr int kSums = kWidth / 2;
+constexpr bool kNeedsColumns = kHasMasks || kScatter;
+using Lines = Matrix<kWidth>;
+
+// engines/tile/plan.py describes the format.
+struct Plan {
+  const int* lines;    // [window, kWindowLines]; -1 is padding
+  const int* columns;  // [tile, 64]
+  const u64* bits;     // [tile, kWindowLines]
+  const Piece* pieces;  // a segment is a window, and the range is of tiles
+  alignas(8) u32 piece_count;
+  alignas(8) u32 windows_per_pattern;
+  const int* first_positions;  // [tile, kWindowLines]: where each word's entries start in `positions`
+  const int* positions;        // each entry's place in its head's CSR columns; present if kNeedsPositions
+  float* parts;                // a piece's part number counts kWindowLines parts, one for each line
+  u32* tasks_drawn;            // starts at 0
+  Schedule schedule;
+};
+
+struct alignas(16) Task {
+  Piece piece;  // a segment of -1 ends the kernel
+  int batch, unit;
+  u32 sharer;
+  int repeats;  // how often the tiles are streamed: once for each head in the key pass
+  int lines[kWindowLines];
+};
+
+// What travels with a stage's two matrices.
+struct alignas(16) StageNotes {
+  u64 bits[kWindowLines];
+#if PASS == KEY_PASS
+  float lse2[kTileSize], delta[kTileSize];
+  int columns[kNeedsColumns ? kTileSize : 1];
+#elif PASS == QUERY_PASS
+  union {
+    float stats[2][kTileSize];  // with a band's output: its peaks, then its log totals
+    int columns[kTileSize];
+  };
+#else
+  int columns[kNeedsColumns ? kTileSize : 1];
+#endif
+};
+
+template <int kSlots>
+struct Ring {
+  Barrier filled[kSlots], emptied[kSlots];
+};
+
+// One side's place in a ring.
+template <int kSlots>
+struct Cursor {
+  u32 slot = 0, parity = 0;
+
+  __device__ void advance() {
+    if (++slot == kSlots) slot = 0, parity ^= 1;
+  }
+};
+
+constexpr int kHeldMatrices = PASS == FORWARD_PASS ? 1 : 2;
+constexpr int kTaskSlots = kHeldStages + 1;  // a consumer still reads its task after giving up the held lines
+constexpr int kScatterBytes = kScatter ? 2 * sizeof(Matrix<kTileSize>) : 0;
+constexpr int kFixedBytes = kHeldStages * (kBands * kHeldMatrices * sizeof(Lines) + sizeof(Ring<1>)) + kScatterBytes +
+                            kTaskSlots * sizeof(Task) + 16;
+constexpr int kStageBytes = 2 * sizeof(Lines) + sizeof(StageNotes) + sizeof(Ring<1>);
+constexpr int kStages = (kSharedMemoryBytes / kTeams - kFixedBytes) / kStageBytes;
+static_assert(kStages >= 2, "copies overlap products only if two stages fit");
+static_assert(!kScatter || kBands == 1, "a team has room to transpose one band's weights");
+
+struct TeamMatrices {
+  Lines held[kHeldStages][kBands][kHeldMatrices];
+  Lines streamed[kStages][2];
+#if SCATTER
+  Matrix<kTileSize> score_grads, weights;
+#endif
+};
+
+struct TeamNotes {
+  Task tasks[kTaskSlots];
+  StageNotes stages[kStages];
+  Ring<kHeldStages> held_ring;
+  Ring<kStages> stage_ring;
+  u32 drawn[2];  // passes a task number between producer warps
+
+  __device__ void initialise() {
+    for (int i = 0; i < kHeldStages; i++) {
+      held_ring.filled[i].initialise(kProducerThreads + 1);  // the copies, and the thread that writes the task
+      held_ring.emptied[i].initialise(4 * kBands);           // each consumer warp
+    }
+    for (int i = 0; i < kStages; i++) {
+      stage_ring.filled[i].initialise(kProducerThreads);
+      stage_ring.emptied[i].initialise(4 * kBands);
+    }
+  }
+};
+
+constexpr int kMatrixBytes = kTeams * sizeof(TeamMatrices);
+static_assert(kMatrixBytes + kTeams * sizeof(TeamNotes) <= kSharedMemoryBytes, "kStages must fit");
+
+__device__ inline TeamMatrices& matrices_of(int team) { return reinterpret_cast<TeamMatrices*>(dynamic_shared_memory())[team]; }
+__device__ inline TeamNotes& notes_of(int team) { return reinterpret_cast<TeamNotes*>(dynamic_shared_memory() + kMatrixBytes)[team]; }
+
+// The same value, which the compiler now knows to be equal across the warp.
+__device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+// Row `row` of a band is head `row % kPack` of the unit, at line `row / kPack`.
+__device__ inline int head_of(int unit, int row) { return unit * kPack + row % kPack; }
