@@ -2,13 +2,17 @@
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import checks
 from ..attention import sparse_attention as attend
 from ..pattern import Pattern
 from ..pattern.csr import unexpanded
+from .eager import eager
 
 __all__ = ["attention", "sparse_attention"]
+
+_known_indices = WeakTensorKeyDictionary()
 
 
 def sparse_attention(
@@ -60,8 +64,19 @@ def attention(
             f"sparse_mask must be [batch * heads, queries, keys], here {shape}, got {list(sparse_mask.shape)}"
         )
     checks.check_device("sparse_mask", sparse_mask.device, query.device)
-    offset, columns = (t.unflatten(0, (batch, heads)) for t in (sparse_mask.crow_indices(), sparse_mask.col_indices()))
+    offset, columns = (t.unflatten(0, (batch, heads)) for t in _indices(sparse_mask))
     return attend(query, key, value, offset, columns, *masks)
+
+
+@eager
+def _indices(csr: Tensor) -> list[Tensor]:
+    """The same two objects for as long as `csr` keeps its memory, so that the call finds their pattern again."""
+    indices = [csr.crow_indices(), csr.col_indices()]
+    known = _known_indices.get(csr)
+    if known and all(old.is_set_to(new) for old, new in zip(known, indices)):
+        return known
+    _known_indices[csr] = indices
+    return indices
 
 
 def _booleans(key_padding_mask: Tensor | None, attn_mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ... import checks
 from ...pattern.checks import check_count
 from ...pattern.store import Store, lasting_tensors
+from ..eager import eager
 
 Value = TypeVar("Value")
 
@@ -39,6 +40,7 @@ class BlockLayout:
         """`(H, M, N)`, counted in elements."""
         return self.heads, self.rows * self.block, self.columns * self.block
 
+    @eager
     def derived(self, device: torch.device, key: Hashable, build: Callable[[], Value]) -> Value:
         """The value kept for `device` under `key`, from `build()` on first need."""
         store = self._stores.get(device) or self._stores.setdefault(device, Store(device))

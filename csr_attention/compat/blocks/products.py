@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ... import checks
 from ...functions import apply
+from ..eager import eager
 from .layout import BlockLayout
 from .strips import Strips, strips_of
 
@@ -23,6 +24,7 @@ def check_mode(mode: Any) -> str:
     return mode
 
 
+@eager
 def matmul(
     a: Tensor,
     b: Tensor,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ... import checks
 from ...functions import apply
+from ..eager import eager
 from .layout import BlockLayout
 from .strips import strips_of
 
@@ -28,6 +29,7 @@ def check_like(name: str, term: Any, values: Tensor) -> Tensor:
     return term
 
 
+@eager
 def softmax(
     values: Tensor, layout: BlockLayout, *, scale: float = 1.0, add: Sequence[Tensor] = (), hide: Sequence[Tensor] = ()
 ) -> Tensor:

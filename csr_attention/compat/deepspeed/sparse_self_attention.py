@@ -14,6 +14,7 @@ from ...attention import sparse_attention
 from ...pattern import Pattern
 from ...pattern.csr import unexpanded
 from ...pattern.store import lasting_tensors
+from ..eager import eager
 from .masks import as_attn_mask, as_key_padding, as_rpe, check_mode, only_hides
 from .matmul import MatMul
 from .softmax import Softmax
@@ -25,6 +26,8 @@ DEFAULT_LENGTH = 2048
 
 CAPACITY = 32
 """A module keeps the patterns and operators of this many of the latest lengths."""
+
+_MASKS = ("key_padding_mask", "attn_mask")
 
 _patterns: weakref.WeakValueDictionary[Hashable, Pattern] = weakref.WeakValueDictionary()
 """By layout, so that the layers of a model share a pattern and its plans."""
@@ -153,6 +156,7 @@ class SparseSelfAttention(nn.Module):
         stored = stored.to(device)
         return _patterns.get(key) or _patterns.setdefault(key, Pattern.from_block_layout(stored, block)), stored
 
+    @eager
     def _remembered(self, key: Hashable, build: Callable[[], Value]) -> Value:
         self._broadcast_once()
         return self._derived.get(self.master_layout, key, build)
@@ -179,25 +183,23 @@ class SparseSelfAttention(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-_MASKS = ("key_padding_mask", "attn_mask")
-
-
 class _Derived:
     """Values that hold while a layout keeps its contents. A copy or a pickle starts empty."""
 
     def __init__(self) -> None:
         self._values: dict[Hashable, Any] = {}
-        self._source: tuple[Tensor, int | None] | None = None
+        self._source: Tensor | None = None
+        self._version: int | None = None
         self._contents = torch.empty(0, device="cpu")
 
     def get(self, layout: Tensor, key: Hashable, build: Callable[[], Value]) -> Value:
         version = None if layout.is_inference() else layout._version
-        if self._source is None or self._source[0] is not layout or self._source[1] != version:
+        if version is None or self._source is not layout or self._version != version:
             # DistributedDataParallel rewrites buffers on every step, so a new version need not be a new layout.
             contents = layout.to("cpu", copy=True)
             if not torch.equal(contents, self._contents):
                 self._values, self._contents = {}, contents
-            self._source = (layout, version)
+            self._source, self._version = layout, version
         value = self._values.pop(key, None)
         if value is None:
             with lasting_tensors():

@@ -78,7 +78,7 @@ class SparseTensor(Tensor):
         name = torch.overrides.resolve_name(func) or func
         raise NotImplementedError(f"{cls.__name__} does not support {name}; apply it to .values() or .to_dense()")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={tuple(self.shape)}, values={self._data!r})"
 
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
