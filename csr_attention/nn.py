@@ -138,7 +138,7 @@ class SparseMultiheadAttention(nn.Module):
         return f"embed_dim={self.embed_dim}, num_heads={self.num_heads}, dropout={self.dropout}"
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
-        weights: Sequence[Any]
+        weights: Any
         if self.in_proj_weight is None:
             weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
         elif query is key and key is value:
@@ -146,7 +146,7 @@ class SparseMultiheadAttention(nn.Module):
         else:
             weights = self.in_proj_weight.chunk(3)
         biases = (None, None, None) if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
-        return [functional.linear(x, weight, bias) for x, weight, bias in zip((query, key, value), weights, biases)]
+        return list(map(functional.linear, (query, key, value), weights, biases))
 
     def _check_options(self, batch_first: bool) -> None:
         for name in ("embed_dim", "num_heads", "kdim", "vdim"):

@@ -84,6 +84,15 @@ def test_dropout_applies_only_while_training(device):
     close(ours.eval()(x.to(device), pattern=pattern)[0], theirs.eval()(*[x.double()] * 3)[0])
 
 
+def test_compiles_as_one_graph(device):
+    ours, _ = pair(device)
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    for n in (8, 11):
+        x, keep = torch.randn(2, n, WIDTH, device=device), random_mask(2, n).to(device)
+        options = {"pattern": patterns.window(n, 3, device=device), "keep_keys": keep}
+        assert_close(compiled(x, **options)[0], ours(x, **options)[0])
+
+
 def test_autocast(device):
     ours, _ = pair(device)
     x, pattern = torch.randn(2, 8, WIDTH, device=device), patterns.window(8, 3, device=device)

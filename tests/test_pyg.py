@@ -117,9 +117,7 @@ def test_sparse_adjacency(device, layout, builds):
 
 def test_a_sparse_adjacency_may_hold_the_edge_features(device):
     ours, theirs = pair(device, edge_dim=EDGE_DIM)
-    adjacency = torch.sparse_coo_tensor(
-        random_edges(), torch.randn(EDGES, EDGE_DIM), (NODES, NODES, EDGE_DIM)
-    ).coalesce()
+    adjacency = (torch.randn(NODES, NODES, EDGE_DIM) * (torch.rand(NODES, NODES, 1) < 0.2)).to_sparse(2)
     x = torch.randn(NODES, WIDTH)
     close(ours(x.to(device), adjacency.to(device)), theirs(x.double(), adjacency.double()))
 
@@ -181,6 +179,18 @@ def test_lazy_sizes_and_to_hetero(device):
         close(found[kind], expected)
 
 
+@pytest.mark.parametrize("as_pattern", [False, True])
+def test_a_compiled_layer_follows_each_new_graph(device, as_pattern):
+    """An `edge_index` is converted outside the compiled graph, so only a `Pattern` allows `fullgraph`."""
+    ours, theirs = pair(device, edge_dim=EDGE_DIM)
+    torch.compiler.reset()
+    ours.compile(backend="aot_eager", fullgraph=as_pattern, dynamic=True)
+    for nodes in (NODES, NODES + 3):
+        edges = random_edges(nodes, nodes)
+        graph = Pattern.from_edge_index(edges, nodes) if as_pattern else edges
+        assert_same_step(ours, theirs, [torch.randn(nodes, WIDTH)], edges, our_graph=graph)
+
+
 def test_an_unchanged_graph_is_converted_once_for_all_layers(device, builds):
     layer, x, edges = pair(device)[0], torch.randn(NODES, WIDTH, device=device), random_edges().to(device)
     with torch.inference_mode():
@@ -210,6 +220,16 @@ def test_a_write_through_numpy_is_seen():
     ours(x, edges)
     edges.numpy()[0, :50] = 0
     close(ours(x, edges), theirs(x.double(), edges))
+
+
+def test_compiled_code_sees_a_write_that_bypasses_the_version_counter(device):
+    ours, theirs = pair(device)
+    torch.compiler.reset()
+    ours.compile(backend="eager")
+    x, edges = torch.randn(NODES, WIDTH), random_edges().to(device)
+    ours(x.to(device), edges)
+    edges.data[0, :50] = 0
+    close(ours(x.to(device), edges), theirs(x.double(), edges.cpu()))
 
 
 def test_one_edge_index_serves_other_sizes_and_the_other_flow(device):

@@ -118,7 +118,8 @@ class TransformerConv(torch_geometric.nn.TransformerConv):
                 f"a sparse edge_index must be [targets, sources], here {list(sizes)}, with flow='source_to_target'; "
                 f"got {list(graph.shape)} and {self.flow!r}"
             )
-        return pattern_of(graph, *sizes, flipped=flipped or is_adjacency)
+        # Compiled code may refill one tensor without touching its version counter.
+        return pattern_of(graph, *sizes, flipped=flipped or is_adjacency, compare=torch.compiler.is_compiling())
 
     def _edge_features(self, edge_attr: Tensor | None, graph: Tensor | Pattern, pattern: Pattern) -> Tensor | None:
         """The features in the pattern's order. They are rearranged here, while they are narrow."""
@@ -133,7 +134,8 @@ class TransformerConv(torch_geometric.nn.TransformerConv):
             return None
         edges = pattern.columns.shape[2]
         checks.check_float("edge_attr", edge_attr, pattern.device)
-        if edge_attr.dim() != 2 or edge_attr.shape[0] != edges or self.edge_dim not in (-1, edge_attr.shape[1]):
+        is_lazy = self.edge_dim == -1
+        if edge_attr.dim() != 2 or edge_attr.shape[0] != edges or not (is_lazy or edge_attr.shape[1] == self.edge_dim):
             raise ValueError(
                 f"edge_attr must be [edges, edge_dim], here [{edges}, {self.edge_dim}], got {list(edge_attr.shape)}; "
                 "pass edge_attr[:, None] for one number per edge"

@@ -26,12 +26,15 @@ _lock = threading.RLock()
 
 
 @torch.compiler.disable
-def pattern_of(graph: Tensor, targets: int, sources: int, *, flipped: bool) -> Pattern:
-    """The pattern of an `edge_index`, in which row 0 holds the targets if `flipped`, or of a sparse `adj_t`."""
+def pattern_of(graph: Tensor, targets: int, sources: int, *, flipped: bool, compare: bool = False) -> Pattern:
+    """The pattern of an `edge_index`, in which row 0 holds the targets if `flipped`, or of a sparse `adj_t`.
+
+    With `compare`, a remembered pattern is confirmed by the edges' contents even where they have a version counter.
+    """
     graph = torch.func.debug_unwrap(graph)
     edges = _edges(graph)
     # On the CPU, NumPy can write behind the counter's back, and comparing costs little beside the layer.
-    trusted = edges is graph and edges.is_cuda and not edges.is_inference()
+    trusted = edges is graph and edges.is_cuda and not edges.is_inference() and not compare
     state = (targets, sources, edges.shape, (edges._version, edges.data_ptr(), edges.stride()) if trusted else None)
     with _lock:
         known = _entries.setdefault(graph, {})

@@ -95,7 +95,7 @@ class _Attention:
             is_causal=rule.is_causal, query_start=rule.query_start - rule.key_start if rule.is_causal else None,
             scale=scaling, dropout_p=dropout, return_lse=s_aux is not None, engine=self.engine,
         )  # fmt: skip
-        out = result if s_aux is None else _with_sinks(*result, s_aux)
+        out = result if s_aux is None else _with_sinks(s_aux, *result)
         return out.transpose(1, 2).contiguous(), None
 
 
@@ -114,8 +114,8 @@ def _rule_for(module: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None
         rule = mask.rule
         if (rule.num_queries, rule.num_keys) != (rows, keys):
             raise ValueError(
-                f"attention_mask is for {rule.num_queries} queries and {rule.num_keys} keys, but {type(module).__name__}"
-                f" has {rows} and {keys}; pass a mask with one value for each key"
+                f"attention_mask is for {rule.num_queries} queries and {rule.num_keys} keys, but the layer has "
+                f"{rows} and {keys}; pass a mask with one value for each key"
             )
     elif mask is not None:
         if mask.dim() != 4:
@@ -171,6 +171,6 @@ def _bias(pattern: Pattern, position_bias: Tensor | None, additive_mask: Tensor 
     return added if bias is None else bias + added
 
 
-def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+def _with_sinks(sinks: Tensor, out: Tensor, lse: Tensor) -> Tensor:
     """Each head's learnt sink is one more score, whose value is zero."""
     return (out * (lse - sinks[:, None]).sigmoid()[..., None]).to(out.dtype)

@@ -17,7 +17,7 @@ from ...pattern import Pattern
 class MaskRule:
     """One mask of one forward pass. Positions count from the start of the sequence, whatever the cache still holds."""
 
-    function: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (batch, head, query, key) -> attends
+    function: Callable[..., Any]  # (batch, head, query, key) -> attends
     batch: int
     num_queries: int
     num_keys: int  # as handed to the attention function
@@ -96,7 +96,7 @@ class RuleTensor(Tensor):
     @staticmethod
     def __new__(cls: type["RuleTensor"], rule: MaskRule, device: torch.device | str) -> "RuleTensor":
         shape = (rule.batch, 1, rule.num_queries, rule.num_keys)
-        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
+        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=torch.device(device))
         mask.rule = rule
         return mask
 
