@@ -3,12 +3,13 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from . import patterns
 from .diagnostics import demo
-from .engines.choice import ENGINE_NAMES
+from .engines.choice import ENGINES
 from .pattern import Pattern
 
 USUAL_HEADS = 8
@@ -46,7 +47,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--plot", action="store_true", help="also draw the pattern into pattern.png")
     add("--plot-file", type=Path, metavar="IMAGE", help="draw it into this file instead")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--engine", choices=ENGINE_NAMES, default="auto")
+    add("--engine", choices=["auto", *ENGINES], default="auto")
     add("--heads", type=int, help=f"default: {USUAL_HEADS}, or the next multiple of the pattern's heads")
     add("--dim", type=int, default=64, help="the head dimension (default: 64)")
     add("--dtype", choices=["bfloat16", "float16", "float32", "float64"], help="default: bfloat16; float32 on the CPU")
@@ -77,8 +78,7 @@ def _run(args: argparse.Namespace) -> bool:
 
 
 def _plot(pattern: Pattern, path: Path) -> None:
-    figure = pattern.plot().get_figure(root=True)
-    assert figure is not None
+    figure: Any = pattern.plot().figure
     figure.savefig(path, dpi=150, bbox_inches="tight")
     print(f"plot:   {path}")
 

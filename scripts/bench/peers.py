@@ -35,7 +35,7 @@ def sdpa(problem: Problem, *, backend: SDPBackend) -> Contestant:
     def attend_group(i: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """One call for each key head lets its query heads share a mask."""
         key, value = (t[:, i : i + 1].expand(-1, group, -1, -1).contiguous() for t in (key, value))
-        mask = bias[:, i % bias.shape[1]][:, None]
+        mask = bias if bias.shape[1] == 1 else bias[:, i : i + 1]
         return scaled_dot_product_attention(query[:, i * group : (i + 1) * group], key, value, mask)
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

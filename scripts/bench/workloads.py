@@ -1,7 +1,8 @@
 """Thirteen seeded workloads that people really attend over. Only `offset` and `columns` reach the library."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ class Hints:
     """What the maker of a pattern knows about it, so that each contestant runs at its best."""
 
     rule: Callable[[int], p.Rule] | None = None  # an analytic mask for FlexAttention
-    flex_options: dict[str, int] | None = field(default=None, hash=False)
+    flex_options: Any = None  # its kernel_options
     causal_window: int | None = None  # for flash attention, as is the next
     causal_lengths: Callable[[int], Tensor] | None = None
     table: Callable[[int], Tensor] | None = None  # the index table from which a never-seen pattern starts
