@@ -31,11 +31,14 @@ class Ranks:
                 pipe.send_bytes(pickle.dumps((function, args, kwargs)))
             return self._results()
         except BaseException:
-            self.close()  # the ranks may be out of step, so the next test gets new ones
+            self.close(grace=0)  # the ranks may be out of step, so the next test gets new ones
             raise
 
-    def close(self):
+    def close(self, grace=5):
+        for pipe in self._pipes:
+            pipe.close()
         for process in self._processes:
+            process.join(grace)
             process.kill()
             process.join()
         self._processes, self._pipes = [], []
@@ -75,7 +78,10 @@ def _serve(pipe, backend, store, rank, size):
     timeout = datetime.timedelta(seconds=TIMEOUT)
     dist.init_process_group(backend, init_method=store, rank=rank, world_size=size, timeout=timeout)
     while True:
-        request = pipe.recv_bytes()
+        try:
+            request = pipe.recv_bytes()
+        except (EOFError, ConnectionError):
+            return dist.destroy_process_group()
         try:
             function, args, kwargs = pickle.loads(request)
             torch.manual_seed(0)

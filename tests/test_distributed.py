@@ -321,7 +321,7 @@ def _bad_input():
         (ValueError, r"key has length 6 .* key\[:, :, 2:4\]", {"key": torch.ones(1, 2, 6, 4)}),
         (ValueError, r"bias must be .* \[1, 2, 12\]", {"bias": torch.ones(36)}),
         (ValueError, r"attn_mask must be .* \[2, 6\]", {"attn_mask": torch.ones(2, 2)}),
-        (ValueError, "engine must be one of", {"engine": "fast"}),
+        (ValueError, "engine must be", {"engine": "fast"}),
         (TypeError, "dtypes must match", {"value": x.double()}),
         (ValueError, "dtype of key must be the same", dict.fromkeys(["query", "key", "value"], x.double())),
         (ValueError, "the dim of value must be the same .* 4 on rank 0 and 3 on rank 1", {"value": x[..., :3]}),

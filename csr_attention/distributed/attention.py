@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .. import checks
 from ..arguments import check_call
-from ..engines import autograd, staged
+from ..engines import autograd
 from ..engines.call import Call, Operands, working_dtype
-from ..engines.choice import ENGINE_NAMES, choose
+from ..engines.choice import choose
 from ..masks import Masks
 from ..merge import merge_attention
 from ..pattern.checks import MAX_SIZE
@@ -70,7 +70,7 @@ def sparse_attention(
         )  # fmt: skip
         call = _with_attn_mask(call, attn_mask, sharded)
         own = _own_call(call, sharded)
-        own_engine = _choose(own, engine)
+        own_engine = choose(own, engine)
     if not sharded.has_run:
         check_alike(_shared_facts(call), sharded.group)
         sharded.has_run = True
@@ -83,7 +83,7 @@ def sparse_attention(
     transfers = _send(call, sharded)
     out, lse = _attend(own_engine, own)
     halo = _halo_call(call, sharded, *(transfer.wait() for transfer in transfers))
-    halo_out, halo_lse = _attend(_choose(halo, engine), halo)
+    halo_out, halo_lse = _attend(choose(halo, engine), halo)
     rows = sharded.halo.rows
     halo_out, halo_lse = merge_attention([out.index_select(2, rows), halo_out], [lse.index_select(2, rows), halo_lse])
     out = out.index_copy(2, rows, halo_out)
@@ -178,11 +178,6 @@ def _hiding(call: Call, hidden: Tensor) -> Call:
         bias = query.new_zeros((), dtype=working_dtype(query.dtype))
     bias = torch.where(per_head(hidden, query.shape[1]), -torch.inf, bias)
     return call._replace(operands=call.operands._replace(bias=bias))
-
-
-def _choose(call: Call, name: str) -> ModuleType:
-    """A part without entries needs no kernel, so no engine has to accept it."""
-    return staged if call.pattern.nnz == 0 and name in ENGINE_NAMES else choose(call, name)
 
 
 def _attend(engine: ModuleType, call: Call) -> tuple[Tensor, Tensor]:

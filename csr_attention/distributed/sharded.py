@@ -64,7 +64,7 @@ class ShardedPattern:
             self.exported, rows = requested.unique(return_inverse=True)  # the owned keys that any other rank lists
         self.route = Route(rows, sent, received, group)
         self.communicates = any(map(any, requests))
-        self.has_run = False
+        self.has_run = False  # the first call compares its arguments between the ranks
 
     @property
     def keys_sent(self) -> list[int]:
@@ -116,7 +116,10 @@ def _count_rows(local_pattern: Any) -> int:
 
 
 def _check_pattern(local_pattern: Any, num_keys: int, group: dist.ProcessGroup | None) -> Pattern:
-    pattern = local_pattern if isinstance(local_pattern, Pattern) else Pattern(*local_pattern, num_keys=num_keys)
+    pattern = local_pattern
+    if not isinstance(pattern, Pattern):
+        offset, columns = local_pattern
+        pattern = Pattern(offset, columns, num_keys)
     if pattern.shape[3] != num_keys:
         raise ValueError(
             f"local_pattern is for {pattern.shape[3]} keys but the ranks own {num_keys} in all; give the Pattern the "
