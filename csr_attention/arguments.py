@@ -10,9 +10,10 @@ from torch import Tensor
 from . import checks
 from .engines import dropout
 from .engines.call import Call, Operands, working_dtype
+from .functions import is_traced
 from .pattern import Pattern
-from .pattern.cache import cached_pattern
-from .pattern.checks import MAX_SIZE, check_layout
+from .pattern.cache import cached_pattern, uncached_pattern
+from .pattern.checks import MAX_SIZE
 from .pattern.csr import per_head
 
 
@@ -63,7 +64,8 @@ def _check_dense(query: Any, key: Any, value: Any) -> tuple[Tensor, Tensor, Tens
     device = checks.check_dense("query", query).device
     key, value = checks.check_dense("key", key, device), checks.check_dense("value", value, device)
     query, key, value = checks.autocast(query, key, value)
-    checks.check_same_dtype(query=query, key=key, value=value)
+    if not query.dtype == key.dtype == value.dtype:
+        checks.check_same_dtype(query=query, key=key, value=value)
     q, k, v = query.shape, key.shape, value.shape
     if k[3] != q[3]:
         raise ValueError(f"query and key must have the same head dimension, got {q[3]} and {k[3]}")
@@ -74,7 +76,8 @@ def _check_dense(query: Any, key: Any, value: Any) -> tuple[Tensor, Tensor, Tens
         kv_heads = checks.common_size("key and value heads", key=k[1], value=v[1])
         query = query.expand(batch, -1, -1, -1)
         key, value = key.expand(batch, kv_heads, -1, -1), value.expand(batch, kv_heads, -1, -1)
-    checks.check_divides("key", key.shape[1], q[1])
+        k = key.shape
+    checks.check_divides("key", k[1], q[1])
     return query, key, value
 
 
@@ -89,9 +92,9 @@ def _check_pattern(offset: Any, columns: Any, shape: Sequence[int], device: torc
         raise TypeError("columns is required unless offset is a Pattern")
     checks.check_tensor("offset", offset, device)
     checks.check_tensor("columns", columns, device)
-    b, h, segments = check_layout(offset, columns)[0].shape
-    checks.check_pattern_fits("offset", (b, h, segments - 1, shape[3]), *shape)
-    return cached_pattern(offset, columns, shape[3])
+    pattern = (uncached_pattern if is_traced(offset) else cached_pattern)(offset, columns, shape[3])
+    checks.check_pattern_fits("offset", pattern.shape, *shape)
+    return pattern
 
 
 def _check_query_start(start: Any, is_causal: bool, shape: Sequence[int], device: torch.device) -> Tensor | int:
@@ -125,7 +128,8 @@ def _check_bias(bias: Any, query: Tensor, pattern: Pattern) -> Tensor:
         bias = per_head(bias, heads)
     meaning = "one value per entry (see Pattern.gather): [entries] or [batch, heads, entries]"
     checks.check_broadcasts("bias", bias, (batch, heads, entries), meaning)
-    return bias.to(working_dtype(query.dtype)).expand(-1, -1, entries)
+    bias = bias.to(working_dtype(query.dtype))
+    return bias if bias.shape[2] == entries else bias.expand(-1, -1, entries)  # even an idle view costs a graph node
 
 
 def _check_edge(name: str, features: Any, query: Tensor, pattern: Pattern, dim: int) -> Tensor:
@@ -133,4 +137,4 @@ def _check_edge(name: str, features: Any, query: Tensor, pattern: Pattern, dim: 
     checks.check_same_dtype(**{"query": query, name: features})
     entries = pattern.columns.shape[2]
     checks.check_broadcasts(name, features, (*query.shape[:2], entries, dim), "[batch, heads, entries, dim]")
-    return features.expand(-1, -1, entries, dim)
+    return features if features.shape[2:] == (entries, dim) else features.expand(-1, -1, entries, dim)

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import compiled
 from .arguments import check_call
 from .dtensor import accepts_dtensors
-from .engines import autograd, staged
+from .engines import autograd
 from .engines.choice import Explanation, choose, explain_choice
+from .functions import is_traced
 from .pattern import Pattern
 
 
@@ -63,7 +65,10 @@ def sparse_attention(
         bias=bias, edge_key=edge_key, edge_value=edge_value,
         scale=scale, is_causal=is_causal, query_start=query_start, dropout_p=dropout_p,
     )  # fmt: skip
-    out, lse = autograd.attend(choose(call, engine), call, with_lse=return_lse)
+    if is_traced(query):
+        out, lse = compiled.attend(engine, call, with_lse=return_lse)
+    else:
+        out, lse = autograd.attend(choose(call, engine), call, with_lse=return_lse)
     return (out, lse) if return_lse else out
 
 
@@ -89,7 +94,9 @@ def attention_weights(
         query, key, key, offset, columns, key_padding_mask, attn_mask,
         bias=bias, edge_key=edge_key, scale=scale, is_causal=is_causal, query_start=query_start,
     )  # fmt: skip
-    return staged.weigh(call)[0].to(call.operands.query.dtype)
+    query, key, _, bias, edge_key, _ = call.operands
+    weights = compiled.run_stage("weights", (query, key, bias, edge_key), call.pattern, call.masks, call.scale)
+    return weights.to(query.dtype)
 
 
 def explain(*args: Any, return_lse: bool = False, engine: str = "auto", **kwargs: Any) -> Explanation:

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .functions import is_traced
 from .masks import Masks
 from .pattern import Pattern
 from .pattern.checks import MAX_SIZE
 from .pattern.csr import unexpanded
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NUMBERS = (float, int, torch.SymFloat, torch.SymInt, numbers.Real)  # the slow, abstract one last
 
 _VIEWS = {
     2: "pass {0}[None, None] for [length, dim]",
@@ -92,7 +94,7 @@ def check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int], meaning: s
 
 
 def check_number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, float | numbers.Real | torch.SymFloat):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
@@ -145,17 +147,30 @@ def keep_mask(name: str, mask: Tensor) -> Tensor:
     if mask.dtype == torch.bool:
         return mask
     mask = unexpanded(mask.detach())
+    if not mask.is_floating_point():
+        return mask != 0
+    return _screen_when_run(name, mask) if is_traced(mask) else _screen(name, mask)
+
+
+def _screen(name: str, mask: Tensor) -> Tensor:
     keep = mask != 0
-    if mask.is_floating_point() and mask.numel() and not mask.is_meta:
-        negative, keeps_any = torch.stack([(mask < 0).any(), keep.any()]).tolist()
-        if negative:
-            raise ValueError(
-                f"{name} has negative values, so it looks additive, but here 0 hides and anything else keeps; "
-                f"pass {name} == 0 to hide those places, or add values to the scores with bias"
-            )
-        if not keeps_any:
-            warnings.warn(
-                f"{name} is all zeros, which hides everything; if it is an additive mask, pass {name} == 0 or use bias",
-                stacklevel=2,
-            )
+    negative, keeps_any = torch.stack([(mask < 0).any(), keep.any()]).tolist()
+    if negative:
+        raise ValueError(
+            f"{name} has negative values, so it looks additive, but here 0 hides and anything else keeps; "
+            f"pass {name} == 0 to hide those places, or add values to the scores with bias"
+        )
+    if mask.numel() and not keeps_any:
+        warnings.warn(
+            f"{name} is all zeros, which hides everything; if it is an additive mask, pass {name} == 0 or use bias",
+            stacklevel=2,
+        )
     return keep
+
+
+@torch.library.custom_op("csr_attention::screen_mask", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _screen_when_run(name: str, mask: Tensor) -> Tensor:
+    return _screen(name, mask).contiguous()
+
+
+_screen_when_run.register_fake(lambda name, mask: mask.new_empty(mask.shape, dtype=torch.bool))

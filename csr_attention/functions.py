@@ -1,13 +1,19 @@
-"""A quick way into `torch.autograd.Function`s that also work under `torch.func`."""
+"""Tells how PyTorch is running a call, and enters an `autograd.Function` by the quickest way that allows."""
 
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether there are only shapes and no values to work with, as under `torch.compile` or on the meta device."""
+    return torch.compiler.is_compiling() or tensor.is_meta
 
 
 def transforms_active() -> bool:
-    """Whether the caller is inside a `torch.func` transform."""
-    return torch._C._are_functorch_transforms_active()
+    """Whether the caller is inside a `torch.func` transform or forward-mode AD, which no shortcut may pass by."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def apply(function: type[torch.autograd.Function], *args: Any) -> Any:

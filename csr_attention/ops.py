@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks, stages
+from . import checks
+from .compiled import run_stage
 from .pattern import Pattern
 
 
@@ -28,7 +29,8 @@ def sddmm(a: Tensor, b: Tensor, pattern: Pattern) -> Tensor:
     checks.check_divides("b", b.shape[1], a.shape[1])
     checks.check_pattern(pattern, a.device)
     checks.check_pattern_fits("pattern", pattern.shape, batch, a.shape[1], a.shape[2], b.shape[2])
-    return stages.sddmm(_widened(a, batch), _widened(b[:, :, : pattern.shape[3]], batch), pattern).to(a.dtype)
+    operands = _widened(a, batch), _widened(b[:, :, : pattern.shape[3]], batch)
+    return run_stage("sddmm", operands, pattern).to(a.dtype)
 
 
 def softmax(
@@ -56,7 +58,7 @@ def softmax(
             keys = max(keys, mask.shape[-1])
     checks.check_pattern_fits("pattern", pattern.shape, batch, heads, rows, keys)
     masks = checks.check_masks(key_padding_mask, attn_mask, (batch, heads, rows, keys), values.device)
-    weights, _ = stages.softmax(_widened(values, batch), pattern, masks, checks.check_number("scale", scale))
+    weights = run_stage("softmax", [_widened(values, batch)], pattern, masks, checks.check_number("scale", scale))
     return weights.to(values.dtype)
 
 
@@ -77,8 +79,8 @@ def spmm(values: Tensor, pattern: Pattern, dense: Tensor) -> Tensor:
     heads = dense.shape[1] if values.shape[1] == 1 else values.shape[1]
     checks.check_divides("dense", dense.shape[1], heads)
     checks.check_pattern_fits("pattern", pattern.shape, batch, heads, pattern.shape[2], dense.shape[2])
-    weights = _widened(values, batch).expand(-1, heads, -1)
-    return stages.spmm(weights, pattern, _widened(dense[:, :, : pattern.shape[3]], batch)).to(dense.dtype)
+    operands = _widened(values, batch).expand(-1, heads, -1), _widened(dense[:, :, : pattern.shape[3]], batch)
+    return run_stage("spmm", operands, pattern).to(dense.dtype)
 
 
 def _check_values(values: Any, pattern: Any) -> tuple[int, int]:

@@ -99,7 +99,7 @@ BAD_ARGUMENTS = [
     ({"is_causal": True, "query_start": 1.0}, TypeError, "query_start must be an int"),
     ({"is_causal": True, "query_start": zeros(2)}, TypeError, "query_start must hold integers"),
     ({"is_causal": True, "query_start": zeros(3, dtype=torch.int64)}, ValueError, "query_start must be"),
-    ({"engine": "fastest"}, ValueError, "engine must be one of"),
+    ({"engine": "fastest"}, ValueError, "engine must be"),
 ]
 
 

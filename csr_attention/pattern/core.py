@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from . import algebra, conversions, csr, files, matrices, picture, rules
+from . import algebra, conversions, csr, files, matrices, owners, picture, rules
 from .checks import Summary, check_count, check_layout, check_size, check_values, listed
 from .entries import Entries, from_csr
 from .store import Store, lasting_tensors, tensors_in
@@ -78,6 +78,7 @@ class Pattern:
         self._versions = (self._offset._version, self._columns._version)
         self._store = Store(offset.device)
         self.indices()
+        owners.register(self, self._offset, self._columns, self._num_keys)
 
     def derived(self, key: Hashable, build: Callable[[], Value]) -> Value:
         """The value kept under `key`, from `build()` on first need. This is where engines keep their plans."""
@@ -86,6 +87,16 @@ class Pattern:
     def indices(self) -> tuple[Tensor, Tensor]:
         """`(offset, columns)`, checked, int32, contiguous and ready for a kernel on the current stream."""
         return self.derived("indices", lambda: (self._offset, self._columns))
+
+    def _traceable_indices(self) -> tuple[Tensor, Tensor]:
+        """As `indices`, for torch's own operators: in a trace, which has no values to check, they come as they are."""
+        traced = torch.compiler.is_compiling() or self._offset.is_meta
+        return (self._offset, self._columns) if traced else self.indices()
+
+    @property
+    def is_checked(self) -> bool:
+        """False for a pattern made in compiled code or on the meta device, until an eager use checks it."""
+        return self._store is not None
 
     @property
     def store(self) -> Store:
@@ -113,12 +124,12 @@ class Pattern:
     @property
     def rows(self) -> Tensor:
         """`[b, h, E]`, int32: each entry's row, and 0 for padding."""
-        return csr.rows_of(self.indices()[0], self._columns.shape[2])
+        return csr.rows_of(self._traceable_indices()[0], self._columns.shape[2])
 
     @property
     def listed(self) -> Tensor:
         """`[b, h, E]`, bool: True for entries, False for padding."""
-        return listed(*self.indices())
+        return listed(*self._traceable_indices())
 
     @property
     def order(self) -> Tensor | None:
@@ -210,12 +221,15 @@ class Pattern:
         dense = self._check_dense(dense)
         heads = max(self.shape[1], dense.shape[1])
         rows, columns, is_entry = (csr.per_head(t, heads) for t in (self.rows, self._columns, self.listed))
-        if self.nnz == 0:
+        if columns.numel() == 0 or 0 in self.shape:
             return torch.where(is_entry, dense[:, :, :0].sum((2, 3), dtype=dense.dtype)[..., None], dense.new_zeros(()))
         batch = torch.arange(dense.shape[0], device=self.device)[:, None, None]
         head = csr.per_head(torch.arange(dense.shape[1], device=self.device)[None, :, None], heads)
-        picked = dense[batch, head, rows * (dense.shape[2] > 1), columns * (dense.shape[3] > 1)]
-        return torch.where(is_entry, picked, dense.new_zeros(())) if self.is_padded else picked
+        may_be_padded = torch.compiler.is_compiling() or not self.is_checked or self.is_padded
+        columns = columns * is_entry if may_be_padded else columns
+        rows, columns = (index if size > 1 else index * 0 for index, size in zip((rows, columns), dense.shape[2:]))
+        picked = dense[batch, head, rows, columns]
+        return torch.where(is_entry, picked, dense.new_zeros(())) if may_be_padded else picked
 
     def _check_dense(self, dense: Any) -> Tensor:
         if not isinstance(dense, Tensor):
@@ -359,15 +373,13 @@ class Pattern:
 
     def picture(self, *, size: int = 32, batch: int = 0, head: int = 0) -> str:
         """One head as text, at most `size` cells a side: `.` is empty, `:-+*` are ever fuller and `#` is full."""
-        b, h, _ = picture.pick(self.shape, None, 0, batch, head)
-        return picture.text(self[b, h, :]._entries(), size)
+        return picture.text(picture.pick(*self.indices(), self._num_keys, None, batch, head), size)
 
     def plot(
         self, values: Tensor | None = None, *, batch: int = 0, head: int = 0, bins: int = 256, ax: "Axes | None" = None
     ) -> "Axes":
         """Draws one head with matplotlib, or its `values`, `[E]` or `[B, H, E]`, in at most `bins` cells a side."""
-        b, h, values = picture.pick(self.shape, values, self._columns.shape[2], batch, head)
-        return picture.plot(self[b, h, :]._entries(), values, bins, ax)
+        return picture.plot(picture.pick(*self.indices(), self._num_keys, values, batch, head), bins, ax)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._offset, self._columns, self._num_keys, self._order)
