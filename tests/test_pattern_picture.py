@@ -1,4 +1,6 @@
 import random
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,3 +80,18 @@ def test_bad_arguments():
         pattern.picture(head=1)
     with pytest.raises(ValueError, match="bins must be"):
         pattern.plot(bins=0)
+
+
+def test_the_gallery_in_the_docs_is_what_its_script_draws(tmp_path):
+    image = pytest.importorskip("matplotlib.image")
+    import gallery
+
+    docs = Path(__file__).parents[1] / "docs"
+    shutil.copy(docs / "patterns.md", tmp_path)
+    gallery.write(tmp_path)
+    assert (tmp_path / "patterns.md").read_bytes() == (docs / "patterns.md").read_bytes()
+    for name in gallery.GALLERY:
+        new, kept = (image.imread(folder / "gallery" / f"{name}.png") for folder in (tmp_path, docs))
+        is_entry = [picture[3:-2:2, 3:-2:2, 0] < 0.5 for picture in (new, kept)]
+        assert is_entry[0].any()
+        np.testing.assert_array_equal(*is_entry)

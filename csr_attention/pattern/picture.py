@@ -1,12 +1,12 @@
 """A pattern as one line, as a picture in text, and as a plot."""
 
-from typing import TYPE_CHECKING, Any
+import itertools
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .checks import check_count
-from .entries import Entries
 from .optional import require
 
 if TYPE_CHECKING:
@@ -26,9 +26,18 @@ def describe(offset: Tensor, shape: tuple[int, int, int, int]) -> str:
     return f"nnz={nnz}, density={density:.3g}%, row_lengths=(min {least}, median {median}, max {most})"
 
 
-def pick(shape: tuple[int, ...], values: Any, slots: int, batch: int, head: int) -> tuple[int, int, Tensor | None]:
-    """Which of the pattern's batch elements and heads serves `batch` and `head`, and their row of `values`."""
-    b, h = shape[:2]
+class Head(NamedTuple):
+    """One head of a pattern, and the values to show for it."""
+
+    offset: Tensor
+    columns: Tensor
+    num_keys: int
+    values: Tensor | None
+
+
+def pick(offset: Tensor, columns: Tensor, num_keys: int, values: Any, batch: int, head: int) -> Head:
+    """`batch` and `head` count as `values` does, where it has more of them than the pattern."""
+    b, h, slots = columns.shape
     sizes = (b, h)
     if values is not None:
         if not isinstance(values, Tensor):
@@ -48,68 +57,73 @@ def pick(shape: tuple[int, ...], values: Any, slots: int, batch: int, head: int)
             raise IndexError(f"{name} must be below {size}, got {index}")
     if values is not None:
         values = values.detach()[batch % values.shape[0], head % values.shape[1]]
-    return batch % b, head * h // sizes[1], values
+    own = batch % b, head * h // sizes[1]
+    return Head(offset[own], columns[own], num_keys, None if values is None else values.to(columns.device))
 
 
-def binned(entries: Entries, bins: int, values: Tensor | None = None) -> Tensor:
-    """One head in at most `bins` by `bins` cells: the share of each that is filled, or the mean of its values.
-
-    A cell without entries is NaN.
-    """
-    m, n = entries.shape[2:]
-    height, width = min(m, bins), min(n, bins)
-    device = entries.columns.device
-    first_cell = (torch.arange(m, device=device) * height // max(m, 1) * width).int()
-    first_cell = first_cell.repeat_interleave(entries.lengths.flatten().int(), output_size=len(entries.columns))
-    counts, sums = torch.zeros(2, height * width, dtype=torch.float64, device=device)
-    for start in range(0, len(first_cell), _CHUNK):
-        part = slice(start, min(start + _CHUNK, len(first_cell)))
-        cells = first_cell[part] + entries.columns[part].long() * width // n
-        counts += cells.bincount(minlength=len(counts))
-        if values is not None:
-            sums.index_add_(0, cells, values[part].to(device, torch.float64))
-    counts, sums = (t.view(height, width).cpu() for t in (counts, sums))
-    if values is not None:
+def _binned(head: Head, bins: int) -> Tensor:
+    """At most `bins` by `bins` cells: the share of each that is filled, or the mean of its values; NaN if empty."""
+    m, n, device = len(head.offset) - 1, head.num_keys, head.offset.device
+    row_edges, key_edges = _edges(m, bins), _edges(n, bins)
+    height, width = len(row_edges) - 1, len(key_edges) - 1
+    counts, sums = torch.zeros(2, height, width, dtype=torch.float64, device=device)
+    for band, (start, end) in enumerate(itertools.pairwise(head.offset[row_edges.to(device)].tolist())):
+        for first in range(start, end, _CHUNK):
+            part = slice(first, min(first + _CHUNK, end))
+            cells = head.columns[part].long().mul_(width).floor_divide_(n)
+            counts[band] += cells.bincount(minlength=width)
+            if head.values is not None:
+                sums[band].index_add_(0, cells, head.values[part].double())
+    counts, sums = counts.cpu(), sums.cpu()
+    if head.values is not None:
         return sums / counts
-    return (counts / torch.outer(_bin_sizes(m, height), _bin_sizes(n, width))).where(counts > 0, torch.nan)
+    return (counts / torch.outer(row_edges.diff(), key_edges.diff())).where(counts > 0, torch.nan)
 
 
-def _bin_sizes(size: int, bins: int) -> Tensor:
-    return ((torch.arange(bins + 1, device="cpu") * size + bins - 1) // max(bins, 1)).diff()
+def _edges(size: int, bins: int) -> Tensor:
+    """Where each bin starts and the last one ends, given that `i` falls into bin `i * bins // size`."""
+    bins = min(size, bins)
+    return (torch.arange(bins + 1, device="cpu") * size + bins - 1).clamp(min=0) // max(bins, 1)
 
 
-def text(entries: Entries, size: int) -> str:
-    share = binned(entries, _check_bins("size", size)).nan_to_num(0)
+def text(head: Head, size: int) -> str:
+    share = _binned(head, _check_bins("size", size)).nan_to_num(0)
     levels = torch.where(share >= 1, len(_SHADES) - 1, (share * (len(_SHADES) - 2)).ceil()).long()
     return "\n".join(" ".join(_SHADES[level] for level in row) for row in levels.tolist())
 
 
-def plot(entries: Entries, values: Tensor | None, bins: int, ax: "Axes | None") -> "Axes":
-    image = binned(entries, _check_bins("bins", bins), values)
-    matplotlib = require("matplotlib", "Pattern.plot")
+def plot(head: Head, bins: int, ax: "Axes | None") -> "Axes":
+    image = _binned(head, _check_bins("bins", bins))
     if ax is None:
         _, ax = require("matplotlib.pyplot", "Pattern.plot").subplots(layout="constrained")
-    m, n = entries.shape[2:]
+    m, n, values = len(head.offset) - 1, head.num_keys, head.values
     shown = image[image.isfinite()]
-    style: dict[str, Any] = {}
-    if values is None:  # a logarithmic scale that starts well above white, so that a lone entry shows
-        least = min(float(shown.min()), 0.1) if len(shown) else 0.1
-        blues = matplotlib.colors.LinearSegmentedColormap.from_list("filled", ["#9ecae1", "#08306b"])
-        style = {"cmap": blues, "norm": matplotlib.colors.LogNorm(least, 1)}
     drawn = ax.imshow(
         (image if image.numel() else torch.full((1, 1), torch.nan, device="cpu")).numpy(),
         extent=(-0.5, max(n, 1) - 0.5, max(m, 1) - 0.5, -0.5),
         origin="upper",
         aspect="equal" if max(m, n) <= 4 * min(m, n) else "auto",
-        **style,
+        **_colors(shown, are_shares=values is None),
     )
     ax.set(xlabel="key", ylabel="query")
+    ax.spines[:].set_position(("outward", 2))  # or the frame would cover the first keys, often global ones
+    ax.spines[["top", "right"]].set_visible(False)
     ax.locator_params(integer=True, nbins=5)
     is_binned = image.shape != (m, n)
     if len(shown) and (values is not None or is_binned):
         label = "share filled" if values is None else "mean value" if is_binned else "value"
         ax.figure.colorbar(drawn, ax=ax, label=label)
     return ax
+
+
+def _colors(shown: Tensor, *, are_shares: bool) -> dict[str, Any]:
+    """Shares, and weights that span decades, go on a logarithmic scale. No colour is near the white of no entry."""
+    colors = require("matplotlib.colors", "Pattern.plot")
+    least, most = (float(x) for x in shown.aminmax()) if len(shown) else (1.0, 1.0)
+    if are_shares:
+        blues = colors.LinearSegmentedColormap.from_list("filled", ["#9ecae1", "#08306b"])
+        return {"cmap": blues, "norm": colors.LogNorm(min(least, most / 10), most)}
+    return {"norm": colors.LogNorm(max(least, most / 1e6), most, clip=True)} if 0 < 30 * least < most else {}
 
 
 def _check_bins(name: str, bins: int) -> int:
