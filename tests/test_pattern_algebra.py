@@ -45,7 +45,7 @@ def test_set_operations_past_32_bit_cells(device):
 def test_slicing_keeps_rows_as_they_are(device, index, rows):
     pattern = messy(2, 3, 6, 5, device)
     expected = [[[head[row] for row in rows] for head in batch] for batch in as_lists(pattern)]
-    assert as_lists(pattern[index]) == expected
+    assert as_lists(pattern[index]) == as_lists(pattern[..., index, :]) == expected
     assert pattern[index].shape == (2, 3, len(rows), 5)
     assert as_lists(pattern[1, 1:, index]) == [expected[1][1:]]
     assert as_lists(pattern[:, -1, index, :]) == [batch[-1:] for batch in expected]

@@ -230,6 +230,8 @@ def test_edge_list_options(load):
         ("source,target\n", {}, "found no edges"),
         ("0,x\n1,2\n", {}, "line 1 .* is not an edge"),
         ("O,1\n1,2\n", {}, "line 1 .* is not an edge"),
+        ("0,1\n#N/A,2\n", {}, "line 2 .* '#N/A' for a node"),
+        ("#REF!\t1\n1\t2\n", {}, "line 1 .* is not an edge"),
         ("3\n0 1\n", {}, "line 1 .* is not an edge"),
         ("0,1\n\n2,x\n", {}, r"line 3 \('2,x'\) has 'x' for a node"),
         ("source,target\nann,bob\n1,2\n", {}, "line 2 .* is not an edge"),

@@ -45,6 +45,8 @@ def select(offset: Tensor, columns: Tensor, num_keys: int, index: Any) -> Entrie
         if isinstance(index, int):
             raise TypeError(f"a Pattern is sliced by rows; for one row use pattern[[{index}]]")
         index = (slice(None), slice(None), index)
+    if index and index[0] is Ellipsis:
+        index = (slice(None),) * (5 - len(index)) + index[1:]
     if len(index) == 4 and isinstance(index[3], slice) and index[3] == slice(None):
         index = index[:3]
     if len(index) != 3:

@@ -32,8 +32,9 @@ def from_dense(mask: Any, name: str = "mask") -> Entries:
         )
     b, h, m, n = mask.shape
     check_count("the number of keys", n)
-    rows = mask.reshape(b * h * m, n)
-    pieces = [mask_rows(piece) for piece in rows.split(max(CHUNK // max(n, 1), 1))]
+    # Head by head where joining them would copy the mask, as it would an expanded one.
+    matrices = [mask.flatten(0, 2)] if mask.is_contiguous() else [head for batch in mask for head in batch]
+    pieces = [mask_rows(rows) for matrix in matrices for rows in matrix.split(max(CHUNK // max(n, 1), 1))]
     lengths, columns = (torch.cat(parts) for parts in zip(*pieces))
     return Entries(lengths.view(b, h, m), columns, n)
 

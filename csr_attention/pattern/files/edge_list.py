@@ -23,7 +23,8 @@ _NUMBER = re.compile(r"[-+]?\.?[0-9][0-9.]*(e[-+]?[0-9]+)?", re.IGNORECASE)
 # 12, 12.0, R's 1e+05, and all the digits that numpy.savetxt writes.
 # Not 12.000, which may be twelve thousand, nor 1.23457E+06, which a spreadsheet has rounded.
 _NODE = re.compile(r"\+?[0-9]{1,30}(\.0{0,2}|\.0{4,}|(\.[0-9]{9,})?e\+[0-9]{2})?")
-_COMMENT = re.compile(r'[ \t"]*(#|%|//)+')
+# A spreadsheet's #N/A, #REF! or #### in the first column is a damaged edge, not a comment.
+_COMMENT = re.compile(r'[ \t"]*(?!#N/A|#[A-Z/0]+[!?]|#{3,}"?[,;\t]"?[0-9])(#|%|//)+')
 _REMARK = re.compile(r"""("[^"]*")|(?<=\s)(?:#|//|\{).*""")  # `{` starts NetworkX's edge attributes
 _DELIMITER = re.compile(r'(?:"[^"]*"|[^",;|\t])*([,;|\t])')
 _MOST_TITLES = 100
@@ -37,7 +38,7 @@ class _Line(NamedTuple):
     is_comment: bool
 
     def __str__(self) -> str:
-        return f"line {self.number} ({self.text.strip()[:80]!r})"
+        return f"line {self.number} ({self.text.rstrip()[:80]!r})"
 
     @property
     def width(self) -> int:
