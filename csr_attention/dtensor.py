@@ -11,10 +11,12 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from . import checks
+from . import checks, compiled
 from .arguments import check_call
 from .engines import autograd
+from .engines.call import Call, is_node_major, working_dtype
 from .engines.choice import choose
+from .functions import is_traced
 from .pattern import Pattern
 from .seeds import forked
 
@@ -44,7 +46,7 @@ def accepts_dtensors(function: Function) -> Function:
         plain = type(query) is Tensor and type(key) is Tensor and type(value) is Tensor
         if plain or not (_is_dtensor(query) or _is_dtensor(key) or _is_dtensor(value)):
             return function(query, key, value, *args, **kwargs)
-        return _attend(function, query, key, value, *args, **kwargs)
+        return _attend(query, key, value, *args, **kwargs)
 
     return cast(Function, dispatch)
 
@@ -54,7 +56,6 @@ def _is_dtensor(value: Any) -> bool:
 
 
 def _attend(
-    function: Callable[..., Any],
     query: Any,
     key: Any,
     value: Any,
@@ -62,22 +63,32 @@ def _attend(
     columns: Any = None,
     key_padding_mask: Any = None,
     attn_mask: Any = None,
+    *,
+    return_lse: bool = False,
+    engine: str = "auto",
     **options: Any,
 ) -> Any:
     block = _Block(query, key, value)
     arguments = {"query": query, "key": key, "value": value, "offset": offset, "columns": columns}
     arguments.update(key_padding_mask=key_padding_mask, attn_mask=attn_mask, **options)
-    local = {name: block.local(name, x) if name in LEADING else x for name, x in arguments.items()}
-    result = _attend_apart(block.number, **local) if options.get("dropout_p") else function(**local)
-    return tuple(block.whole(x) for x in result) if isinstance(result, tuple) else block.whole(result)
+    call = check_call(**{name: block.local(name, x) if name in LEADING else x for name, x in arguments.items()})
+    call = call._replace(dropout=forked(call.dropout, block.number))
+    lse: Any
+    if block.is_empty:
+        out, lse = _nothing(call)
+    elif is_traced(call.operands.query):
+        out, lse = compiled.attend(engine, call, with_lse=return_lse)
+    else:
+        out, lse = autograd.attend(choose(call, engine), call, with_lse=return_lse)
+    out = block.whole(out, node_major=is_node_major(query))
+    return (out, block.whole(lse, node_major=False)) if return_lse else out
 
 
-def _attend_apart(stream: int, *, return_lse: bool = False, engine: str = "auto", **arguments: Any) -> Any:
-    """The plain call, with a dropout mask that is this block's alone."""
-    call = check_call(**arguments)
-    call = call._replace(dropout=forked(call.dropout, stream))
-    out, lse = autograd.attend(choose(call, engine), call, with_lse=return_lse)
-    return (out, lse) if return_lse else out
+def _nothing(call: Call) -> tuple[Tensor, Tensor]:
+    """Empty results that depend on every operand, so that this rank's backward joins the sums of their gradients."""
+    query, _, value = call.operands[:3]
+    tie = torch.stack([t.sum(dtype=working_dtype(query.dtype)) for t in call.operands if t is not None]).sum()
+    return tie.to(value.dtype).expand(*query.shape[:3], value.shape[3]), tie.expand(query.shape[:3])
 
 
 class _Block:
@@ -100,6 +111,7 @@ class _Block:
                 self.stops[dim] = min(self.starts[dim] + chunk, stop)
                 self.shards[dim] *= count
                 self.number = self.number * count + index
+        self.is_empty = self.starts[0] == self.stops[0] or self.starts[1] == self.stops[1]
 
     def local(self, name: str, argument: Any) -> Any:
         """What this block needs of one argument. One that is not a DTensor describes the whole call."""
@@ -119,14 +131,18 @@ class _Block:
                 argument = argument[(slice(None),) * dim + (self._needed(dim, size),)]
         return argument
 
-    def whole(self, result: Tensor) -> Tensor:
+    def whole(self, result: Tensor, *, node_major: bool) -> Tensor:
+        """The DTensor of every rank's `result`. Its shards may be uneven, so its layout has to be spelled out."""
         from torch.distributed.tensor import DTensor
 
-        if self.sizes[0] % self.shards[0] == 0 and self.sizes[1] % self.shards[1] == 0:
-            return DTensor.from_local(result, self.mesh, self.placements)
         shape = torch.Size([*self.sizes, *result.shape[2:]])
-        stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-        return DTensor.from_local(result.contiguous(), self.mesh, self.placements, shape=shape, stride=stride)
+        stride = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        if node_major:
+            result = result.transpose(1, 2).contiguous().transpose(1, 2)
+            stride[1:3] = shape[3], shape[1] * shape[3]
+        else:
+            result = result.contiguous()
+        return DTensor.from_local(result, self.mesh, self.placements, shape=shape, stride=tuple(stride))
 
     def _check_sizes(self, name: str, sizes: Any) -> None:
         if len(sizes) > 0 and sizes[0] not in (1, self.sizes[0]):
@@ -139,8 +155,7 @@ class _Block:
 
     def _cuts_alike(self, dim: int, size: int) -> bool:
         """Whether sharding `size` batch elements or heads like the query gives every rank just those that it needs."""
-        shards = self.shards[dim]
-        return size == self.sizes[dim] or size % shards == 0
+        return size == self.sizes[dim] or size % self.shards[dim] == 0
 
     def _to_local(self, name: str, tensor: Any, cut: list[int]) -> Tensor:
         """The shard along the dimensions in `cut`, whole along the others, where the ranks' gradients add up."""
