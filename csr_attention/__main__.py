@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> int:
         parser.error("--device cuda needs a GPU and a CUDA build of torch; use --device cpu")
     try:
         return 0 if _run(args) else 1
-    except (OSError, ValueError, TypeError, ImportError) as error:
+    except (OSError, ValueError, ImportError) as error:
         parser.exit(2, f"error: {error}\n")
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):

@@ -5,7 +5,6 @@ The exit status is 1 if an engine failed or was wrong.
 """
 
 import argparse
-import json
 import sys
 import tempfile
 from pathlib import Path
@@ -89,16 +88,14 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            if args.report:
-                results = json.loads(args.report.read_text())
-            else:
-                results = runner.run(make_settings(args, Path(scratch)))
+            results = report.load(args.report) if args.report else runner.run(make_settings(args, Path(scratch)))
         print(report.markdown(results), flush=True)
         if args.chart:
             chart.draw(results, args.chart)
     except (ValueError, OSError, ImportError) as error:
         parser.exit(2, f"error: {error}\n")
-    return any(row["contestant"] in ENGINES and row["status"] in ("wrong", "failed") for row in results["rows"])
+    statuses = {row["status"] for row in results["rows"] if row["contestant"] in ENGINES}
+    return 1 if statuses & {"wrong", "failed"} else 0
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from dataclasses import replace
 
 import benchmark
@@ -149,7 +150,7 @@ def test_a_contestant_that_kills_its_process_loses_only_its_row(settings, monkey
         return True
 
     monkeypatch.setattr(runner, "_in_child", in_child)
-    monkeypatch.setitem(PEERS, "scatter", lambda problem: exit(1))
+    monkeypatch.setitem(PEERS, "scatter", lambda problem: sys.exit(1))
     failed, auto = runner.run(settings)["rows"]
     assert (failed["status"], failed["note"], auto["status"]) == ("failed", "its process died", "ok")
 
@@ -189,6 +190,7 @@ def test_from_a_file_to_json_tables_and_a_chart(tmp_path, capsys):
         (["--size", "0"], "--size must be positive"),
         (["--kv-heads", "3"], "must divide"),
         (["--files", "absent.npz"], "absent.npz"),
+        (["--report", __file__], "holds no results"),
     ],
 )
 def test_bad_options_are_refused(options, message, capsys):

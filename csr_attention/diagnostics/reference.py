@@ -35,7 +35,8 @@ class SampledReference:
             result = result.detach()
             error = _largest(result[:, :, index].double() - expected)
             if name != "out":
-                error = max(error, _largest(result.index_fill(2, index, 0)))
+                extremes = torch.stack(result.aminmax(dim=3), dim=3)  # these must be zero outside the sample
+                error = max(error, _largest(extremes.index_fill_(2, index, 0)))
             errors[name] = error / (_largest(expected) or 1.0)
         return errors
 

@@ -1,5 +1,6 @@
 """The results as lines of progress and as Markdown tables."""
 
+import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +24,16 @@ class Standing(NamedTuple):
     @property
     def speedup(self) -> float | None:
         return self.peer["step_ms"] / self.ours["step_ms"] if self.peer else None
+
+
+def load(path: Path) -> Results:
+    try:
+        results = json.loads(path.read_text())
+    except ValueError:
+        results = None
+    if not (isinstance(results, dict) and results.get("machine") and {"problems", "rows"} <= results.keys()):
+        raise ValueError(f"{path} holds no results; make such a file with --json")
+    return results
 
 
 def standings(results: Results) -> list[Standing]:

@@ -55,7 +55,7 @@ def run(settings: Settings) -> report.Results:
         if succeeded:
             return results
         if len(results["rows"]) == rows_before:
-            raise RuntimeError("the benchmark failed outside any contestant; see the error above")
+            raise ChildProcessError("the benchmark failed outside any contestant; see the error above")
         rows_before = len(results["rows"])
 
 
