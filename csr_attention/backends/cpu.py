@@ -11,6 +11,8 @@ from ..pattern.csr import per_head
 from .matrix import Matrix
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", UserWarning, __name__)
+# torch 2.11 warns of this even when the checks are declined explicitly
+warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabled", UserWarning, __name__)
 
 
 @torch.autocast("cpu", enabled=False)
