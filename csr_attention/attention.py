@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import compiled
 from .arguments import check_call
+from .checks import check_dense
 from .dtensor import accepts_dtensors
 from .engines import autograd
 from .engines.choice import Explanation, choose, explain_choice
@@ -101,6 +102,8 @@ def attention_weights(
 
 def explain(*args: Any, return_lse: bool = False, engine: str = "auto", **kwargs: Any) -> Explanation:
     """Which engine `sparse_attention` would use for these arguments, and why, without running it."""
-    device = args[0].device if args and isinstance(args[0], Tensor) else None
-    with torch.random.fork_rng([device] if device and device.type == "cuda" else []):  # dropout draws a seed
+    query = check_dense("query", args[0] if args else kwargs.get("query"))
+    if query.is_meta:
+        raise ValueError("query is on the meta device, but the choice depends on the device and the pattern's values")
+    with torch.random.fork_rng([query.device] if query.is_cuda else []):  # dropout draws a seed
         return explain_choice(check_call(*args, **kwargs), engine)

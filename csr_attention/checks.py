@@ -16,7 +16,7 @@ from .pattern.checks import MAX_SIZE
 from .pattern.csr import unexpanded
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_NUMBERS = (float, int, torch.SymFloat, torch.SymInt, numbers.Real)  # the slow, abstract one last
+_NUMBERS: Any = (float, int, torch.SymFloat, torch.SymInt, numbers.Real)  # the slow, abstract one last
 
 _VIEWS = {
     2: "pass {0}[None, None] for [length, dim]",

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether there are only shapes and no values to work with, as under `torch.compile` or on the meta device."""
-    return torch.compiler.is_compiling() or tensor.is_meta
+    return torch.compiler.is_compiling() or tensor.is_meta or type(tensor) is FakeTensor
 
 
 def transforms_active() -> bool:
@@ -23,8 +24,14 @@ def apply(function: type[torch.autograd.Function], *args: Any) -> Any:
     Only `torch.func` needs that.
     """
     if transforms_active():
-        return function.apply(*args)
+        return _apply_untraced(function, *args)
     args = torch._functorch.utils.unwrap_dead_wrappers(args)
     if torch.is_grad_enabled():
-        return super(torch.autograd.Function, function).apply(*args)
+        return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
     return function.forward(*args)
+
+
+@torch._disable_dynamo
+def _apply_untraced(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """Compiled code that meets a transform runs it eagerly, but would start tracing again inside the backend."""
+    return function.apply(*args)

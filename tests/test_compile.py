@@ -8,6 +8,7 @@ import torch
 import torch._inductor.config
 from problems import BF16, EVERY_OPTION, SCORE_OPTIONS, Target, make_counts, to_csr
 from reference import assert_agrees
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from worked import COLUMNS, EVEN, OFFSET, expect, indices, operands, results
@@ -245,6 +246,23 @@ def test_a_second_derivative_raises(target, backend):
 
 
 @auto
+def test_past_the_recompile_limit_the_call_runs_eagerly(target):
+    compiled, csr = torch.compile(sparse_attention, backend="aot_eager", dynamic=False), indices(target)
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=False):
+        for scale in (0.2, 0.4, 0.6, 1.0):
+            inputs = operands(target)
+            found = results(compiled(*inputs, *csr, scale=scale), inputs)
+    expect(found, **EVEN)
+
+
+@auto
+def test_func_grad_falls_back_to_eager_mode(target):
+    (query, key, value), csr = (t.detach() for t in operands(target)), indices(target)
+    gradient = torch.func.grad(lambda q: target.attend(q, key, value, *csr, scale=1.0).sum())
+    expect({"dq": torch.compile(gradient, backend="aot_eager")(query)[0, 0, :, 0]}, dq=EVEN["dq"])
+
+
+@auto
 def test_autocast(target):
     def layer(*args):
         with torch.autocast(target.device, BF16):
@@ -347,6 +365,13 @@ def test_meta_tensors_give_shapes_and_gradients(planned):
     found = target.run(with_pattern(problem) if planned else problem)
     assert found.pop("out").shape == (2, 4, 20, 32) and found.pop("lse").shape == (2, 4, 20)
     assert all(t.is_meta and t.shape == problem.arguments[name[1:]].shape for name, t in found.items())
+
+
+def test_fake_tensors_trace_to_a_graph_that_takes_any_pattern():
+    target = Target("cpu", "staged")
+    inputs = [t.detach() for t in operands(target)]
+    graph = make_fx(lambda *args: sparse_attention(*args), tracing_mode="fake")(*inputs, *indices(target))
+    assert graph(*inputs, *indices(target, columns=(0, 2, 0, 1, 2))).flatten().tolist() == [3.5, 0, 3]
 
 
 def test_meta_tensors_in_the_other_public_functions():

@@ -10,7 +10,7 @@ import torch
 from problems import BF16, F32, F64, Variant, make_counts, make_problem
 from worked import COLUMNS, EVEN, OFFSET, expect, indices, operands, results, solve
 
-from csr_attention import Pattern, sparse_attention
+from csr_attention import Pattern, explain, sparse_attention
 
 
 @pytest.mark.parametrize(
@@ -163,6 +163,11 @@ def test_a_call_too_large_is_refused_before_any_allocation(device):
     huge = {name: arguments[name][:1, :1].expand(2**20, 2**20, -1, -1) for name in ("query", "key", "value")}
     with pytest.raises(ValueError, match="too large.*2,000,000,000"):
         sparse_attention(**{**arguments, **huge})
+
+
+def test_explain_refuses_meta_tensors():
+    with pytest.raises(ValueError, match="query is on the meta device"):
+        explain(**good_arguments("meta"))
 
 
 @pytest.mark.parametrize("engine", ["gather", "tile"])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..engines.call import Call, Dropout, Operands
+from ..functions import transforms_active
 from ..masks import Masks
 from ..pattern import Pattern
 from ..pattern.owners import owner_of
@@ -52,6 +53,8 @@ class Setting(NamedTuple):
 
 def flatten(pattern: Pattern, masks: Masks, scale: float, dropout: Dropout | None = None) -> tuple[Any, ...]:
     """The fields of a `Setting`."""
+    if torch.compiler.is_compiling() and transforms_active():
+        torch._dynamo.graph_break("torch.func cannot differentiate csr_attention's operators, so this runs eagerly")
     indices = pattern.offset, pattern.columns, pattern.shape[3]
     ticket = None if pattern.is_checked else check_pattern(*indices)
     start = masks.query_start

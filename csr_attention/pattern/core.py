@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..functions import is_traced
 from . import algebra, conversions, csr, files, matrices, owners, picture, rules
 from .checks import Summary, check_count, check_layout, check_size, check_values, listed
 from .entries import Entries, from_csr
@@ -34,7 +35,7 @@ class Pattern:
         self._num_keys = offset.shape[2] - 1 if num_keys is None else check_count("num_keys", num_keys)
         self._order: Tensor | None = None
         self._store: Store | None = None
-        if torch.compiler.is_compiling() or offset.is_meta:
+        if is_traced(offset):
             # There are no values to read yet: the operator, or the first eager use, checks them.
             self._offset, self._columns = offset.clone(), columns.clone()
         else:
@@ -90,8 +91,7 @@ class Pattern:
 
     def _traceable_indices(self) -> tuple[Tensor, Tensor]:
         """As `indices`, for torch's own operators: in a trace, which has no values to check, they come as they are."""
-        traced = torch.compiler.is_compiling() or self._offset.is_meta
-        return (self._offset, self._columns) if traced else self.indices()
+        return (self._offset, self._columns) if is_traced(self._offset) else self.indices()
 
     @property
     def is_checked(self) -> bool:
@@ -225,7 +225,7 @@ class Pattern:
             return torch.where(is_entry, dense[:, :, :0].sum((2, 3), dtype=dense.dtype)[..., None], dense.new_zeros(()))
         batch = torch.arange(dense.shape[0], device=self.device)[:, None, None]
         head = csr.per_head(torch.arange(dense.shape[1], device=self.device)[None, :, None], heads)
-        may_be_padded = torch.compiler.is_compiling() or not self.is_checked or self.is_padded
+        may_be_padded = is_traced(self._offset) or self.is_padded
         columns = columns * is_entry if may_be_padded else columns
         rows, columns = (index if size > 1 else index * 0 for index, size in zip((rows, columns), dense.shape[2:]))
         picked = dense[batch, head, rows, columns]
