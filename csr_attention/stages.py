@@ -104,7 +104,7 @@ class _Softmax(torch.autograd.Function):
     def forward(values: Tensor, pattern: Pattern, masks: Masks, scale: float) -> tuple[Tensor, Tensor]:
         if pattern.nnz == 0 or values.numel() == 0:
             return values.new_zeros(values.shape), values.new_full((*values.shape[:2], pattern.shape[2]), -torch.inf)
-        return backend_for(values).softmax(values.contiguous(), pattern, masks, scale)
+        return backend_for(values).softmax(_row_major(values), pattern, masks, scale)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
@@ -115,10 +115,15 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> Any:
         (weights,) = ctx.saved_tensors
-        grad = torch.zeros_like(weights) if grad is None else grad.contiguous()
+        grad = torch.zeros_like(weights) if grad is None else _row_major(grad)
         fused = not torch.is_grad_enabled() and ctx.pattern.nnz > 0 and weights.numel() > 0
         backward = _fused_softmax_backward if fused else _differentiable_softmax_backward
         return backward(weights, grad, grad_lse, ctx.pattern, ctx.scale), None, None, None
+
+
+def _row_major(values: Tensor) -> Tensor:
+    """Contiguous, with the usual strides even along dimensions of size 1, which `torch.segment_reduce` steps by."""
+    return values.contiguous().view(-1).view(values.shape)
 
 
 def _fused_softmax_backward(

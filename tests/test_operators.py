@@ -5,7 +5,7 @@ import torch
 from problems import BF16, F16, F32, F64, LAYOUTS, Variant, laid_out, make_counts, make_problem, to_csr
 from reference import assert_agrees, attention
 
-from csr_attention import Pattern, sddmm, softmax, spmm
+from csr_attention import Pattern, sddmm, softmax, sparse_attention, spmm
 
 
 def make_pattern(device, name="ragged", shape=(7, 9, 2, 2)):
@@ -84,6 +84,18 @@ def test_softmax_hides_minus_infinity_and_padding_at_any_scale(device, scale):
     assert weights.flatten().tolist() == [0.5, 0, 0.5, 0, 0]
     weights.backward(values.new_tensor([[[1, torch.nan, 0, torch.nan, torch.nan]]]))
     assert values.grad.flatten().tolist() == [scale / 4, 0, -scale / 4, 0, 0]
+
+
+def test_softmax_of_one_entry_whose_stride_is_arbitrary(device):
+    """A dimension of size 1 counts as contiguous with any stride, but torch's `segment_reduce` steps by it."""
+    pattern = Pattern(torch.tensor([0, 1], device=device), torch.tensor([0], device=device))
+    values, grad = (torch.randn(2, 1, 8, device=device).mT for _ in range(2))
+    weights = softmax(values.requires_grad_(), pattern)
+    weights.backward(grad)
+    assert (weights == 1).all() and not values.grad.any()
+    query = torch.zeros(2, 8, 1, 4, device=device)
+    lse = sparse_attention(query, query, query, pattern, bias=values, return_lse=True, engine="staged")[1]
+    torch.testing.assert_close(lse, values)
 
 
 def test_softmax_of_rows_of_any_length(device):
