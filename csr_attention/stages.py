@@ -36,25 +36,30 @@ def spmm(values: Tensor, pattern: Pattern, dense: Tensor, *, skip_zeros: bool = 
 
 def _spmm_transposed(values: Tensor, pattern: Pattern, dense: Tensor, kv_heads: int, skip_zeros: bool) -> Tensor:
     """Each key's weighted sum of rows of `dense`, `[B, H, M, D]`, over all the heads that share the key."""
-    transpose = pattern.transpose()
-    assert transpose.order is not None
-    batch, heads, entries = values.shape
-    b, h = pattern.shape[:2]
-    grouped = values.reshape(batch, h, heads // h, entries)
-    reordered = grouped.gather(3, transpose.order.view(b, h, 1, entries).expand_as(grouped))
-    sums = spmm(reordered.flatten(1, 2), transpose, dense, skip_zeros=skip_zeros)
+    transpose = pattern.private_transpose(with_order=True)
+    order = transpose.order
+    assert order is not None
+    heads = values.shape[1]
+    if order.dim() == 1 or order.shape[1] in (1, heads):
+        reordered = values.gather(2, order.expand_as(values))
+    else:
+        grouped = values.unflatten(1, (order.shape[1], heads // order.shape[1]))
+        reordered = grouped.gather(3, order[:, :, None].expand_as(grouped)).flatten(1, 2)
+    sums = spmm(reordered, transpose, dense, skip_zeros=skip_zeros)
     return sums if kv_heads == heads else sums.unflatten(1, (kv_heads, -1)).sum(2)
 
 
 class _Sddmm(torch.autograd.Function):
     @staticmethod
     def forward(a: Tensor, b: Tensor, pattern: Pattern, skip_zeros: bool) -> Tensor:
-        batch, heads, _, dim = a.shape
+        batch, heads, _, _ = a.shape
         shape = (batch, heads, pattern.columns.shape[2])
         if pattern.nnz == 0 or a.numel() == 0:
             return a.new_zeros(shape)
         matrix = block_diagonal(pattern, batch, heads, b.shape[1])
-        return matrix.unpack(backend_for(a).sddmm(matrix, a.reshape(-1, dim), b.reshape(-1, dim)), shape)
+        values = a.new_zeros(shape if matrix.slots is None else matrix.slots.shape)
+        backend_for(a).sddmm(values, matrix, a.contiguous(), matrix.make_room(b))
+        return matrix.unpack(values, shape)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -74,13 +79,13 @@ class _Spmm(torch.autograd.Function):
     @staticmethod
     def forward(values: Tensor, pattern: Pattern, dense: Tensor, skip_zeros: bool) -> Tensor:
         batch, heads, _ = values.shape
-        dim = dense.shape[3]
-        shape = (batch, heads, pattern.shape[2], dim)
+        shape = (batch, heads, pattern.shape[2], dense.shape[3])
         if pattern.nnz == 0 or 0 in shape:
             return dense.new_zeros(shape)
         matrix = block_diagonal(pattern, batch, heads, dense.shape[1])
-        product = backend_for(dense).spmm(matrix, matrix.pack(values), dense.reshape(-1, dim), skip_zeros=skip_zeros)
-        return product.view(shape).detach()  # not a view in autograd's eyes, so callers may change it in place
+        out = dense.new_empty(shape)
+        backend_for(dense).spmm(out, matrix, matrix.pack(values), matrix.make_room(dense), skip_zeros=skip_zeros)
+        return out
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -104,7 +109,7 @@ class _Softmax(torch.autograd.Function):
     def forward(values: Tensor, pattern: Pattern, masks: Masks, scale: float) -> tuple[Tensor, Tensor]:
         if pattern.nnz == 0 or values.numel() == 0:
             return values.new_zeros(values.shape), values.new_full((*values.shape[:2], pattern.shape[2]), -torch.inf)
-        return backend_for(values).softmax(_row_major(values), pattern, masks, scale)
+        return backend_for(values).softmax(values.contiguous(), pattern, masks, scale)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
@@ -115,15 +120,10 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> Any:
         (weights,) = ctx.saved_tensors
-        grad = torch.zeros_like(weights) if grad is None else _row_major(grad)
+        grad = torch.zeros_like(weights) if grad is None else grad.contiguous()
         fused = not torch.is_grad_enabled() and ctx.pattern.nnz > 0 and weights.numel() > 0
         backward = _fused_softmax_backward if fused else _differentiable_softmax_backward
         return backward(weights, grad, grad_lse, ctx.pattern, ctx.scale), None, None, None
-
-
-def _row_major(values: Tensor) -> Tensor:
-    """Contiguous, with the usual strides even along dimensions of size 1, which `torch.segment_reduce` steps by."""
-    return values.contiguous().view(-1).view(values.shape)
 
 
 def _fused_softmax_backward(

@@ -44,6 +44,17 @@ __device__ inline Real lane_max(Real x) {
   return x;
 }
 
+// The segment that holds `item`, given where each of `count` segments starts.
+__device__ inline int segment_of(const int* starts, int count, int item) {
+  int low = 0, high = count;
+  while (high - low > 1) {
+    const int middle = low + (high - low) / 2;
+    if (starts[middle] <= item) low = middle;
+    else high = middle;
+  }
+  return low;
+}
+
 // A 32-bit finaliser, with the constants of Chris Wellons's hash prospector.
 __device__ inline u32 mix_bits(u32 x) {
   x = (x ^ x >> 16) * 0x21f0aaadu;

@@ -130,13 +130,13 @@ struct Fragment : Spread<kDim> {
     }
   }
 
-  // Reads what `store` wrote as float.
+  // Reads what `store` wrote as float, perhaps on another multiprocessor and so bypassing L1.
   __device__ static Fragment load_floats(const float* row) {
     Fragment fragment;
 #pragma unroll
     for (int i = 0; i < Layout::kValues; i += 4) {
       if (!Layout::has(i / kVector)) continue;
-      const float4 x = *reinterpret_cast<const float4*>(row + Layout::start(i / kVector) + i % kVector);
+      const float4 x = __ldcg(reinterpret_cast<const float4*>(row + Layout::start(i / kVector) + i % kVector));
       fragment.values[i] = x.x, fragment.values[i + 1] = x.y, fragment.values[i + 2] = x.z, fragment.values[i + 3] = x.w;
     }
     return fragment;

@@ -1,12 +1,11 @@
 // The gather engine: a team of threads walks each line of a CSR pattern, kUnroll entries at a time.
 //
 // Lines longer than `limit` are cut into pieces, which come first in the grid so that they cannot hold up its end.
-// merge.cu joins them in a fixed order, so results are the same on every run.
 //
-// Compile with PASS, THREADS (per block), BLOCKS (per multiprocessor, at least) and UNROLL.
-#include "rows.cuh"
+// Compile with PASS, MAX_THREADS (per block, which caps the registers) and UNROLL.
+#include "merge.cuh"
 
-constexpr int kThreads = THREADS, kUnroll = UNROLL;
+constexpr int kMaxThreads = MAX_THREADS, kUnroll = UNROLL;
 
 // The pattern, or its transpose in the key pass.
 struct Walk {
@@ -19,7 +18,7 @@ struct Walk {
   alignas(8) int limit;
   const Piece* pieces;  // a segment is pattern * lines + line
   alignas(8) u32 piece_count;
-  float* parts;
+  PartBuffers parts;  // [part, sharer]
   Schedule schedule;
 };
 
@@ -32,7 +31,7 @@ struct Task {
 
   __device__ explicit Task(const Walk& walk) {
     const Schedule& schedule = walk.schedule;
-    const i64 team = (i64(blockIdx.x) * kThreads + threadIdx.x) / kLanes;
+    const i64 team = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kLanes;
     const i64 piece_teams = i64(walk.piece_count) * schedule.sharers;
     const u32 segments = walk.patterns * walk.lines;
     u32 item;
@@ -52,7 +51,7 @@ struct Task {
 };
 
 template <typename Row>
-__device__ inline void run(Row& row, const Walk& walk, const Task& task) {
+__device__ inline void walk_entries(Row& row, const Walk& walk, const Task& task) {
   const i64 first = i64(task.pattern) * walk.entries + task.piece.begin;
   const int* columns = opaque(walk.columns + first);
   const int length = task.piece.end - task.piece.begin;
@@ -77,34 +76,45 @@ __device__ inline void run(Row& row, const Walk& walk, const Task& task) {
     read_entries(done + kUnroll);  // a batch ahead, so that rows never wait for their indices
     row.add(entries);
   }
+}
 
-  if (!task.active) return;
-  if (task.piece.part == kWhole) row.store();
-  else row.store_part(part_of<Row::kPartWidth>(walk.parts, task.piece.part, walk.schedule.sharers, task.sharer));
+template <typename Row>
+__device__ inline void run(Row& row, const Problem& problem, const Gradients& grads, const Walk& walk, const Task& task) {
+  walk_entries(row, walk, task);
+  const bool is_part = task.piece.part != kWhole;
+  if (task.active && !is_part) row.store();
+  if (!__any_sync(kWholeWarp, is_part)) return;
+
+  const auto slot = [&](int part) { return i64(part) * walk.schedule.sharers + task.sharer; };
+  const Siblings siblings = is_part ? walk.parts.siblings[task.piece.part] : Siblings{};
+  if (is_part) row.store_part(walk.parts.sums + slot(task.piece.part) * kPartWidth);
+  if (!is_last_part<kLanes>(is_part ? walk.parts.counters + slot(siblings.first) : nullptr, siblings.count)) return;
+  const float* first = walk.parts.sums + slot(siblings.first) * kPartWidth;
+  merge_parts(problem, grads, task.site, {first, i64(walk.schedule.sharers) * kPartWidth, siblings.count});
 }
 
 #if PASS == FORWARD_PASS
-extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
+extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
 gather_forward(const __grid_constant__ Problem problem, const __grid_constant__ Walk walk) {
   const Task task(walk);
   OutputRow row(problem, task.site);
-  run(row, walk, task);
+  run(row, problem, Gradients{}, walk, task);
 }
 #elif PASS == QUERY_PASS
-extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
+extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
 gather_query(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
              const __grid_constant__ Walk walk) {
   const Task task(walk);
   QueryGradientRow row(problem, grads, task.site);
   if (task.active) row.store_terms();
-  run(row, walk, task);
+  run(row, problem, grads, walk, task);
 }
 #else
-extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
+extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
 gather_key(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
            const __grid_constant__ Walk walk) {
   const Task task(walk);
   KeyGradientRow row(problem, grads, task.site);
-  run(row, walk, task);
+  run(row, problem, grads, walk, task);
 }
 #endif

@@ -3,10 +3,10 @@
 //
 // The columns come as (word, mask) pairs: bit b of word w is column 64 w + b. Compile with FROM_SLOTS = 0 to take them
 // from CSR, or 1 to take them from the slots of a finished plan, which gives the plan of the transpose.
-#include "common.cuh"
+#include "plan_counts.cuh"
+#include "scan.cuh"
 
 constexpr int kThreads = 512;
-constexpr int kTileSize = 64;
 constexpr int kTallestWindow = 256;
 constexpr int kSweepWords = 2048;  // the bitmap; a wider window takes several sweeps
 constexpr int kLongLine = 4096;    // lines longer than this are read by the whole block
@@ -70,23 +70,31 @@ struct Source {
 #endif
 
 struct Windows {
-  const i64* order;  // [pattern, lines]: the line at each position; null keeps them as they are
-  i64 order_stride;
+  const i64* order;  // [pattern, lines]: the line at each position; may be null
+  alignas(8) int grid_side;  // if not 0, the lines are a row-major grid, to be walked in vertical strips
+  alignas(8) int strip_width;
   alignas(8) int lines;
   alignas(8) int per_pattern;
   alignas(8) int height;
   alignas(8) int words;  // that the columns can reach
-};
+  i64 count;             // over all patterns
+  i64 sample;            // how many to count, spread evenly
 
-struct Totals {
-  u64 tiles, entries, longest, unsorted;
+  __device__ int line_at(int pattern, int position) const {
+    if (position >= lines) return -1;
+    if (order) return order[i64(pattern) * lines + position];
+    const int grid_rows = grid_side ? lines / grid_side : 0;
+    if (position >= grid_rows * grid_side) return position;
+    const int left = position / (grid_rows * strip_width) * strip_width, width = min(strip_width, grid_side - left);
+    const int within = position - left * grid_rows;
+    return within / width * grid_side + left + within % width;
+  }
 };
 
 struct Scratch {
   int begins[kTallestWindow], ends[kTallestWindow];
   u32 bitmap[2 * kSweepWords];
   int ranks[kSweepWords];  // how many of the window's columns come before each word
-  int warp_totals[kThreads / kWarpSize];
   int next_word;
 };
 
@@ -116,11 +124,7 @@ class Window {
     has_long_lines = __syncthreads_or(end - begin > kLongLine);
   }
 
-  __device__ int line(int i) const {
-    const int position = index % all.per_pattern * all.height + i;
-    return position >= all.lines ? -1 : all.order ? int(all.order[pattern * all.order_stride + position]) : position;
-  }
-
+  __device__ int line(int i) const { return all.line_at(pattern, index % all.per_pattern * all.height + i); }
   __device__ int length(int i) const { return scratch.ends[i] - scratch.begins[i]; }
   __device__ u64 marked(int word) const { return scratch.bitmap[2 * word] | u64(scratch.bitmap[2 * word + 1]) << 32; }
 
@@ -174,42 +178,28 @@ class Window {
   // An exclusive scan of the words' popcounts.
   __device__ void rank() {
     constexpr int kShare = kSweepWords / kThreads;
-    const int first = threadIdx.x * kShare, last = min(first + kShare, words), warp = threadIdx.x / kWarpSize;
+    const int first = threadIdx.x * kShare, last = min(first + kShare, words);
     int own = 0;
     for (int word = first; word < last; word++) own += __popcll(marked(word));
-    int through = own;
-    for (int step = 1; step < kWarpSize; step *= 2) {
-      const int earlier = __shfl_up_sync(kWholeWarp, through, step);
-      if (lane_in_warp() >= step) through += earlier;
-    }
-    if (lane_in_warp() == kWarpSize - 1) scratch.warp_totals[warp] = through;
-    __syncthreads();
-    int before = columns + through - own;
-    for (int other = 0; other < kThreads / kWarpSize; other++) {
-      if (other < warp) before += scratch.warp_totals[other];
-      columns += scratch.warp_totals[other];
-    }
+    int before = exclusive_scan<kThreads>(own, columns);
     for (int word = first; word < last; word++) scratch.ranks[word] = before, before += __popcll(marked(word));
     __syncthreads();
   }
 };
 
-// Counts the tiles of `gridDim.x` windows, spread evenly over all `window_count`. `tiles` may be null.
+// Counts the sample of `first`, then that of `second`: two shapes of window in one launch.
 extern "C" __global__ void __launch_bounds__(kThreads)
-count_tiles(const __grid_constant__ Source source, const __grid_constant__ Windows all, i64 window_count, int* tiles,
-            Totals* totals) {
+count_tiles(const __grid_constant__ Source source, const __grid_constant__ Windows first,
+            const __grid_constant__ Windows second, Count* counts) {
   __shared__ Scratch scratch;
-  const int index = (2 * i64(blockIdx.x) + 1) * window_count / (2 * i64(gridDim.x));
-  Window window(source, all, scratch, index);
+  const Windows& all = blockIdx.x < first.sample ? first : second;
+  const i64 number = blockIdx.x < first.sample ? blockIdx.x : blockIdx.x - first.sample;
+  Window window(source, all, scratch, (2 * number + 1) * all.count / (2 * all.sample));
   window.for_each_sweep([] {});
-  const int entries = lane_sum<kWarpSize>(threadIdx.x < all.height ? window.length(threadIdx.x) : 0);
-  if (lane_in_warp() == 0 && entries > 0) atomicAdd(&totals->entries, u64(entries));
-  if (!window.ascends) totals->unsorted = 1;
-  if (threadIdx.x != 0) return;
-  const int count = ceil_div(window.columns, kTileSize);
-  if (tiles) tiles[index] = count;
-  atomicAdd(&totals->tiles, u64(count));
-  atomicMax(&totals->longest, u64(count));
+  int items = 0;
+  exclusive_scan<kThreads>(threadIdx.x < all.height ? window.length(threadIdx.x) : 0, items);
+  const bool unsorted = __syncthreads_or(!window.ascends);
+  if (threadIdx.x == 0) counts[blockIdx.x] = {ceil_div(window.columns, kTileSize), items, unsorted};
 }
 
 // The bits of `mask`, moved down over the places that `kept` lacks.
@@ -220,7 +210,6 @@ __device__ inline u64 compress(u64 mask, u64 kept) {
   return compressed;
 }
 
-// `bits` must start as zeros.
 extern "C" __global__ void __launch_bounds__(kThreads)
 write_tiles(const __grid_constant__ Source source, const __grid_constant__ Windows all, const int* first_tiles, int* lines,
             int* columns, u64* bits) {
@@ -229,6 +218,9 @@ write_tiles(const __grid_constant__ Source source, const __grid_constant__ Windo
   if (threadIdx.x < all.height) lines[i64(blockIdx.x) * all.height + threadIdx.x] = window.line(threadIdx.x);
   columns += i64(first_tiles[blockIdx.x]) * kTileSize;
   bits += i64(first_tiles[blockIdx.x]) * all.height;
+
+  const i64 own_words = i64(first_tiles[blockIdx.x + 1] - first_tiles[blockIdx.x]) * all.height;
+  for (i64 i = threadIdx.x; i < own_words; i += kThreads) bits[i] = 0;
 
   window.for_each_sweep([&] {
     for (int byte = threadIdx.x; byte < 8 * window.words; byte += kThreads) {

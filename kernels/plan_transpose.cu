@@ -1,8 +1,8 @@
-// Prepares a finished plan to be the source of its transpose's: see plan.cu. A thread takes one slot of one tile.
+// Prepares a finished plan to be the source of its transpose's: see plan.cu. A warp takes one tile.
 #include "common.cuh"
+#include "plan_counts.cuh"
 
 constexpr int kThreads = 256;
-constexpr int kTileSize = 64;
 
 struct Tiles {
   const int* first_tiles;  // [windows + 1]
@@ -15,32 +15,36 @@ struct Tiles {
   alignas(8) int band_lines;
   alignas(8) int keys;  // in each pattern
 
-  __device__ int window_of(int tile) const {
-    int low = 0, high = windows;
-    while (high - low > 1) {
-      const int middle = low + (high - low) / 2;
-      if (first_tiles[middle] <= tile) low = middle;
-      else high = middle;
-    }
-    return low;
-  }
+  __device__ int window_of(int tile) const { return segment_of(first_tiles, windows, tile); }
 };
+
+// Transposes the 32 x 32 bits that a warp holds, a row to a lane, by swapping ever smaller off-diagonal blocks.
+__device__ inline u32 transpose_square(u32 row) {
+  u32 low_columns = 0x0000ffffu;
+#pragma unroll
+  for (int size = 16; size > 0; size /= 2, low_columns ^= low_columns << size) {
+    const u32 other = __shfl_xor_sync(kWholeWarp, row, size);
+    row = lane_in_warp() & size ? (row & ~low_columns) | (other >> size & low_columns)
+                                : (row & low_columns) | (other << size & ~low_columns);
+  }
+  return row;
+}
 
 // Writes, for each slot, a key to sort by and a mask of the lines in each band that list it; and for each tile, the
 // position of its window's first line.
 extern "C" __global__ void __launch_bounds__(kThreads)
 transpose_bits(const __grid_constant__ Tiles tiles, int* sort_keys, u64* masks, int* first_positions) {
-  const i64 id = i64(blockIdx.x) * kThreads + threadIdx.x, tile = id / kTileSize;
+  const i64 tile = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize;
   if (tile >= tiles.count) return;
-  const int slot = id % kTileSize, window = tiles.window_of(tile);
-  sort_keys[id] = window / tiles.windows_per_pattern * tiles.keys + tiles.columns[id];
-  if (slot == 0) first_positions[tile] = window % tiles.windows_per_pattern * tiles.bands * tiles.band_lines;
+  const int lane = lane_in_warp(), window = tiles.window_of(tile);
+  for (i64 slot = tile * kTileSize + lane; slot < (tile + 1) * kTileSize; slot += kWarpSize)
+    sort_keys[slot] = window / tiles.windows_per_pattern * tiles.keys + tiles.columns[slot];
+  if (lane == 0) first_positions[tile] = window % tiles.windows_per_pattern * tiles.bands * tiles.band_lines;
 
   for (i64 band = tile * tiles.bands; band < (tile + 1) * tiles.bands; band++) {
-    const u64* words = tiles.bits + band * tiles.band_lines;
-    u64 mask = 0;
-#pragma unroll 8
-    for (int line = tiles.band_lines - 1; line >= 0; line--) mask = mask << 1 | (__ldg(words + line) >> slot & 1);
-    masks[band * kTileSize + slot] = mask;
+    const auto word = [&](int line) { return line < tiles.band_lines ? tiles.bits[band * tiles.band_lines + line] : 0; };
+    const u64 upper = word(lane), lower = word(lane + kWarpSize);
+    masks[band * kTileSize + lane] = transpose_square(upper) | u64(transpose_square(lower)) << 32;
+    masks[band * kTileSize + lane + kWarpSize] = transpose_square(upper >> 32) | u64(transpose_square(lower >> 32)) << 32;
   }
 }

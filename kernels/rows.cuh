@@ -84,7 +84,6 @@ __device__ inline void store_output(const Problem& problem, const Site& site, co
 }
 
 struct OutputRow {
-  static constexpr int kPartWidth = kOutputPartWidth;
   const Problem& problem;
   const Site site;
   const KeyHead key_head;
@@ -141,7 +140,6 @@ struct KeySums {
 };
 
 struct QueryGradientRow {
-  static constexpr int kPartWidth = kQueryPartWidth;
   const Problem& problem;
   const Gradients& grads;
   const KeySums* const key_sums;
@@ -204,7 +202,6 @@ struct QueryGradientRow {
 };
 
 struct KeyGradientRow {
-  static constexpr int kPartWidth = kKeyPartWidth;
   const Problem& problem;
   const Gradients& grads;
   const Site site;

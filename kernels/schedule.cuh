@@ -1,8 +1,9 @@
-// How a kernel's tasks map to batch elements and heads, and where the parts of a split line go.
+// How a kernel's tasks map to batch elements and heads, and where the parts of a cut line go.
 //
 // A line is a query row, or a key in the backward's key pass. A unit is a head, or a run of heads handled as one.
 // The sharers of a pattern are the (batch element, unit) pairs that use it.
 #pragma once
+#include "pieces.cuh"
 #include "problem.cuh"
 
 struct Site {
@@ -29,18 +30,10 @@ struct Schedule {
   }
 };
 
-// A range of entries or tiles: a whole segment, or part number `part` of all the split ones.
-struct alignas(16) Piece {
-  int segment, begin, end, part;
+// How a launch joins the parts of cut lines: see merge.cuh.
+struct PartBuffers {
+  const Siblings* siblings;
+  float* sums;    // kPartWidth for each part of each line; a forward part ends with its softmax state
+  u32* counters;  // zeros, before and after
 };
-constexpr int kWhole = -1;
-
-// A part leaves float32 sums for merge.cu, in a [part, sharer, width] buffer. A forward part ends with its state.
-constexpr int kOutputPartWidth = kValueDim + 4;
-constexpr int kQueryPartWidth = kKeyDim;
-constexpr int kKeyPartWidth = kKeyDim + kValueDim;
-
-template <int kWidth>
-__device__ inline float* part_of(float* parts, i64 part, u32 sharers, u32 sharer) {
-  return parts + (part * sharers + sharer) * kWidth;
-}
+constexpr int kPartWidth = PASS == FORWARD_PASS ? kValueDim + 4 : PASS == QUERY_PASS ? kKeyDim : kKeyDim + kValueDim;

@@ -3,6 +3,13 @@
 #include "tile_cells.cuh"
 #include "tile_repair.cuh"
 
+// Exponentials are slow. This many run beside the second product, and the rest beside the arithmetic after it.
+#ifdef EARLY
+constexpr int kEarlyCells = EARLY;
+#else
+constexpr int kEarlyCells = kWidth / 8;
+#endif
+
 struct TileGradients {
   u32 weights[kCells / 2];      // after dropout
   u32 score_grads[kCells / 2];  // still to be multiplied by the scale
@@ -21,15 +28,17 @@ struct TileGradients {
 
     cells.add_bias(scores);
 #pragma unroll
-    for (int cell = 0; cell < kCells; cell++)
-      scores[cell] = fast_exp2(fmaf(scores[cell], cell_scale(problem) * kLog2E, -terms.lse2(cell)));
-    cells.hide(scores, 0);
+    for (int cell = 0; cell < kCells; cell++) scores[cell] = fmaf(scores[cell], cell_scale(problem) * kLog2E, -terms.lse2(cell));
+    cells.hide(scores, -infinity());
+#pragma unroll
+    for (int cell = 0; cell < kEarlyCells; cell++) scores[cell] = fast_exp2(scores[cell]);
     wait_for_products();
     pin(products);
     if (!kScatter && tile.is_last) consumer.release_held();
 
 #pragma unroll
     for (int cell = 0; cell < kCells; cell++) {
+      if (cell >= kEarlyCells) scores[cell] = fast_exp2(scores[cell]);
       products[cell] = scores[cell] * (products[cell] * cells.dropout(cell) - terms.delta(cell));
       scores[cell] *= cells.dropout(cell);
       if (kIsQueryPass && kHasBias && cells.is_visible(cell)) *cells.per_entry(grads.bias, cell) = products[cell];
@@ -41,7 +50,7 @@ struct TileGradients {
 };
 
 // Stores a band's gradient rows, or their part starting at `start`.
-template <int kDim, int kPartWidth>
+template <int kDim>
 __device__ inline void store_gradient(const View<Element>& to, const float (&sums)[kSums], float factor, const Plan& plan,
                                       const Consumer& consumer, int start = 0) {
 #pragma unroll
@@ -49,6 +58,6 @@ __device__ inline void store_gradient(const View<Element>& to, const float (&sum
     const Site site = consumer.site(own_row(side));
     const bool exists = site.line >= 0;
     if (consumer.is_whole()) store_row<kDim>(to.at(site.batch, site.unit, site.line), sums, side, factor, exists);
-    else store_row<kDim>(consumer.part<kPartWidth>(plan, own_row(side)) + start, sums, side, factor, exists);
+    else store_row<kDim>(consumer.own_part(plan, own_row(side)) + start, sums, side, factor, exists);
   }
 }

@@ -30,10 +30,29 @@ class Consumer {
 
   __device__ bool is_whole() const { return uniform(task().piece.part) == kWhole; }
 
-  template <int kPartWidth>
-  __device__ float* part(const Plan& plan, int row) const {
-    const i64 part = i64(task().piece.part) * kWindowLines + window_line(row);
-    return part_of<kPartWidth>(plan.parts, part, plan.schedule.sharers * kPack, head_of(task().sharer, row));
+  // The sums of one row of this band, in part number `part` of the task's sharer.
+  __device__ i64 part_slot(const Plan& plan, int part) const { return (i64(task().sharer) * plan.part_count + part) * kBands + band; }
+  __device__ float* part_sums(const Plan& plan, int part, int row) const {
+    return plan.parts.sums + (part_slot(plan, part) * kTileSize + row) * kPartWidth;
+  }
+  __device__ float* own_part(const Plan& plan, int row) const { return part_sums(plan, task().piece.part, row); }
+
+  // Gives each of this warp's 16 rows to a team of kLanes threads, a few rows at a time.
+  template <typename Visit>
+  __device__ static void for_each_row(Visit visit) {
+#pragma unroll 1
+    for (int done = 0; done < 16; done += kWarpSize / kLanes) visit(own_row(0) / 16 * 16 + done + lane_in_warp() / kLanes);
+  }
+
+  __device__ void merge_if_last(const Problem& problem, const Gradients& grads, const Plan& plan) const {
+    const int part = task().piece.part, tail_parts = plan.tail_parts;
+    const Siblings siblings = plan.part_count ? plan.parts.siblings[part] : Siblings{part / tail_parts * tail_parts, tail_parts};
+    u32* counter = plan.parts.counters + part_slot(plan, siblings.first) * 4 + own_row(0) / 16;
+    if (!is_last_part<kWarpSize>(counter, siblings.count)) return;
+    for_each_row([&](int row) {
+      const Parts parts = {part_sums(plan, siblings.first, row), kBands * kTileSize * kPartWidth, uniform(siblings.count)};
+      merge_parts(problem, grads, site(row), parts);
+    });
   }
 
   template <typename Body>
@@ -45,20 +64,24 @@ class Consumer {
     }
   }
 
-  // `body` must release the stage, and on the last tile the held lines. Tiles with no bit in this band are skipped.
+  // `body` must release the stage, and on the last tile the held lines. Tiles with no bit in this band may be skipped.
   template <typename Body>
   __device__ void for_each_tile(Body body) {
     const int begin = uniform(task().piece.begin), end = uniform(task().piece.end);
     const int repeats = kIsKeyPass && kIsGrouped ? uniform(task().repeats) : 1;
     if (begin == end) release_held();
+    bool skipped = false;
 #pragma unroll 1
     for (int repeat = 0; repeat < repeats; repeat++) {
 #pragma unroll 1
       for (int index = begin; index < end; index++) {
         const Tile tile = {index, repeat, index == end - 1 && repeat == repeats - 1};
         wait_for_stage();
-        if (kBands == 1 || band_has_bits()) body(tile);
-        else skip(tile);
+        // A band's own columns usually start late or end early, so only those tiles are looked at.
+        const bool may_be_empty = kBands > 1 && (skipped || index == begin || end - index < kBands);
+        skipped = may_be_empty && !band_has_bits();
+        if (skipped) skip(tile);
+        else body(tile);
       }
     }
   }
@@ -108,6 +131,9 @@ __device__ inline void run_block(const Problem& problem, const Gradients& grads,
   } else {
     grow_registers<kConsumerRegisters>();
     Consumer consumer(warp / 4 - 1);
-    consumer.for_each_task([&] { consume_task(consumer); });
+    consumer.for_each_task([&] {
+      consume_task(consumer);
+      if (!consumer.is_whole()) consumer.merge_if_last(problem, grads, plan);
+    });
   }
 }

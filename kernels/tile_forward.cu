@@ -72,7 +72,7 @@ struct OutputBand {
         store_row<kValueDim>(problem.out.at(site.batch, site.unit, site.line), sums, side, state.normaliser(), exists);
         if (writes_state) *problem.stats.at(site.batch, site.unit, site.line) = {state.peak, logf(state.total)};
       } else {
-        float* part = consumer.part<kOutputPartWidth>(plan, own_row(side));
+        float* part = consumer.own_part(plan, own_row(side));
         store_row<kValueDim>(part, sums, side, 1, exists);
         if (writes_state) part[kValueDim] = state.peak, part[kValueDim + 1] = state.total;
       }

@@ -30,8 +30,8 @@ tile_key(const __grid_constant__ Problem problem, const __grid_constant__ Gradie
     if (__any_sync(kWholeWarp, !is_finite(checksum(key_sums) + checksum(value_sums)))) {
       repair_rows(plan, consumer, [&](const Site& site) { return KeyGradientRow(problem, grads, site); });
     } else {
-      store_gradient<kKeyDim, kKeyPartWidth>(grads.key, key_sums, problem.scale, plan, consumer);
-      store_gradient<kValueDim, kKeyPartWidth>(grads.value, value_sums, 1, plan, consumer, kKeyDim);
+      store_gradient<kKeyDim>(grads.key, key_sums, problem.scale, plan, consumer);
+      store_gradient<kValueDim>(grads.value, value_sums, 1, plan, consumer, kKeyDim);
     }
   });
 }

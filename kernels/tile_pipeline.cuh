@@ -11,7 +11,7 @@
 //
 // Compile with PASS, TEAMS, BANDS, HELD_STAGES, PACK (heads that become rows of one band) and SCATTER.
 #pragma once
-#include "rows.cuh"
+#include "merge.cuh"
 #include "tile_matrix.cuh"
 
 constexpr int kTeams = TEAMS, kBands = BANDS, kHeldStages = HELD_STAGES, kPack = PACK;
@@ -45,8 +45,12 @@ struct Plan {
   alignas(8) u32 windows_per_pattern;
   const int* first_positions;  // [tile, kWindowLines]: where each word's entries start in `positions`
   const int* positions;        // each entry's place in its head's CSR columns; present if kNeedsPositions
-  float* parts;                // a piece's part number counts kWindowLines parts, one for each line
-  u32* tasks_drawn;            // starts at 0
+  alignas(8) u32 task_count;
+  alignas(8) u32 first_tail_task;  // in a plan without parts, the pieces from here on are cut as they are drawn,
+  alignas(8) u32 tail_parts;       // into this many tasks each, so that the last round keeps every team busy
+  alignas(8) u32 part_count;       // for each sharer
+  PartBuffers parts;               // [sharer, part, row of the window], with a counter for each warp's rows
+  u32* tasks_drawn;                // 0, before and after
   Schedule schedule;
 };
 
@@ -90,7 +94,7 @@ struct Cursor {
 };
 
 constexpr int kHeldMatrices = PASS == FORWARD_PASS ? 1 : 2;
-constexpr int kTaskSlots = kHeldStages + 1;  // a consumer still reads its task after giving up the held lines
+constexpr int kTaskSlots = kHeldStages + 2;  // a task is written before its held lines, and read after they are given up
 constexpr int kScatterBytes = kScatter ? 2 * sizeof(Matrix<kTileSize>) : 0;
 constexpr int kFixedBytes = kHeldStages * (kBands * kHeldMatrices * sizeof(Lines) + sizeof(Ring<1>)) + kScatterBytes +
                             kTaskSlots * sizeof(Task) + 16;

@@ -24,7 +24,6 @@ class Producer {
   Cursor<kTaskSlots> task_slot;
   Piece piece;
   Site site;
-  u32 sharer;
   int key_head;
 
  public:
@@ -35,17 +34,17 @@ class Producer {
   __device__ void run() {
     if (team >= kTeams) return;
     u32 task = team * gridDim.x + blockIdx.x;
-    for (int round = 0; task < plan.piece_count * plan.schedule.sharers; round++) {
-      const u32 drawn = is_leader() ? atomicAdd(plan.tasks_drawn, 1) : 0;  // early, so that nobody waits for it
-      u32 item;
-      plan.schedule.locate(task, plan.piece_count, item, sharer);
-      piece = plan.pieces[item];
-      site = plan.schedule.site(piece.segment / plan.windows_per_pattern, sharer, 0);
-      key_head = site.unit * kPack * repeats() / problem.heads_per_key;
+    for (int round = 0; task < plan.task_count; round++) {
+      // Every task draws one more, early, so that its wait hides in the task's own. The last draw wraps to 0.
+      const u32 drawn = is_leader() ? atomicInc(plan.tasks_drawn, plan.task_count - 1) : 0;
+      start_task(task);
+      u32& mailbox = notes_of(team).drawn[round % 2];
+      if (is_leader()) mailbox = drawn;
       send_task();
-      task = kTeams * gridDim.x + from_leader(drawn, round);
+      sync_threads(kFirstNamedBarrier + team, kProducerThreads);
+      task = kTeams * gridDim.x + uniform(mailbox);
     }
-    piece.segment = -1;
+    if (is_leader()) notes_of(team).tasks[task_slot.slot].piece.segment = -1;
     open_held();
     close_held();
     wait_for_own_copies();
@@ -57,12 +56,22 @@ class Producer {
   __device__ bool is_leader() const { return thread() == 0; }
   __device__ int repeats() const { return kIsKeyPass && kIsGrouped ? grads.heads_per_unit : 1; }
 
-  __device__ u32 from_leader(u32 value, int round) const {
-    if constexpr (kProducerWarps == 1) return uniform(value);
-    u32& slot = notes_of(team).drawn[round % 2];
-    if (is_leader()) slot = value;
-    sync_threads(kFirstNamedBarrier + team, kProducerThreads);
-    return uniform(slot);
+  __device__ void start_task(u32 number) {
+    const bool in_tail = number >= plan.first_tail_task;
+    const u32 tail_task = number - plan.first_tail_task;
+    u32 item, sharer;
+    plan.schedule.locate(in_tail ? plan.first_tail_task + tail_task / plan.tail_parts : number, plan.piece_count, item, sharer);
+    piece = plan.pieces[item];
+    if (in_tail) {
+      const u32 length = piece.end - piece.begin, step = tail_task % plan.tail_parts;
+      const int begin = piece.begin + length * step / plan.tail_parts, end = piece.begin + length * (step + 1) / plan.tail_parts;
+      piece = {piece.segment, begin, end, int(tail_task)};
+    }
+    site = plan.schedule.site(piece.segment / plan.windows_per_pattern, sharer, 0);
+    key_head = site.unit * kPack * repeats() / problem.heads_per_key;
+    if (!is_leader()) return;
+    Task& task = notes_of(team).tasks[task_slot.slot];
+    task.piece = piece, task.batch = site.batch, task.unit = site.unit, task.sharer = sharer, task.repeats = repeats();
   }
 
   // With one held buffer, which the last task gives up late, the stream starts ahead of the held lines.
@@ -89,12 +98,8 @@ class Producer {
   }
 
   __device__ void open_held() {
-    TeamNotes& notes = notes_of(team);
-    notes.held_ring.emptied[held.slot].wait(held.parity ^ 1);
-    if (!is_leader()) return;
-    Task& task = notes.tasks[task_slot.slot];
-    task.piece = piece, task.batch = site.batch, task.unit = site.unit, task.sharer = sharer, task.repeats = repeats();
-    notes.held_ring.filled[held.slot].arrive();
+    notes_of(team).held_ring.emptied[held.slot].wait(held.parity ^ 1);
+    if (is_leader()) notes_of(team).held_ring.filled[held.slot].arrive();
   }
 
   __device__ void close_held() {
@@ -220,7 +225,7 @@ class Producer {
     const int first_line;
 
     __device__ void copy_line(int done, int row) const {
-      const Scalar* source = rows[row] + (first_line + done) % kHeads * head_stride;
+      const Scalar* source = rows[row] + (kHeads > kLinesAtOnce ? opaque(first_line + done) % kHeads * head_stride : 0);
       // Moving down by fewer than 8 lines changes the swizzle by just those bits.
       const u32 line = (target ^ done % 8 * kVectorBytes) + done * Lines::kLineBytes;
 #pragma unroll

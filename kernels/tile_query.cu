@@ -98,6 +98,7 @@ __device__ inline void scatter_tile(const Problem& problem, const KeySums& to, c
   consumer.sync();
   const int batch = consumer.task().batch, key_head = consumer.task().unit * kPack / problem.heads_per_key;
   scatter<kKeyDim>(to.key.at(batch, key_head), to.key.row_stride, keys, matrices.score_grads, consumer.held_lines(0), problem.scale);
+  consumer.sync();  // and this keeps the compiler from holding both products at once
   scatter<kValueDim>(to.value.at(batch, key_head), to.value.row_stride, keys, matrices.weights, consumer.held_lines(1), 1);
 }
 #else
@@ -130,7 +131,7 @@ tile_query(const __grid_constant__ Problem problem, const __grid_constant__ Grad
       const KeySums* unsent = kScatter && tainted ? &key_sums : nullptr;
       repair_rows(plan, consumer, [&](const Site& site) { return QueryGradientRow(problem, grads, site, unsent); });
     } else {
-      store_gradient<kKeyDim, kQueryPartWidth>(grads.query, sums, problem.scale, plan, consumer);
+      store_gradient<kKeyDim>(grads.query, sums, problem.scale, plan, consumer);
     }
   });
 }

@@ -13,9 +13,7 @@ __device__ inline bool is_trusted(float peak) { return fabsf(peak) <= kLargestTr
 template <typename MakeRow>
 __device__ inline void repair_rows(const Plan& plan, const Consumer& consumer, MakeRow make_row) {
   const Piece& piece = consumer.task().piece;
-#pragma unroll 1
-  for (int done = 0; done < 16; done += kWarpSize / kLanes) {
-    const int row = own_row(0) / 16 * 16 + done + lane_in_warp() / kLanes;
+  consumer.for_each_row([&](int row) {
     const Site site = consumer.site(row);
     auto sums = make_row(Site{site.batch, site.unit, max(site.line, 0)});
 #pragma unroll 1
@@ -31,6 +29,6 @@ __device__ inline void repair_rows(const Plan& plan, const Consumer& consumer, M
       }
     }
     if (site.line >= 0 && piece.part == kWhole) sums.store();
-    if (site.line >= 0 && piece.part != kWhole) sums.store_part(consumer.part<decltype(sums)::kPartWidth>(plan, row));
-  }
+    if (site.line >= 0 && piece.part != kWhole) sums.store_part(consumer.own_part(plan, row));
+  });
 }

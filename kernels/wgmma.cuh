@@ -14,30 +14,35 @@
 #define NAMES_48 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_64 NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
-#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
-#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_4(use, i) use(sums[i]), use(sums[i + 1]), use(sums[i + 2]), use(sums[i + 3])
+#define SUMS_16(use, i) SUMS_4(use, i), SUMS_4(use, i + 4), SUMS_4(use, i + 8), SUMS_4(use, i + 12)
+#define SUMS_32(use, i) SUMS_16(use, i), SUMS_16(use, i + 16)
+#define SUMS_64(use, i) SUMS_32(use, i), SUMS_32(use, i + 32)
+
+// The instruction for each N. `use` says whether the sums are read, and `tail_n` lists what follows them.
+#define MULTIPLY(use, tail_32, tail_64, tail_128, ...)                                                            \
+  if constexpr (kSums == 16) asm volatile(WGMMA(32) "{" NAMES_16 "}, " tail_32 : SUMS_16(use, 0) : __VA_ARGS__);  \
+  if constexpr (kSums == 32) asm volatile(WGMMA(64) "{" NAMES_32 "}, " tail_64 : SUMS_32(use, 0) : __VA_ARGS__);  \
+  if constexpr (kSums == 64) asm volatile(WGMMA(128) "{" NAMES_64 "}, " tail_128 : SUMS_64(use, 0) : __VA_ARGS__)
 
 // sums (+)= left x right, both in shared memory. The depth runs along both operands' lines, or, with kAcrossLines,
 // across them.
 template <bool kAccumulate, bool kAcrossLines, int kSums>
 __device__ inline void multiply_shared(float (&sums)[kSums], u64 left, u64 right) {
-#define OPERANDS "l"(left), "l"(right), "n"(int(kAccumulate)), "n"(int(kAcrossLines))
-  if constexpr (kSums == 16) asm volatile(WGMMA(32) "{" NAMES_16 "}, %16, %17, %18, 1, 1, %19, %19;" : SUMS_16(0) : OPERANDS);
-  if constexpr (kSums == 32) asm volatile(WGMMA(64) "{" NAMES_32 "}, %32, %33, %34, 1, 1, %35, %35;" : SUMS_32(0) : OPERANDS);
-  if constexpr (kSums == 64) asm volatile(WGMMA(128) "{" NAMES_64 "}, %64, %65, %66, 1, 1, %67, %67;" : SUMS_64(0) : OPERANDS);
-#undef OPERANDS
+  if constexpr (kAccumulate) {
+    MULTIPLY("+f", "%16, %17, 1, 1, 1, %18, %18;", "%32, %33, 1, 1, 1, %34, %34;", "%64, %65, 1, 1, 1, %66, %66;",
+             "l"(left), "l"(right), "n"(int(kAcrossLines)));
+  } else {
+    MULTIPLY("=f", "%16, %17, 0, 1, 1, %18, %18;", "%32, %33, 0, 1, 1, %34, %34;", "%64, %65, 0, 1, 1, %66, %66;",
+             "l"(left), "l"(right), "n"(int(kAcrossLines)));
+  }
 }
 
 // sums += left x right, with `left` in four registers and the depth running across the lines of `right`.
 template <int kSums>
 __device__ inline void multiply_registers(float (&sums)[kSums], const u32* left, u64 right) {
-#define OPERANDS "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right)
-  if constexpr (kSums == 16) asm volatile(WGMMA(32) "{" NAMES_16 "}, {%16, %17, %18, %19}, %20, 1, 1, 1, 1;" : SUMS_16(0) : OPERANDS);
-  if constexpr (kSums == 32) asm volatile(WGMMA(64) "{" NAMES_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;" : SUMS_32(0) : OPERANDS);
-  if constexpr (kSums == 64) asm volatile(WGMMA(128) "{" NAMES_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;" : SUMS_64(0) : OPERANDS);
-#undef OPERANDS
+  MULTIPLY("+f", "{%16, %17, %18, %19}, %20, 1, 1, 1, 1;", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;",
+           "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;", "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));
 }
 
 // Products run asynchronously: begin, issue some, commit them as a batch, and wait before touching their registers.

@@ -1,4 +1,8 @@
-"""What runs the stages on each device. Both backends offer `sddmm`, `spmm`, `softmax` and `softmax_backward`."""
+"""What runs the stages on each device.
+
+Both backends offer `sddmm`, `spmm`, `softmax` and `softmax_backward` on contiguous tensors. The two products write
+into their first argument, which for `sddmm` starts as zeros.
+"""
 
 from types import ModuleType
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..masks import Masks
 from ..pattern import Pattern
 from ..pattern.csr import per_head
-from .matrix import Matrix
+from .matrix import Matrix, avoiding_zeros, row_count
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", UserWarning, __name__)
 # torch 2.11 warns of this even when the checks are declined explicitly
@@ -16,19 +16,19 @@ warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabl
 
 
 @torch.autocast("cpu", enabled=False)
-def sddmm(matrix: Matrix, a: Tensor, b: Tensor) -> Tensor:
-    b = matrix.make_room(b)
-    sampled = _csr(matrix.offset, matrix.columns, a.new_zeros(len(matrix.columns)), len(b))
-    return torch.sparse.sampled_addmm(sampled, a.contiguous(), b.T, beta=0.0, out=sampled).values()  # spares a copy
+def sddmm(values: Tensor, matrix: Matrix, a: Tensor, b: Tensor) -> None:
+    sampled = _csr(matrix.offset, matrix.columns, values, row_count(b))
+    torch.sparse.sampled_addmm(sampled, a.flatten(0, -2), b.flatten(0, -2).T, beta=0.0, out=sampled)
+    values.view(-1).copy_(sampled.values())  # free while the product works in place
 
 
 @torch.autocast("cpu", enabled=False)
-def spmm(matrix: Matrix, values: Tensor, dense: Tensor, *, skip_zeros: bool) -> Tensor:
-    columns, dense = matrix.columns, matrix.make_room(dense)
+def spmm(out: Tensor, matrix: Matrix, values: Tensor, dense: Tensor, *, skip_zeros: bool) -> None:
+    columns = matrix.columns
     if skip_zeros and not dense.sum().isfinite():
-        columns = torch.where(values == 0, len(dense), columns)
-        dense = torch.nn.functional.pad(dense, (0, 0, 0, 1))
-    return _csr(matrix.offset, columns, values, len(dense)) @ dense
+        columns, dense = avoiding_zeros(columns, values, dense)
+    rows = out.flatten(0, -2).zero_()
+    torch.addmm(rows, _csr(matrix.offset, columns, values, row_count(dense)), dense.flatten(0, -2), out=rows)
 
 
 def softmax(values: Tensor, pattern: Pattern, masks: Masks, scale: float) -> tuple[Tensor, Tensor]:
@@ -58,7 +58,7 @@ def softmax_backward(weights: Tensor, grad: Tensor, grad_lse: Tensor | None, pat
 
 
 def _csr(offset: Tensor, columns: Tensor, values: Tensor, width: int) -> Tensor:
-    return torch.sparse_csr_tensor(offset, columns, values, (len(offset) - 1, width), check_invariants=False)
+    return torch.sparse_csr_tensor(offset, columns, values.view(-1), (len(offset) - 1, width), check_invariants=False)
 
 
 def _where_least(values: Tensor, least: float) -> Tensor | None:
@@ -82,6 +82,7 @@ class _Rows:
         self.index = rows[:, :, None].expand(batch, *self.groups, entries)
 
     def sum(self, values: Tensor) -> Tensor:
+        values = values.view(-1).view(values.shape)  # `segment_reduce` steps by strides even along sizes of 1
         return torch.segment_reduce(values, "sum", offsets=self.offset, axis=2, unsafe=True)
 
     def peak(self, values: Tensor) -> Tensor:

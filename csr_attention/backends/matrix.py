@@ -21,23 +21,40 @@ class Matrix(NamedTuple):
     columns: Tensor
     slots: Tensor | None  # each entry's place in a flattened [B, H, E] tensor; None if there is no padding
 
-    def pack(self, values: Tensor) -> Tensor:
-        """`[B, H, E]` to one value per entry."""
-        flat = values.contiguous().view(-1)
-        return flat if self.slots is None else flat.index_select(0, self.slots)
+    @property
+    def height(self) -> int:
+        return self.offset.shape[0] - 1
 
-    def unpack(self, flat: Tensor, shape: Sequence[int]) -> Tensor:
-        """One value per entry to `[B, H, E]`, with 0 for padding."""
+    def pack(self, values: Tensor) -> Tensor:
+        """`[B, H, E]` to contiguous values, one for each entry."""
+        return values.contiguous() if self.slots is None else values.flatten().index_select(0, self.slots)
+
+    def unpack(self, packed: Tensor, shape: Sequence[int]) -> Tensor:
+        """Back to `[B, H, E]`, with 0 for padding."""
         if self.slots is None:
-            return flat.view(shape).detach()
-        values = flat.new_zeros(shape)
-        values.view(-1).index_copy_(0, self.slots, flat)
+            return packed
+        values = packed.new_zeros(shape)
+        values.view(-1).index_copy_(0, self.slots, packed)
         return values
 
     def make_room(self, dense: Tensor) -> Tensor:
-        """`dense` with enough zero rows added that repeats do not outnumber the cells, which both libraries refuse."""
-        missing = -(-len(self.columns) // (len(self.offset) - 1)) - len(dense)
-        return torch.nn.functional.pad(dense, (0, 0, 0, missing)) if missing > 0 else dense.contiguous()
+        """`dense`, contiguous, with zero rows added if repeats outnumber the cells, which both libraries refuse."""
+        missing = -(-self.columns.shape[0] // self.height) - row_count(dense)
+        return with_zero_rows(dense, missing) if missing > 0 else dense.contiguous()
+
+
+def row_count(dense: Tensor) -> int:
+    """A dense operand of any rank counts as a matrix as wide as its last dimension."""
+    return dense.numel() // dense.shape[-1]
+
+
+def with_zero_rows(dense: Tensor, count: int) -> Tensor:
+    return torch.nn.functional.pad(dense.flatten(0, -2), (0, 0, 0, count)).contiguous()
+
+
+def avoiding_zeros(columns: Tensor, values: Tensor, dense: Tensor) -> tuple[Tensor, Tensor]:
+    """Columns and a dense operand in which entries of value 0 point to an added row of zeros, never to a NaN."""
+    return torch.where(values.view(-1) == 0, row_count(dense), columns), with_zero_rows(dense, 1)
 
 
 def block_diagonal(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Matrix:

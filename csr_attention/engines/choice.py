@@ -30,7 +30,11 @@ class Explanation:
 
 def choose(call: Call, name: str) -> ModuleType:
     """The engine called `name`, or for "auto" the one with the lowest estimated cost."""
-    return _decide(call, name)[0]
+    query, key, value, _, edge_key, edge_value = call.operands
+    if not query.is_cuda or not isinstance(name, str):
+        return _decide(call, name)[0]
+    facts = (name, query.dtype, query.shape, key.shape, value.shape, edge_key is None, edge_value is None, call.scale)
+    return call.pattern.store.recent(facts, lambda: _decide(call, name)[0])
 
 
 def explain_choice(call: Call, name: str) -> Explanation:

@@ -1,30 +1,21 @@
 """What the two fused engines share: their kernels' variants, arguments and buffers. See kernels/problem.cuh."""
 
 import enum
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.cuda.launch import (
-    Kernel,
-    broadcast_view_slots,
-    float_slot,
-    mask_slots,
-    record,
-    struct_view_slots,
-    view_slots,
-)
+from ..backends.cuda.launch import broadcast_strides, float_slot, mask_slots, stream_handle
+from ..backends.cuda.recipe import Late, Recipe, Slots, Stub
 from . import dropout
-from .call import Call, Forward, Gradients, Operands, empty_rows
+from .call import Call, Forward, Gradients, empty_rows, row_strides
 
 ELEMENTS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 VECTOR_BYTES = 16
-MERGE_THREADS = 64
+ABSENT = (0, 0, 0, 0)
 
 
 class Pass(enum.IntEnum):
@@ -47,155 +38,122 @@ class Variant(NamedTuple):
     groups: bool = False
 
     @property
-    def lanes(self) -> int:
-        """How many threads hold a row, 16 bytes each."""
-        vectors = max(self.key_dim, self.value_dim) * self.dtype.itemsize // VECTOR_BYTES
-        return min(32, 1 << (vectors - 1).bit_length())
+    def vectors(self) -> int:
+        """The 16-byte vectors in the wider kind of row, rounded up to a power of two."""
+        return 1 << (max(self.key_dim, self.value_dim) * self.dtype.itemsize // VECTOR_BYTES - 1).bit_length()
 
     @property
     def needs_positions(self) -> bool:
         return self.bias or self.dropout or self.edge_key or self.edge_value
 
-    def part_width(self, which: Pass) -> int:
-        return (self.value_dim + 4, self.key_dim, self.key_dim + self.value_dim)[which]
+    def part_bytes(self, which: Pass) -> int:
+        """The size of one line's sums, in one part of it."""
+        return 4 * (self.value_dim + 4, self.key_dim, self.key_dim + self.value_dim)[which]
 
     def defines(self, which: Pass) -> dict[str, int | str]:
         options = {f"HAS_{name.upper()}": value for name, value in zip(self._fields[3:], self[3:])}
-        sizes = {"KEY_DIM": self.key_dim, "VALUE_DIM": self.value_dim, "LANES": self.lanes}
+        sizes = {"KEY_DIM": self.key_dim, "VALUE_DIM": self.value_dim}
         return {"ELEMENT": ELEMENTS[self.dtype], "PASS": which, **sizes, **options}
 
 
-class Schedule(NamedTuple):
-    """The `Schedule` of kernels/schedule.cuh."""
+class Sharing(NamedTuple):
+    """The `Schedule` of kernels/schedule.cuh, but for its interleave."""
 
     pattern_heads: int
     units_per_pattern: int
     sharers: int
-    interleave: int = 1
-
-
-class SplitLines(NamedTuple):
-    """What kernels/merge.cu needs to join the parts of split lines."""
-
-    lines: Tensor  # [lines, 4] int32: pattern, line, first part, part count
-    parts: int
-    part_stride: int = 1
 
 
 class Job:
-    """A call on its way to the kernels, with operands whose rows are whole, aligned vectors."""
+    """A forward or a backward on its way to becoming a `Recipe`. An engine adds the launches."""
 
-    def __init__(self, call: Call) -> None:
-        query, key, value, bias, edge_key, edge_value = call.operands
-        self.call, self.pattern, self.device = call, call.pattern, query.device
-        self.query, self.key, self.value = vectorised(query), vectorised(key), vectorised(value)
-        self.edge_key = None if edge_key is None else vectorised(edge_key)
-        self.edge_value = None if edge_value is None else vectorised(edge_value)
+    def __init__(self, call: Call, inputs: Sequence[Tensor | None]) -> None:
+        self.call, self.pattern = call, call.pattern
+        self.recipe = Recipe(call.pattern.device, inputs, numbers=4)
+        self._stubs: list[Any] = self.recipe.inputs
+        self.query, self.key, self.value, *self._per_entry = self._stubs[:6]
         self.batch, self.heads, _, key_dim = self.query.shape
-        _, kv_heads, _, value_dim = self.value.shape
-        self.heads_per_key = self.heads // kv_heads
         self.heads_per_unit = heads_per_unit(call)
-        options = (bias is not None, call.dropout is not None, edge_key is not None, edge_value is not None)
-        self.variant = Variant(query.dtype, key_dim, value_dim, call.masks.can_hide, *options)
+        bias, edge_key, edge_value = (stub is not None for stub in self._per_entry)
+        options = (call.masks.can_hide, bias, call.dropout is not None, edge_key, edge_value)
+        self._variant = Variant(call.operands.query.dtype, key_dim, self.value.shape[3], *options)
 
-    def key_pass_variant(self) -> Variant:
-        return self.variant._replace(groups=True) if self.heads_per_unit > 1 else self.variant
+    def variant(self, which: Pass) -> Variant:
+        return self._variant._replace(groups=True) if which == Pass.KEY and self.heads_per_unit > 1 else self._variant
 
-    def schedule(self, heads_per_unit: int, interleave: int = 1) -> Schedule:
+    def sharing(self, heads_per_unit: int) -> Sharing:
         b, h, _, _ = self.pattern.shape
         units = self.heads // h // heads_per_unit
-        return Schedule(h, units, self.batch // b * units, interleave)
+        return Sharing(h, units, self.batch // b * units)
 
-    def problem(self, result: Forward) -> np.ndarray:
-        call = self.call
-        slots = [*view_slots(self.query), *view_slots(self.key), *view_slots(self.value)]
-        for per_entry in (call.operands.bias, self.edge_key, self.edge_value):
-            slots += broadcast_view_slots(per_entry)
-        slots += (*view_slots(result.out), *view_slots(result.residual), *struct_view_slots(result.stats))
-        slots += mask_slots(call.masks)
-        if call.dropout is None:
-            slots += (0, 0, 0)
-        else:
-            gain = float_slot(dropout.gain(call.dropout))
-            slots += (call.dropout.seed.data_ptr(), dropout.threshold(call.dropout), gain)
-        return record((*slots, self.heads, self.heads_per_key, float_slot(call.scale)))
+    def start_forward(self, *, with_residual: bool) -> int:
+        """Declares the outputs. Returns the `Problem`."""
+        rows, dtype = self.query.shape[:3], self._variant.dtype
+        out = self._rows(self.query, (*rows, self._variant.value_dim), dtype)
+        stats = self._rows(self.query, (*rows, 2), torch.float32)
+        return self._problem(out, stats, self._rows(self.query, out.shape, torch.bfloat16) if with_residual else None)
 
-    def empty_parts(self, which: Pass, split: SplitLines | None) -> Tensor | None:
-        if split is None:
-            return None
-        shape = (split.parts, self._merge_schedule(which).sharers, self.variant.part_width(which))
-        return self.query.new_empty(shape, dtype=torch.float32)
+    def start_backward(self, *, key_pass: bool = True) -> tuple[int, int]:
+        """Declares the gradients; without a key pass, those of key and value are float32 zeros to add to.
 
-    def merge(self, which: Pass, target: np.ndarray, split: SplitLines | None, parts: Tensor | None) -> None:
-        """Joins parts into the results of `target`: the problem in the forward, the gradients in the backward."""
-        if split is None or parts is None:
-            return
-        schedule, count = self._merge_schedule(which), split.lines.shape[0]
-        merge = record((split.lines.data_ptr(), count, split.part_stride, parts.data_ptr(), *schedule))
-        blocks = -(-count * schedule.sharers * self.variant.lanes // MERGE_THREADS)
-        merge_kernel(which, *self.variant[:3])(self.device, blocks, MERGE_THREADS, target, merge)
+        Returns the `Problem` and the `Gradients`.
+        """
+        *saved, grad_out, grad_lse = self._stubs[10:]
+        dtype = self._variant.dtype
+        grads: list[Stub | None] = [self._rows(self.query, self.query.shape, dtype)]
+        for like in (self.key, self.value):
+            if key_pass:
+                grads.append(self._rows(like, (self.batch, self.heads // self.heads_per_unit, *like.shape[2:]), dtype))
+            else:
+                grads.append(self._rows(None, like.shape, torch.float32, zeroed=True))
+        grads += [None if like is None else self._per_entry_gradient(like) for like in self._per_entry]
+        self.key_sums = [*view(grads[1]), *view(grads[2])]
 
-    def _merge_schedule(self, which: Pass) -> Schedule:
-        return self.schedule(self.heads_per_unit if which == Pass.KEY else 1)
+        rows = self.query.shape[:3]
+        terms = (self.recipe.scratch(16 * math.prod(rows)), *row_strides(self.query[1:], (*rows, 1))[:3])
+        slots = [*view(grad_out), *view(grad_lse), *terms, *[slot for grad in grads for slot in view(grad)]]
+        return self._problem(*saved), self.recipe.struct([*slots, self.heads_per_unit])
 
+    def _problem(self, out: Stub, stats: Stub, residual: Stub | None) -> int:
+        scale, query_start, threshold, gain = self.recipe.numbers
+        key_padding, attention, query_starts, seed = self._stubs[6:10]
+        slots = [*view(self.query), *view(self.key), *view(self.value)]
+        for stub in self._per_entry:
+            slots += ABSENT if stub is None else (stub.address, *broadcast_strides(stub.shape, stub.strides)[:3])
+        slots += (*view(out), *view(residual), stats.address, *[stride // 2 for stride in stats.strides[:3]])
+        is_causal = self.call.masks.query_start is not None
+        slots += mask_slots(key_padding, attention, query_starts, query_start, is_causal=is_causal)
+        slots += (0 if seed is None else seed.address, threshold, gain)
+        return self.recipe.struct([*slots, self.heads, self.heads // self.key.shape[1], scale])
 
-class Backward(NamedTuple):
-    """A backward's buffers, and the two structs that name them."""
+    def _rows(self, like: Stub | None, shape: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False) -> Stub:
+        return self.recipe.output(shape, row_strides(like and like[1:], shape), dtype, zeroed=zeroed)
 
-    problem: np.ndarray
-    grads: np.ndarray
-    results: Operands  # `key` and `value` have a head for each unit
-    inputs: tuple[Tensor | None, ...]  # kept alive until the kernels are launched
-
-
-def run_forward(call: Call, launch: Callable[[Job, np.ndarray], None], *, with_residual: bool) -> Forward:
-    job = Job(call)
-    query, dim = call.operands.query, call.operands.value.shape[3]
-    rows = query.shape[:3]
-    shape = (*rows, job.variant.value_dim)
-    out, stats = empty_rows(query, shape, query.dtype), empty_rows(query, (*rows, 2), torch.float32)
-    residual = empty_rows(query, shape, torch.bfloat16) if with_residual else None
-    result = Forward(out, stats, residual)
-    launch(job, job.problem(result))
-    if dim == shape[3]:
-        return result
-    return Forward(_trimmed(out, query, dim), stats, None if residual is None else _trimmed(residual, query, dim))
+    def _per_entry_gradient(self, like: Stub) -> Stub:
+        """Kernels write only the visible entries."""
+        batch, heads, entries = self.batch, self.heads, like.shape[2]
+        if len(like.shape) == 3:
+            return self.recipe.output((batch, heads, entries), (heads * entries, entries, 1), torch.float32, zeroed=True)
+        zeroed = self._variant.masks or self._variant.bias or self.pattern.is_padded
+        return self._rows(like, (batch, heads, *like.shape[2:]), self._variant.dtype, zeroed=zeroed)
 
 
-def start_backward(
-    job: Job, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None, *, key_pass: bool = True
-) -> Backward:
-    """Without a key pass, the key and value gradients are float32 zeros to add to."""
-    query, key, value, bias, edge_key, edge_value = job.call.operands
-    dtype, key_dim, value_dim = job.variant[:3]
-    saved = Forward(vectorised(saved.out), saved.stats, None if saved.residual is None else vectorised(saved.residual))
-    grad_out = vectorised(grad_out)
-    terms = empty_rows(query, (*query.shape[:3], 4), torch.float32)
-
-    keys = (job.batch, job.heads // job.heads_per_unit, key.shape[2])
-    if key_pass:
-        key_grads = empty_rows(key, (*keys, key_dim), dtype), empty_rows(value, (*keys, value_dim), dtype)
-    else:
-        key_grads = _float_zeros(job.key), _float_zeros(job.value)
-    results = Operands(
-        empty_rows(query, job.query.shape, dtype),
-        *key_grads,
-        None if bias is None else bias.new_zeros(job.batch, job.heads, bias.shape[2]),
-        None if edge_key is None else _edge_gradient(job, edge_key, key_dim),
-        None if edge_value is None else _edge_gradient(job, edge_value, value_dim),
-    )
-    slots = [*view_slots(grad_out), *view_slots(grad_lse), *struct_view_slots(terms)]
-    for result in results:
-        slots += view_slots(result)
-    return Backward(job.problem(saved), record((*slots, job.heads_per_unit)), results, (*saved, grad_out, terms))
+def run_forward(call: Call, add_launches: Callable[[Job], None]) -> Forward:
+    results = _run(call, (), add_launches)
+    query, _, value = call.operands[:3]
+    dim = value.shape[3]
+    if results[0].shape[3] != dim:
+        results[::2] = [empty_rows(query, (*t.shape[:3], dim), t.dtype).copy_(t[..., :dim]) for t in results[::2]]
+    return Forward(*results)
 
 
-def finish_backward(job: Job, backward: Backward) -> Gradients:
+def run_backward(
+    call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None, add_launches: Callable[[Job], None]
+) -> Gradients:
     """Each gradient in its operand's shape and dtype."""
-    return tuple(
-        grad if grad is None or (grad.shape == like.shape and grad.dtype == like.dtype) else _reduced(grad, like)
-        for grad, like in zip(backward.results, job.call.operands)
-    )
+    more = (vectorised(saved.out), saved.stats, vectorised(saved.residual), vectorised(grad_out), grad_lse)
+    results = iter(_run(call, more, add_launches))
+    return tuple([None if like is None else _fitted(next(results), like) for like in call.operands])
 
 
 def heads_per_unit(call: Call) -> int:
@@ -204,14 +162,24 @@ def heads_per_unit(call: Call) -> int:
     return math.gcd(heads // call.operands.key.shape[1], heads // call.pattern.shape[1])
 
 
-@functools.cache
-def merge_kernel(which: Pass, dtype: torch.dtype, key_dim: int, value_dim: int) -> Kernel:
-    return Kernel("merge.cu", f"merge_{which.name.lower()}", Variant(dtype, key_dim, value_dim).defines(Pass.FORWARD))
+def view(stub: Stub | None) -> Slots:
+    """A `View` of a tensor that has the call's full shape."""
+    return ABSENT if stub is None else (stub.address, *stub.strides[:3])
 
 
-def vectorised(tensor: Tensor) -> Tensor:
+def part_buffers(job: Job, which: Pass, siblings: int, lines: int, counters: int) -> tuple[int | Late, ...]:
+    """The `PartBuffers` for the parts of `lines` lines. The first counter is left to the caller."""
+    if lines == 0:
+        return 0, 0, 0
+    sums = job.recipe.scratch(lines * job.variant(which).part_bytes(which))
+    return siblings, sums, job.recipe.counters(1 + counters)._replace(offset=4)
+
+
+def vectorised(tensor: Tensor | None) -> Tensor | None:
     """`tensor` if kernels can read its rows 16 bytes at a time; otherwise a copy, padded with zero channels."""
-    size, dim = tensor.element_size(), tensor.shape[3]
+    if tensor is None:
+        return None
+    size, dim = tensor.itemsize, tensor.shape[3]
     batch, head, row, channel = tensor.stride()
     aligned = (tensor.data_ptr() | (batch | head | row | dim) * size) % VECTOR_BYTES == 0
     if aligned and channel == 1 and row * size < 2**32:
@@ -224,22 +192,32 @@ def vectorised(tensor: Tensor) -> Tensor:
     return copy
 
 
-def _float_zeros(like: Tensor) -> Tensor:
-    return like.new_zeros(like.shape, dtype=torch.float32)
+def _run(call: Call, more: tuple[Tensor | None, ...], add_launches: Callable[[Job], None]) -> list[Tensor]:
+    """Runs the recipe for tensors of these shapes and strides, which is kept on the pattern."""
+    query, key, value, bias, edge_key, edge_value = call.operands
+    key_padding, attention, start = call.masks
+    starts, first = (start, 0) if isinstance(start, Tensor) else (None, start or 0)
+    seed, chances = None, (0, 0)
+    if call.dropout is not None:
+        seed, chances = call.dropout.seed, (dropout.threshold(call.dropout), float_slot(dropout.gain(call.dropout)))
+    operands = (vectorised(query), vectorised(key), vectorised(value), bias, vectorised(edge_key), vectorised(edge_value))
+    inputs = (*operands, key_padding, attention, starts, seed, *more)
+
+    def build() -> Recipe:
+        job = Job(call, inputs)
+        add_launches(job)
+        return job.recipe
+
+    layouts: list[Hashable] = [None if t is None else (t.shape, t.stride()) for t in inputs]
+    signature = (add_launches, query.dtype, start is None, stream_handle(call.pattern.device), *layouts)
+    return call.pattern.store.recent(signature, build).run(inputs, (float_slot(call.scale), first, *chances))
 
 
-def _edge_gradient(job: Job, like: Tensor, dim: int) -> Tensor:
-    grad = empty_rows(like, (job.batch, job.heads, like.shape[2], dim), like.dtype)
-    return grad.zero_() if job.variant.masks or job.variant.bias or job.pattern.is_padded else grad
-
-
-def _trimmed(tensor: Tensor, layout: Tensor, dim: int) -> Tensor:
-    return empty_rows(layout, (*tensor.shape[:3], dim), tensor.dtype).copy_(tensor[..., :dim])
-
-
-def _reduced(grad: Tensor, like: Tensor) -> Tensor:
+def _fitted(grad: Tensor, like: Tensor) -> Tensor:
     """Drops padded channels, and sums over the batch elements and heads that shared the operand."""
-    shape: Sequence[int] = like.shape
+    shape = like.shape
+    if grad.shape == shape and grad.dtype == like.dtype:
+        return grad
     grad = grad[..., : shape[-1]]
     if grad.shape != shape:
         grad = grad.unflatten(1, (shape[1], -1)).sum((2,) if grad.shape[0] == shape[0] else (0, 2)).reshape(shape)

@@ -3,22 +3,23 @@
 import functools
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.cuda.launch import Kernel, describe, pointer, record
+from ..backends.cuda.launch import Kernel, describe, pointer
 from ..pattern import Pattern
 from . import fused
-from .call import Call, Forward, Gradients, is_node_major
-from .fused import Job, Pass, SplitLines, Variant
-from .splitting import length_limit, split
+from .call import Call, Forward, Gradients, swaps_heads_and_rows
+from .fused import Job, Pass, Variant
 
 NAME = "gather"
 MAX_DIM = 512
 
+CUT_LONG_ROWS = Kernel("gather_pieces.cu", "cut_long_rows", {})
+CUT_THREADS = 256
 SHORTEST_PIECE = 128
 BUSY_ROWS = 4096
+"""Rows are cut above four times the mean. Fewer rows count as this many, so that a few long ones fill the GPU."""
 
 BYTES_PER_SECOND = 8.5e12
 """How fast the keys and values of entries arrive, mostly from L2, on an H100."""
@@ -28,15 +29,19 @@ LEAST_ENTRY_BYTES = 128
 class Shape(NamedTuple):
     """How a pass is laid out on the GPU."""
 
-    threads: int
-    blocks: int  # that must fit on a multiprocessor, which caps registers
-    unroll: int
+    lanes: int  # threads that share a row
+    unroll: int  # entries that they read at once
+    max_threads: int  # in a block
 
 
-class _LongRows(NamedTuple):
-    limit: int
-    pieces: Tensor | None = None
-    split: SplitLines | None = None
+class _Walk(NamedTuple):
+    """How a pattern's rows are dealt out."""
+
+    threads: int  # in a block
+    limit: int  # longer rows are cut into pieces
+    pieces: Tensor | None = None  # see kernels/pieces.cuh
+    siblings: Tensor | None = None
+    part_count: int = 0
 
 
 def refusal(call: Call) -> str | None:
@@ -61,70 +66,87 @@ def cost(call: Call) -> float:
 
 
 def forward(call: Call, *, training: bool) -> Forward:
-    with_residual = training and call.operands.query.dtype != torch.float32
-    return fused.run_forward(call, _launch_forward, with_residual=with_residual)
+    keeps_residual = training and call.operands.query.dtype != torch.float32
+    return fused.run_forward(call, _add_forward_with_residual if keeps_residual else _add_forward)
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    job = Job(call)
-    buffers = fused.start_backward(job, saved, grad_out, grad_lse)
-    _launch(job, Pass.QUERY, job.variant, call.pattern, buffers.problem, buffers.grads)
-    transpose = call.pattern.transpose() if job.variant.needs_positions else call.pattern.transpose_indices()
-    _launch(job, Pass.KEY, job.key_pass_variant(), transpose, buffers.problem, buffers.grads)
-    return fused.finish_backward(job, buffers)
+    return fused.run_backward(call, saved, grad_out, grad_lse, _add_backward)
 
 
 def shape_of(which: Pass, variant: Variant) -> Shape:
-    wide = max(variant.key_dim, variant.value_dim) * variant.dtype.itemsize > 32 * fused.VECTOR_BYTES
-    if wide:
-        return Shape(128, 1, 1)
+    """Keeps about 128 bytes in flight for each thread, and everything in registers."""
+    vectors = variant.vectors
+    if vectors > 64:
+        return Shape(32, 1, 256)
     if variant.edge_key or variant.edge_value:
-        return Shape(128, 1, 2)
-    return Shape(128, 4, 4)
+        return Shape(min(vectors, 32), 2 if vectors <= 32 else 1, 384)
+    # Two vectors to a lane halve the shuffles and exponentials, but a 16-bit key pass has no registers for them.
+    if vectors > 32 or (vectors >= 8 and (which != Pass.KEY or variant.dtype == torch.float32)):
+        return Shape(vectors // 2, 2, 512)
+    return Shape(vectors, 4, 512)
 
 
 @functools.cache
-def kernel(which: Pass, variant: Variant) -> tuple[Kernel, int]:
-    """The kernel, and its threads per block."""
+def kernel(which: Pass, variant: Variant) -> tuple[Kernel, Shape]:
     shape = shape_of(which, variant)
-    defines = {**variant.defines(which), "THREADS": shape.threads, "BLOCKS": shape.blocks, "UNROLL": shape.unroll}
-    return Kernel("gather.cu", f"gather_{which.name.lower()}", defines), shape.threads
+    defines = {**variant.defines(which), **{name.upper(): value for name, value in shape._asdict().items()}}
+    return Kernel("gather.cu", f"gather_{which.name.lower()}", defines), shape
 
 
-def _launch_forward(job: Job, problem: np.ndarray) -> None:
-    _launch(job, Pass.FORWARD, job.variant, job.pattern, problem)
+def _add_forward(job: Job) -> None:
+    _add_pass(job, Pass.FORWARD, job.pattern, job.start_forward(with_residual=False))
 
 
-def _launch(job: Job, which: Pass, variant: Variant, pattern: Pattern, *structs: np.ndarray) -> None:
-    """Runs one pass over `pattern`, which in the key pass is the transpose."""
+def _add_forward_with_residual(job: Job) -> None:
+    _add_pass(job, Pass.FORWARD, job.pattern, job.start_forward(with_residual=True))
+
+
+def _add_backward(job: Job) -> None:
+    structs = job.start_backward()
+    _add_pass(job, Pass.QUERY, job.pattern, *structs)
+    transpose = job.pattern.private_transpose(with_order=job.variant(Pass.KEY).needs_positions)
+    _add_pass(job, Pass.KEY, transpose, *structs)
+
+
+def _add_pass(job: Job, which: Pass, pattern: Pattern, *structs: int) -> None:
+    """One pass over `pattern`, which in the key pass is the transpose."""
     offset, columns = pattern.indices()
     b, h, lines, _ = pattern.shape
-    long_rows = pattern.derived("long rows", lambda: _cut_long_rows(pattern))
-    pieces = 0 if long_rows.split is None else long_rows.split.parts
-    parts = job.empty_parts(which, long_rows.split)
+    walk = pattern.derived("gather walk", lambda: _plan_walk(pattern))
+    is_key_pass = which == Pass.KEY
+    sharing = job.sharing(job.heads_per_unit if is_key_pass else 1)
 
     # Heads whose rows lie side by side, or are the same rows, go to neighbouring threads.
-    is_key_pass = which == Pass.KEY
-    *sharing, _ = schedule = job.schedule(job.heads_per_unit if is_key_pass else 1)
-    if is_node_major(job.query if is_key_pass else job.key):
-        interleave = schedule.units_per_pattern
+    if swaps_heads_and_rows((job.query if is_key_pass else job.key)[1:]):
+        interleave = sharing.units_per_pattern
     else:
         interleave = 1 if is_key_pass else job.heads_per_unit
 
-    order = pattern.order if is_key_pass else None
-    csr = (offset.data_ptr(), columns.data_ptr(), pointer(order), b * h, lines, columns.shape[2])
-    walk = record((*csr, long_rows.limit, pointer(long_rows.pieces), pieces, pointer(parts), *sharing, interleave))
-    launch, threads = kernel(which, variant)
-    teams = (pieces + b * h * lines) * schedule.sharers
-    launch(job.device, -(-teams * variant.lanes // threads), threads, *structs, walk)
-    job.merge(which, structs[-1], long_rows.split, parts)
+    parts = walk.part_count * sharing.sharers
+    slots = [
+        *(offset.data_ptr(), columns.data_ptr(), pointer(pattern.order if is_key_pass else None)),
+        *(b * h, lines, columns.shape[2], walk.limit, pointer(walk.pieces), walk.part_count),
+        *fused.part_buffers(job, which, pointer(walk.siblings), parts, parts),
+        *(*sharing, interleave),
+    ]
+    launch, shape = kernel(which, job.variant(which))
+    threads, teams = min(walk.threads, shape.max_threads), parts + b * h * lines * sharing.sharers
+    job.recipe.launch(launch, -(-teams * shape.lanes // threads), threads, *structs, job.recipe.struct(slots))
 
 
-def _cut_long_rows(pattern: Pattern) -> _LongRows:
+def _plan_walk(pattern: Pattern) -> _Walk:
     b, h, rows, _ = pattern.shape
-    limit = length_limit(pattern.nnz, b * h * rows, pattern.longest_row, shortest=SHORTEST_PIECE, busy=BUSY_ROWS)
-    if pattern.longest_row <= limit:
-        return _LongRows(limit)
-    cut = split(pattern.offset[..., :-1].flatten(), pattern.offset[..., 1:].flatten(), limit)
-    lines = torch.stack([cut.segments // rows, cut.segments % rows, cut.first_parts, cut.part_counts], dim=1)
-    return _LongRows(limit, cut.pieces, SplitLines(lines.int(), len(cut.pieces)))
+    # A block lasts as long as its longest row, so uneven rows want small blocks. Long, even rows that start together
+    # sweep the keys in step, and find each other's in L1.
+    mean = pattern.nnz / (b * h * rows)
+    threads = 64 if pattern.longest_row > 2 * mean else 512 if mean >= SHORTEST_PIECE else 128
+    limit = min(max(SHORTEST_PIECE, 4 * pattern.nnz // max(b * h * rows, BUSY_ROWS)), pattern.longest_row)
+    if pattern.longest_row == limit:
+        return _Walk(threads, limit)
+
+    offset, most_parts = pattern.offset, 2 * pattern.nnz // limit
+    pieces, siblings, count = offset.new_empty(most_parts, 4), offset.new_empty(most_parts, 2), offset.new_zeros(1)
+    args = (offset.data_ptr(), b * h, rows, limit, pieces.data_ptr(), siblings.data_ptr(), count.data_ptr())
+    CUT_LONG_ROWS(pattern.device, -(-b * h * rows // CUT_THREADS), CUT_THREADS, *args)
+    return _Walk(threads, limit, pieces, siblings, int(count))

@@ -79,11 +79,12 @@ def check_values(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor
     """Reads every index, with one host sync. Returns `columns`, its padding zeroed if that was out of range."""
     if offset.numel() == 0:
         return columns, Summary(0, 0)
-    zero = offset.new_zeros(1)
-    lengths = offset.diff() if offset.shape[2] > 1 else zero
-    extremes = [x for t in (offset, lengths, columns if columns.numel() else zero) for x in torch.aminmax(t)]
-    facts = torch.stack([*extremes, offset[..., 0].max(), offset[..., -1].sum()]).tolist()
-    least_offset, last_offset, shortest, longest, least_column, last_column, start, nnz = facts
+    rows = offset.shape[2] - 1
+    spans = (offset, offset.diff() if rows else offset, columns if columns.numel() else offset.new_zeros(1))
+    extremes = torch.stack([extreme for span in spans for extreme in torch.aminmax(span)])
+    facts = torch.cat([extremes, offset[..., :: max(rows, 1)].flatten()]).tolist()  # then each head's first and last
+    least_offset, last_offset, shortest, longest, least_column, last_column = facts[:6]
+    start, nnz = max(facts[6 :: 2 if rows else 1]), sum(facts[7::2])
 
     if start != 0 or least_offset < 0 or shortest < 0 or last_offset > columns.shape[2]:
         raise ValueError(_offset_fault(offset, columns.shape[2]))

@@ -152,7 +152,8 @@ class Pattern:
     @property
     def nnz(self) -> int:
         """The number of entries in all heads, without padding."""
-        self.indices()
+        if self._store is None:
+            self.indices()
         return self._summary.nnz
 
     @property
@@ -190,18 +191,18 @@ class Pattern:
         """The pattern in which each key lists the rows that attend to it, ascending. It has an `order`."""
         return self.derived("transpose", lambda: self._transposed(with_order=True))
 
-    def transpose_indices(self) -> "Pattern":
-        """As `transpose`, but spares the memory of `order` unless that is already built."""
-        if "transpose" in self.store:
-            return self.transpose()
-        return self.derived("transpose without order", lambda: self._transposed(with_order=False))
+    def private_transpose(self, *, with_order: bool) -> "Pattern":
+        """The transpose that kernels read, which callers of `transpose` cannot reach. Its `order` costs memory."""
+        with_order = with_order or ("private transpose", True) in self.store
+        return self.derived(("private transpose", with_order), lambda: self._transposed(with_order=with_order))
 
     def _transposed(self, *, with_order: bool) -> "Pattern":
         offset, columns, source = csr.transposed(*self.indices(), self._num_keys, padded=self.is_padded)
         order = None
         if with_order:
             order = source[0, 0] if self.shape[:2] == (1, 1) else source % max(source.shape[2], 1)
-        return Pattern._trusted(offset, columns, self.shape[2], order=order)
+        summary = Summary(self.nnz, int(offset.diff().max()) if self.nnz else 0)
+        return Pattern._trusted(offset, columns, self.shape[2], order=order, summary=summary)
 
     def equal(self, other: "Pattern") -> bool:
         """Whether both have one shape and list the same columns in the same order. Padding and device do not count."""

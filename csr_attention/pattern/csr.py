@@ -25,12 +25,15 @@ def transposed(offset: Tensor, columns: Tensor, num_keys: int, *, padded: bool) 
     One stable sort serves all heads, so the result is the same on every run. Padding stays at the end of its head.
     """
     b, h, entries = columns.shape
+    every_key = torch.arange(b * h * (num_keys + 1), dtype=torch.int32, device=offset.device)
+    if b * h == 1 and not padded:  # the same in a third of the launches, which on small graphs are the whole cost
+        keys, source = columns.sort(stable=True)
+        rows = torch.searchsorted(offset.view(-1)[1:], source.int(), right=True, out_int32=True)
+        return torch.searchsorted(keys, every_key.view(1, 1, -1), out_int32=True), rows, source
+
     heads = torch.arange(b * h, dtype=torch.int32, device=offset.device).view(b, h, 1)
     keys = torch.where(listed(offset, columns), columns, num_keys) if padded else columns
-    if b * h > 1:
-        keys = keys + heads * (num_keys + 1)
-    keys, source = keys.flatten().sort(stable=True)
-    every_key = torch.arange(b * h * (num_keys + 1), dtype=torch.int32, device=offset.device)
+    keys, source = (keys + heads * (num_keys + 1)).flatten().sort(stable=True)
     starts = torch.searchsorted(keys, every_key, out_int32=True).view(b, h, num_keys + 1)
     new_columns = rows_of(offset, entries).flatten()[source]
     return starts - heads * entries, new_columns.view(b, h, entries), source.view(b, h, entries)

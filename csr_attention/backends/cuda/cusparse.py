@@ -2,15 +2,17 @@
 
 import ctypes
 import functools
+import threading
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...pattern.checks import MAX_SIZE
-from ..matrix import Matrix
+from ..matrix import Matrix, avoiding_zeros, row_count
 from .dependencies import require
-from .launch import current_stream, on_device, to_cupy
+from .launch import current_stream, on_device, stream_handle, to_cupy
 
 _PLAIN, _TRANSPOSED = 0, 1
 _ROW_MAJOR = 2
@@ -20,98 +22,92 @@ _DATA_TYPES = {torch.float32: 0, torch.float64: 1}
 _SDDMM_DEFAULT, _SPMM_COO_ALG2, _SPMM_CSR_ALG2 = 0, 2, 6
 _ALIGNMENT = 16  # before CUDA 13.1, SpMM may go wrong on pointers aligned to less
 
-_ONE_AND_ZERO = {torch.float32: (ctypes.c_float * 2)(1, 0), torch.float64: (ctypes.c_double * 2)(1, 0)}
+_ONE_AND_ZERO: dict[torch.dtype, Any] = {torch.float32: (ctypes.c_float * 2)(1, 0), torch.float64: (ctypes.c_double * 2)(1, 0)}
+
+_PRODUCTS_KEPT = 64
+_per_thread = threading.local()  # as are CuPy's handles; and a CUDA backward runs on a thread of its own
 
 
-def sddmm(matrix: Matrix, a: Tensor, b: Tensor) -> Tensor:
-    b = matrix.make_room(b)
-    values = a.new_zeros(matrix.columns.shape)  # cuSPARSE multiplies what is there by beta, which keeps a NaN
-    with on_device(a.device), _Product(a) as product:
-        sampled = product.csr(matrix.offset, matrix.columns, values, b.shape[0])
-        args = product.arguments(_TRANSPOSED, product.dense(a), product.dense(b), sampled, _SDDMM_DEFAULT)
-        library, size = _library(), ctypes.c_size_t()
-        library.cusparseSDDMM_bufferSize(*args, ctypes.byref(size))
-        library.cusparseSDDMM(*args, product.workspace(size.value))
-    return values
+def sddmm(values: Tensor, matrix: Matrix, a: Tensor, b: Tensor) -> None:
+    with on_device(a.device):
+        _multiply(_SDDMM_DEFAULT, matrix.offset, matrix.columns, values, a, b)
 
 
-def spmm(matrix: Matrix, values: Tensor, dense: Tensor, *, skip_zeros: bool) -> Tensor:
-    columns, dense = matrix.columns, matrix.make_room(dense)
-    if skip_zeros:  # point zeros at an added row of zeros, which needs no host sync
-        columns = torch.where(values == 0, dense.shape[0], columns)
-        dense = torch.nn.functional.pad(dense, (0, 0, 0, 1))
-    out = dense.new_zeros(matrix.offset.shape[0] - 1, dense.shape[1])
-    with on_device(dense.device), _Product(dense) as product:
-        # The one CSR algorithm documented as deterministic is not, on CUDA 13.0.
-        if torch.are_deterministic_algorithms_enabled():
-            rows = torch.repeat_interleave(matrix.offset.diff(), output_size=columns.shape[0])
-            sparse, algorithm = product.coo(rows, columns, values, out.shape[0], dense.shape[0]), _SPMM_COO_ALG2
-        else:
-            sparse, algorithm = product.csr(matrix.offset, columns, values, dense.shape[0]), _SPMM_CSR_ALG2
-        args = product.arguments(_PLAIN, sparse, product.dense(dense), product.dense(out), algorithm)
-        product.api.spMM(*args, product.workspace(product.api.spMM_bufferSize(*args)))
-    return out
+def spmm(out: Tensor, matrix: Matrix, values: Tensor, dense: Tensor, *, skip_zeros: bool) -> None:
+    rows, columns, algorithm = matrix.offset, matrix.columns, _SPMM_CSR_ALG2
+    if skip_zeros:  # without first looking for a NaN, which would take a host sync
+        columns, dense = avoiding_zeros(columns, values, dense)
+    if torch.are_deterministic_algorithms_enabled():  # the CSR algorithm documented as such is not, on CUDA 13.0
+        rows, algorithm = torch.repeat_interleave(rows.diff(), output_size=columns.shape[0]), _SPMM_COO_ALG2
+    with on_device(out.device):
+        _multiply(algorithm, rows, columns, values, out, dense)
+
+
+def _multiply(algorithm: int, rows: Tensor, columns: Tensor, values: Tensor, by_row: Tensor, by_key: Tensor) -> None:
+    """Either product, of a sparse matrix and two dense ones that have a line for each of its rows and of its keys."""
+    height, width, dim = row_count(by_row), row_count(by_key), by_row.shape[-1]
+    if max(height, width) * dim > MAX_SIZE:  # cuSPARSE addresses dense operands in the type of the indices
+        rows, columns = rows.long(), columns.long()
+    key = (algorithm, rows.data_ptr(), columns.data_ptr(), columns.shape, columns.dtype, height, width, dim, values.dtype)
+    products = _per_thread.__dict__.setdefault(values.device, {})
+    product = products.get(key)
+    arrays = [to_cupy(t.clone() if t.data_ptr() % _ALIGNMENT else t) for t in (values, by_row, by_key)]
+    addresses = [array.data.ptr for array in arrays]
+    if product is None:
+        if len(products) >= _PRODUCTS_KEPT:
+            products.clear()
+        product = products[key] = _Product(algorithm, rows, columns, addresses, (height, width, dim), values.dtype)
+    product.run(addresses, values.device)
 
 
 class _Product:
-    """The descriptors of one product, and the arrays behind them, which live until it has been launched."""
+    """The descriptors of one product. They hold only sizes and addresses, so they serve again with new values."""
 
-    def __init__(self, like: Tensor) -> None:
-        # The handle belongs to the thread, and backward runs on another, so it is fetched every time.
+    def __init__(
+        self,
+        algorithm: int,
+        rows: Tensor,
+        columns: Tensor,
+        addresses: list[int],
+        sizes: tuple[int, int, int],
+        dtype: torch.dtype,
+    ) -> None:
         self._handle = require("cupy").cuda.device.get_cusparse_handle()
-        self.api = require("cupy_backends.cuda.libs.cusparse")
-        self.api.setStream(self._handle, current_stream(like.device).ptr)
-        self._like = like
-        self._data_type = _DATA_TYPES[like.dtype]
-        self._held: list[Any] = []
-        self._descriptors: list[tuple[Any, int]] = []
+        self._api = api = require("cupy_backends.cuda.libs.cusparse")
+        height, width, dim = sizes
+        data_type, index_type = _DATA_TYPES[dtype], _INDEX_TYPES[columns.dtype]
+        arrays = (columns.shape[0], to_cupy(rows).data.ptr, to_cupy(columns).data.ptr, addresses[0])
+        if algorithm == _SPMM_COO_ALG2:
+            sparse = api.createCoo(height, width, *arrays, index_type, _ZERO_BASED, data_type)
+        else:
+            sparse = api.createCsr(height, width, *arrays, index_type, index_type, _ZERO_BASED, data_type)
+        by_row = api.createDnMat(height, dim, dim, addresses[1], data_type, _ROW_MAJOR)
+        by_key = api.createDnMat(width, dim, dim, addresses[2], data_type, _ROW_MAJOR)
+        self._descriptors = sparse, by_row, by_key
+        for destroy, descriptor in zip((api.destroySpMat, api.destroyDnMat, api.destroyDnMat), self._descriptors):
+            weakref.finalize(self, destroy, descriptor)
 
-    def __enter__(self) -> "_Product":
-        return self
+        one = ctypes.addressof(_ONE_AND_ZERO[dtype])
+        zero = one + dtype.itemsize
+        api.setStream(self._handle, stream_handle(columns.device))
+        if algorithm == _SDDMM_DEFAULT:
+            self._args = (self._handle, _PLAIN, _TRANSPOSED, one, by_row, by_key, zero, sparse, data_type, algorithm)
+            size = ctypes.c_size_t()
+            _library().cusparseSDDMM_bufferSize(*self._args, ctypes.byref(size))
+            self._function, self._workspace_bytes = _library().cusparseSDDMM, size.value
+        else:
+            self._args = (self._handle, _PLAIN, _PLAIN, one, sparse, by_key, zero, by_row, data_type, algorithm)
+            self._function, self._workspace_bytes = api.spMM, api.spMM_bufferSize(*self._args)
 
-    def __exit__(self, *_: object) -> None:
-        for destroy, descriptor in self._descriptors:
-            destroy(descriptor)
-
-    def dense(self, tensor: Tensor) -> int:
-        rows, width = tensor.shape
-        descriptor = self.api.createDnMat(rows, width, width, self._address(tensor), self._data_type, _ROW_MAJOR)
-        self._descriptors.append((self.api.destroyDnMat, descriptor))
-        return descriptor
-
-    def csr(self, offset: Tensor, columns: Tensor, values: Tensor, width: int) -> int:
-        height = offset.shape[0] - 1
-        arrays, index_type = self._sparse_arrays(offset, columns, values, max(height, width))
-        descriptor = self.api.createCsr(height, width, *arrays, index_type, index_type, _ZERO_BASED, self._data_type)
-        self._descriptors.append((self.api.destroySpMat, descriptor))
-        return descriptor
-
-    def coo(self, rows: Tensor, columns: Tensor, values: Tensor, height: int, width: int) -> int:
-        arrays, index_type = self._sparse_arrays(rows, columns, values, max(height, width))
-        descriptor = self.api.createCoo(height, width, *arrays, index_type, _ZERO_BASED, self._data_type)
-        self._descriptors.append((self.api.destroySpMat, descriptor))
-        return descriptor
-
-    def arguments(self, second_operation: int, first: int, second: int, result: int, algorithm: int) -> tuple[int, ...]:
-        """What both products take before their workspace, for `result = first @ second`."""
-        one = ctypes.addressof(_ONE_AND_ZERO[self._like.dtype])
-        zero = one + self._like.element_size()
-        return self._handle, _PLAIN, second_operation, one, first, second, zero, result, self._data_type, algorithm
-
-    def workspace(self, size: int) -> int:
-        self._held.append(self._like.new_empty(size, dtype=torch.uint8))
-        return self._held[-1].data_ptr()
-
-    def _sparse_arrays(self, rows: Tensor, columns: Tensor, values: Tensor, side: int) -> tuple[list[int], int]:
-        if side * self._like.shape[1] > MAX_SIZE:  # cuSPARSE addresses dense operands in the type of the indices
-            rows, columns = rows.long(), columns.long()
-        return [columns.shape[0], *map(self._address, (rows, columns, values))], _INDEX_TYPES[columns.dtype]
-
-    def _address(self, tensor: Tensor) -> int:
-        if tensor.data_ptr() % _ALIGNMENT or not tensor.is_contiguous():
-            tensor = tensor.clone(memory_format=torch.contiguous_format)
-        self._held.append(to_cupy(tensor))
-        return self._held[-1].data.ptr
+    def run(self, addresses: list[int], device: torch.device) -> None:
+        api, (sparse, by_row, by_key) = self._api, self._descriptors
+        api.spMatSetValues(sparse, addresses[0])
+        api.dnMatSetValues(by_row, addresses[1])
+        api.dnMatSetValues(by_key, addresses[2])
+        workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device)
+        with current_stream(device) as stream:  # CuPy's bindings put the handle on CuPy's current stream
+            api.setStream(self._handle, stream.ptr)
+            self._function(*self._args, workspace.data_ptr())
 
 
 @functools.cache

@@ -12,12 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from ...masks import Masks
 from .compiler import Defines, cubin_file
 from .dependencies import require
 
 _NO_CHANGE = contextlib.nullcontext()
-_ABSENT_VIEW = (0, 0, 0, 0)
 
 
 class Gpu(NamedTuple):
@@ -65,9 +63,13 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return _NO_CHANGE if torch._C._cuda_getDevice() == device.index else torch.cuda.device(device)
 
 
+def stream_handle(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
 def current_stream(device: torch.device) -> Any:
     """Torch's current stream as a CuPy stream."""
-    return _cupy_stream(device.index, torch._C._cuda_getCurrentRawStream(device.index))
+    return _cupy_stream(device.index, stream_handle(device))
 
 
 @functools.lru_cache(maxsize=256)
@@ -83,11 +85,11 @@ def to_cupy(tensor: Tensor | None) -> Any:
 def record(slots: Iterable[int]) -> np.ndarray:
     """A struct to pass by value, in which every field takes an 8-byte slot."""
     packed = array.array("q", slots)
-    return np.frombuffer(packed, _opaque_dtype(len(packed)))
+    return np.frombuffer(packed, opaque_dtype(len(packed)))
 
 
 @functools.cache
-def _opaque_dtype(slots: int) -> np.dtype:
+def opaque_dtype(slots: int) -> np.dtype:
     return np.dtype(f"V{8 * slots}")
 
 
@@ -103,32 +105,13 @@ def pointer(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def view_slots(tensor: Tensor | None) -> Sequence[int]:
-    """A `View` of a tensor that has the call's full shape."""
-    return _ABSENT_VIEW if tensor is None else (tensor.data_ptr(), *tensor.stride()[:3])
+def mask_slots(key_padding: Any, attention: Any, query_starts: Any, query_start: Any, *, is_causal: bool) -> list[Any]:
+    """The `Masks` of kernels/masks.cuh. Each of the three tensors is None, or its address, shape and strides."""
+    slots = [0, 0, 0] if key_padding is None else [key_padding[0], *broadcast_strides(*key_padding[1:])[::3]]
+    slots += [0, 0, 0, 0, 0] if attention is None else [attention[0], *broadcast_strides(*attention[1:])]
+    slots += [0, 0] if query_starts is None else [query_starts[0], broadcast_strides(*query_starts[1:])[0]]
+    return [*slots, query_start, is_causal]
 
 
-def struct_view_slots(tensor: Tensor) -> Sequence[int]:
-    """A `View` whose scalar is a struct, made of the tensor's last dimension."""
-    batch, head, row, _ = tensor.stride()
-    width = tensor.shape[3]
-    return tensor.data_ptr(), batch // width, head // width, row // width
-
-
-def broadcast_view_slots(tensor: Tensor | None) -> Sequence[int]:
-    """A `View` of a tensor whose dimensions of size 1 broadcast."""
-    return _ABSENT_VIEW if tensor is None else (tensor.data_ptr(), *_broadcast_strides(tensor)[:3])
-
-
-def mask_slots(masks: Masks) -> Sequence[int]:
-    """The `Masks` of kernels/masks.cuh."""
-    key_padding, attention, start = masks
-    slots = [0, 0, 0] if key_padding is None else [key_padding.data_ptr(), *_broadcast_strides(key_padding)[::3]]
-    slots += [0, 0, 0, 0, 0] if attention is None else [attention.data_ptr(), *_broadcast_strides(attention)]
-    if isinstance(start, Tensor):
-        return [*slots, start.data_ptr(), _broadcast_strides(start)[0], 0, True]
-    return [*slots, 0, 0, start or 0, start is not None]
-
-
-def _broadcast_strides(tensor: Tensor) -> list[int]:
-    return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride())]
+def broadcast_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    return [0 if size == 1 else stride for size, stride in zip(shape, strides)]

@@ -24,7 +24,7 @@ def kernel(name: str, dtype: torch.dtype, lanes: int, has_masks: bool) -> Kernel
 def softmax(values: Tensor, pattern: Pattern, masks: Masks, scale: float) -> tuple[Tensor, Tensor]:
     weights = _per_entry(values, pattern)
     lse = values.new_empty(*values.shape[:2], pattern.shape[2])
-    _launch("softmax_forward", (weights, lse, values), pattern, scale, masks.can_hide, record(mask_slots(masks)))
+    _launch("softmax_forward", (weights, lse, values), pattern, scale, masks.can_hide, _mask_struct(masks))
     return weights, lse
 
 
@@ -33,6 +33,13 @@ def softmax_backward(weights: Tensor, grad: Tensor, grad_lse: Tensor | None, pat
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
     _launch("softmax_backward", (grad_values, weights, grad, grad_lse), pattern, scale, False)
     return grad_values
+
+
+def _mask_struct(masks: Masks) -> Any:
+    tensors = [(t.data_ptr(), t.shape, t.stride()) if isinstance(t, Tensor) else None for t in masks]
+    start = masks.query_start
+    first = start if isinstance(start, int) else 0
+    return record(mask_slots(tensors[0], tensors[1], tensors[2], first, is_causal=start is not None))
 
 
 def _per_entry(like: Tensor, pattern: Pattern) -> Tensor:

@@ -2,16 +2,16 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ...backends.cuda.launch import describe, record, view_slots
+from ...backends.cuda.launch import describe
+from ...pattern import Pattern
 from .. import fused
 from ..call import Call, Forward, Gradients
 from ..fused import Job, Pass
 from . import planner, sources
-from .launch import consumers, run_pass
+from .launch import add_pass, consumers
 from .plan import TILE, Plan, Positions
 from .planner import Geometry
 
@@ -75,49 +75,53 @@ def cost(call: Call) -> float:
 
 
 def forward(call: Call, *, training: bool) -> Forward:
-    return fused.run_forward(call, _launch_forward, with_residual=False)
+    return fused.run_forward(call, _add_forward)
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    job, geometry = Job(call), geometry_of(call)
-    plan = _plan(job, geometry)
-    scatters = _scatters(call, geometry, plan)
-    buffers = fused.start_backward(job, saved._replace(residual=None), grad_out, grad_lse, key_pass=not scatters)
-    structs = (buffers.problem, buffers.grads)
-    key_sums = record((*view_slots(buffers.results.key), *view_slots(buffers.results.value))) if scatters else None
-    run_pass(job, Pass.QUERY, plan, _positions(job, geometry, plan), *structs, key_sums=key_sums)
-    if not scatters:
-        transposed = planner.transposed_plan(call.pattern, geometry, plan)
-        run_pass(job, Pass.KEY, transposed, _positions(job, geometry, transposed, plan), *structs)
-    return fused.finish_backward(job, buffers)
+    add_launches = _add_two_passes if torch.are_deterministic_algorithms_enabled() else _add_quickest_backward
+    return fused.run_backward(call, Forward(saved.out, saved.stats), grad_out, grad_lse, add_launches)
 
 
-def _launch_forward(job: Job, problem: np.ndarray) -> None:
-    geometry = geometry_of(job.call)
-    plan = _plan(job, geometry)
-    run_pass(job, Pass.FORWARD, plan, _positions(job, geometry, plan), problem)
+def _add_forward(job: Job) -> None:
+    plan = _plan(job)
+    add_pass(job, Pass.FORWARD, plan, _positions(job, plan), job.start_forward(with_residual=False))
 
 
-def _plan(job: Job, geometry: Geometry) -> Plan:
-    plan = planner.forward_plan(job.pattern, geometry)
+def _add_two_passes(job: Job) -> None:
+    plan, structs = _plan(job), job.start_backward()
+    add_pass(job, Pass.QUERY, plan, _positions(job, plan), *structs)
+    transposed = planner.transposed_plan(job.pattern, geometry_of(job.call), plan)
+    add_pass(job, Pass.KEY, transposed, _positions(job, transposed, plan), *structs)
+
+
+def _add_quickest_backward(job: Job) -> None:
+    plan = _plan(job)
+    if _scatter_pays(job.pattern, geometry_of(job.call), plan):
+        add_pass(job, Pass.QUERY, plan, _positions(job, plan), *job.start_backward(key_pass=False), scatter=True)
+    else:
+        _add_two_passes(job)
+
+
+def _plan(job: Job) -> Plan:
+    plan = planner.forward_plan(job.pattern, geometry_of(job.call))
     assert plan is not None, "the choice of engine asks plan_refusal first"
     return plan
 
 
-def _positions(job: Job, geometry: Geometry, plan: Plan, source: Plan | None = None) -> Positions | None:
-    return planner.positions(job.pattern, geometry, plan, source) if job.variant.needs_positions else None
+def _positions(job: Job, plan: Plan, source: Plan | None = None) -> Positions | None:
+    if not job.variant(Pass.FORWARD).needs_positions:
+        return None
+    return planner.positions(job.pattern, geometry_of(job.call), plan, source)
 
 
-def _scatters(call: Call, geometry: Geometry, plan: Plan) -> bool:
+def _scatter_pays(pattern: Pattern, geometry: Geometry, plan: Plan) -> bool:
     """Whether atomics from the query pass beat a key pass, which cannot pack heads and so visits each in turn."""
-    if geometry.pack < LEAST_SCATTER_PACK or plan.bands > 1:
-        return False
 
     def compare() -> bool:
-        order = planner.survey(call.pattern, geometry).order
-        (unpacked_tiles,) = planner.estimate_tiles(sources.rows_of(call.pattern), [(order, TILE)])
-        return unpacked_tiles * geometry.pack > SCATTER_TILES * len(plan.columns)
+        order = planner.survey(pattern, geometry).order
+        (unpacked_tiles,) = planner.estimate_tiles(sources.rows_of(pattern), order, [TILE])
+        return unpacked_tiles * geometry.pack > SCATTER_TILES * plan.tile_count
 
-    return (
-        call.pattern.derived(("scatter pays", geometry), compare) and not torch.are_deterministic_algorithms_enabled()
-    )
+    eligible = geometry.pack >= LEAST_SCATTER_PACK and plan.bands == 1
+    return eligible and pattern.derived(("scatter pays", geometry), compare)

@@ -3,19 +3,19 @@
 import functools
 from typing import NamedTuple
 
-import numpy as np
-import torch
-
-from ...backends.cuda.launch import Kernel, describe, pointer, record
-from ..call import is_node_major
-from ..fused import Job, Pass, Variant
-from .plan import Plan, Positions
+from ...backends.cuda.launch import Kernel, describe, pointer
+from ..call import swaps_heads_and_rows
+from ..fused import ABSENT, Job, Pass, Sharing, Variant, part_buffers
+from .plan import TILE, Plan, Positions
 
 SHARED_BYTES = 227 * 1024
 WARPGROUP = 128
 
-CACHED_BYTES = 40e6
+CACHED_BYTES = 20e6
 """Heads run side by side, so that long windows start early, as long as all that they stream fits in this much L2."""
+FEW_ROUNDS = 16
+"""With fewer rounds of tasks than this, a last one that leaves most teams idle is worth cutting finer."""
+SHORTEST_TAIL_PART, MOST_TAIL_PARTS = 8, 8
 
 
 class Shape(NamedTuple):
@@ -26,16 +26,17 @@ class Shape(NamedTuple):
 
 
 def consumers(key_dim: int, value_dim: int) -> int:
-    """How many warpgroups' sums fit in a multiprocessor's registers."""
+    """How many warpgroups of the backward fit in a multiprocessor's registers."""
     return 3 if max(key_dim, value_dim) <= 64 else 2
 
 
 def shape_of(which: Pass, variant: Variant, bands: int, scatter: bool) -> Shape:
     count = consumers(variant.key_dim, variant.value_dim)
-    if scatter:
-        return Shape(2, 1)
-    roomy = (count == 3 and bands > 1) or (which == Pass.FORWARD and (count == 3 or bands > 1))
-    return Shape(count // bands, 2 if roomy else 1)
+    if bands > 1:
+        return Shape(1, 2 if count == 3 or which == Pass.FORWARD else 1)
+    if which == Pass.FORWARD and count == 3 and not variant.needs_positions:
+        return Shape(4, 1)
+    return Shape(2 if scatter else count, 1)
 
 
 @functools.cache
@@ -43,47 +44,49 @@ def kernel(which: Pass, variant: Variant, bands: int, pack: int, scatter: bool) 
     """The kernel, and its teams."""
     shape = shape_of(which, variant, bands, scatter)
     layout = {"TEAMS": shape.teams, "BANDS": bands, "HELD_STAGES": shape.held_stages, "PACK": pack, "SCATTER": scatter}
+    defines = {**variant.defines(which), **layout, "LANES": max(variant.vectors, 2)}
     name = f"tile_{which.name.lower()}"
-    return Kernel(f"{name}.cu", name, {**variant.defines(which), **layout}, shared_bytes=SHARED_BYTES), shape.teams
+    return Kernel(f"{name}.cu", name, defines, shared_bytes=SHARED_BYTES), shape.teams
 
 
-def run_pass(
-    job: Job,
-    which: Pass,
-    plan: Plan,
-    positions: Positions | None,
-    *structs: np.ndarray,
-    key_sums: np.ndarray | None = None,
-) -> None:
-    """`structs` are the problem and, in the backward, the gradients. With `key_sums` the query pass scatters."""
-    is_key_pass = which == Pass.KEY
-    pack = 64 * plan.bands // plan.height
-    *sharing, _ = schedule = job.schedule(job.heads_per_unit if is_key_pass else pack)
-    parts = job.empty_parts(which, plan.split)
-    tasks_drawn = torch.zeros(1, dtype=torch.int32, device=job.device)
+def add_pass(job: Job, which: Pass, plan: Plan, positions: Positions | None, *structs: int, scatter: bool = False) -> None:
+    """`structs` are the problem and, in the backward, the gradients."""
+    pack = TILE * plan.bands // plan.height
+    launch, teams = kernel(which, job.variant(which), plan.bands, pack, scatter)
+    sharing = job.sharing(job.heads_per_unit if which == Pass.KEY else pack)
+    multiprocessors = describe(job.recipe.device).multiprocessors
 
-    pieces = plan.pieces.shape[0]
-    arrays = [t.data_ptr() for t in (plan.lines, plan.columns, plan.bits, plan.pieces)]
-    arrays += (pieces, plan.windows_per_pattern, *map(pointer, positions or (None, None)), pointer(parts))
-    args = [*structs, record((*arrays, tasks_drawn.data_ptr(), *sharing, _interleave(job, is_key_pass, *sharing[1:])))]
+    whole_tasks = plan.piece_count * sharing.sharers
+    tail, tail_parts = _tail(plan, whole_tasks, multiprocessors * teams)
+    tasks = whole_tasks + tail * (tail_parts - 1)
+    part_bands = (plan.part_count * sharing.sharers + tail * tail_parts) * plan.bands
+
+    slots = [
+        *[t.data_ptr() for t in (plan.lines, plan.columns, plan.bits, plan.pieces)],
+        *(plan.piece_count, plan.windows_per_pattern, *map(pointer, positions or (None, None))),
+        *(tasks, whole_tasks - tail, tail_parts, plan.part_count),
+        *part_buffers(job, which, plan.siblings.data_ptr(), TILE * part_bands, 4 * part_bands),
+        *(job.recipe.counters(1), *sharing, _interleave(job, which, sharing)),
+    ]
+    structs += (job.recipe.struct(slots),)
     if which == Pass.QUERY:
-        args.append(record([0] * 8) if key_sums is None else key_sums)
-
-    variant = job.key_pass_variant() if is_key_pass else job.variant
-    launch, teams = kernel(which, variant, plan.bands, pack, key_sums is not None)
-    blocks = min(pieces * schedule.sharers, describe(job.device).multiprocessors)
-    launch(job.device, blocks, (1 + teams * plan.bands) * WARPGROUP, *args)
-    job.merge(which, structs[-1], plan.split, parts)
+        structs += (job.recipe.struct(job.key_sums if scatter else ABSENT * 2),)
+    job.recipe.launch(launch, min(tasks, multiprocessors), (1 + teams * plan.bands) * WARPGROUP, *structs)
 
 
-def _interleave(job: Job, is_key_pass: bool, units: int, sharers: int) -> int:
-    streamed = job.query if is_key_pass else job.key
-    if is_node_major(streamed):
-        return units
-    head_bytes = streamed.shape[2] * (job.variant.key_dim + job.variant.value_dim) * streamed.element_size()
-    return _largest_divisor(sharers, int(CACHED_BYTES / head_bytes / (job.heads_per_unit if is_key_pass else 1)))
+def _tail(plan: Plan, tasks: int, teams: int) -> tuple[int, int]:
+    """How many of the last tasks to cut, and into how many parts each. Uneven plans already end on short tasks."""
+    last_round, mean = tasks % teams, plan.tile_count / plan.piece_count
+    if plan.part_count or last_round == 0 or tasks > FEW_ROUNDS * teams or plan.longest > 1.25 * mean:
+        return 0, 1
+    parts = min(teams // last_round, int(mean) // SHORTEST_TAIL_PART, MOST_TAIL_PARTS)
+    return (last_round, parts) if parts > 1 else (0, 1)
 
 
-@functools.lru_cache(maxsize=1024)
-def _largest_divisor(number: int, at_most: int) -> int:
-    return next(d for d in range(max(1, min(number, at_most)), 0, -1) if number % d == 0)
+def _interleave(job: Job, which: Pass, sharing: Sharing) -> int:
+    streamed, heads = (job.query, job.heads_per_unit) if which == Pass.KEY else (job.key, 1)
+    if swaps_heads_and_rows(streamed[1:]):
+        return sharing.units_per_pattern
+    head_bytes = 2 * streamed.shape[2] * (job.key.shape[3] + job.value.shape[3])
+    most = max(1, min(sharing.sharers, int(CACHED_BYTES / (heads * head_bytes))))
+    return next(count for count in range(most, 0, -1) if sharing.sharers % count == 0)

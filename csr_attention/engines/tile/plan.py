@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ...pattern import Pattern
-from ..fused import SplitLines
 
 TILE = 64
 
@@ -22,14 +21,21 @@ class Plan(NamedTuple):
     first_tiles: Tensor  # [windows + 1] int32
     columns: Tensor  # [tiles, 64] int32; a window's spare slots repeat its last column, and have no bits
     bits: Tensor  # [tiles, height] int64; bit s is slot s
-    pieces: Tensor  # [tasks, 4] int32: window, first tile, end tile and part number, in the order to run them
-    split: SplitLines | None
+    pieces: Tensor  # [piece_count or more, 4] int32: window, first tile, end tile, part; in the order to run them
+    siblings: Tensor  # [part_count or more, 2] int32: the first part, and the number of parts, of each part's window
+    piece_count: int
+    part_count: int
+    longest: int  # the most tiles in a window
     bands: int
     windows_per_pattern: int
 
     @property
     def height(self) -> int:
         return self.lines.shape[1]
+
+    @property
+    def tile_count(self) -> int:
+        return self.columns.shape[0]
 
 
 class Positions(NamedTuple):

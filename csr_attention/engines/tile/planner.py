@@ -1,28 +1,31 @@
 """Chooses how to arrange a pattern into tiles, by counting samples of windows, and builds its plans."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
+from ...backends.cuda.launch import Kernel
 from ...pattern import Pattern
-from ..fused import SplitLines
-from ..splitting import WHOLE, length_limit, split
 from . import orders, sources
 from .plan import TILE, Plan, Positions, count_bits, find_positions
-from .sources import Source
+from .sources import Order, Source
 
-SAMPLE_WINDOWS = 256
+SCHEDULE = Kernel("plan_schedule.cu", "schedule_windows", {})
+SCHEDULE_THREADS = 1024
+SHORTEST_PIECE, BUSY_WINDOWS = 16, 64
+
+SAMPLE_BANDS = 192
 WELL_FILLED = 0.6
 """Above this fill, no other order is tried."""
 REORDER_GAIN = 0.9
 """Another order scatters memory accesses, so it must leave at most this share of the tiles."""
-TALL_WASTE = 1.45
+TALL_WASTE = 1.15
 """Tall windows load each tile once for all their bands, and are taken unless they hold this many times the cells."""
-
-SHORTEST_PIECE = 16
-BUSY_WINDOWS = 256
+TRANSPOSE_SLACK = 1.2
+"""A transpose with at most this many times the forward's tiles is not worth rearranging."""
 
 
 class Geometry(NamedTuple):
@@ -38,8 +41,7 @@ class Geometry(NamedTuple):
 class Layout(NamedTuple):
     """How lines are arranged into windows, and what a sample says of the outcome."""
 
-    order: Tensor | None
-    order_name: str
+    order: Order
     bands: int
     band_tiles: float  # the tiles of all bands, if each band were a window
 
@@ -49,7 +51,7 @@ def survey(pattern: Pattern, geometry: Geometry) -> Layout:
 
     def build() -> Layout:
         enough = pattern.nnz * geometry.pack / (WELL_FILLED * TILE * TILE)
-        others = lambda: {"grid": orders.by_grid(pattern), "min-hash": orders.by_min_hash(pattern)}  # noqa: E731
+        others = (partial(orders.by_grid, pattern), partial(orders.by_min_hash, pattern))
         return _choose_layout(sources.rows_of(pattern), geometry, enough, others)
 
     return pattern.derived(("tile layout", geometry), build)
@@ -59,22 +61,29 @@ def forward_plan(pattern: Pattern, geometry: Geometry) -> Plan | None:
     """None if the pattern repeats a column within a row, which one bit cannot count."""
 
     def build() -> Plan | None:
-        plan, ascends = build_plan(sources.rows_of(pattern), geometry, survey(pattern, geometry))
+        source, layout = sources.rows_of(pattern), survey(pattern, geometry)
+        plan, ascends = allocate_plan(source, geometry, layout)
+        source.write_tiles(layout.order, plan)
         return plan if ascends or int(count_bits(plan.bits).sum()) == pattern.nnz else None
 
     return pattern.derived(("tile plan", geometry), build)
 
 
-def transposed_plan(pattern: Pattern, geometry: Geometry, plan: Plan) -> Plan:
-    """The plan of the key pass, from the forward's."""
+def transposed_plan(pattern: Pattern, geometry: Geometry, forward: Plan) -> Plan:
+    """The plan of the key pass. Most patterns are near enough symmetric that the forward's layout suits it too."""
 
     def build() -> Plan:
-        rows, source = survey(pattern, geometry), sources.keys_of(plan, pattern.shape[3])
-        same = rows.order if pattern.shape[2] == pattern.shape[3] else None
-        others = lambda: {"same": same, "by window": orders.by_middle_slot(source)}  # noqa: E731
-        unpacked = geometry._replace(pack=1)
-        layout = _choose_layout(source, unpacked, rows.band_tiles / REORDER_GAIN, others)
-        return build_plan(source, unpacked, layout)[0]
+        _, _, rows, keys = pattern.shape
+        source, layout, unpacked = sources.keys_of(forward, keys), survey(pattern, geometry), geometry._replace(pack=1)
+        same = layout.order if rows == keys else Order()
+        layout = layout._replace(order=same)
+        plan = allocate_plan(source, unpacked, layout)[0] if geometry.pack == 1 else None
+        if plan is None or plan.tile_count > TRANSPOSE_SLACK * forward.tile_count:
+            others = (lambda: None if same.name == Order().name else same, partial(orders.by_middle_slot, source))
+            layout = _choose_layout(source, unpacked, TRANSPOSE_SLACK * layout.band_tiles, others)
+            plan, _ = allocate_plan(source, unpacked, layout)
+        source.write_tiles(layout.order, plan)
+        return plan
 
     return pattern.derived(("transposed tile plan", geometry), build)
 
@@ -84,73 +93,47 @@ def positions(pattern: Pattern, geometry: Geometry, plan: Plan, source: Plan | N
     return pattern.derived(key, lambda: find_positions(pattern, plan, source))
 
 
-def estimate_tiles(source: Source, candidates: Sequence[tuple[Tensor | None, int]]) -> list[float]:
-    """The tiles under each (order, window height), from samples, with one host sync."""
-    totals = torch.zeros(len(candidates), 4, dtype=torch.int64, device=source.device)
-    for (order, height), row in zip(candidates, totals):
-        source.count(order, height, SAMPLE_WINDOWS, row)
+def estimate_tiles(source: Source, order: Order, heights: Sequence[int]) -> list[float]:
+    """The tiles for one or two heights of window, from samples, with one host sync."""
+    samples = [min(source.windows(height), SAMPLE_BANDS * heights[0] // height) for height in heights]
+    counts = source.count_tiles(order, heights, samples).cpu().numpy()
+    totals = np.add.reduceat(counts, [0, *samples[:-1]], dtype=np.int64).tolist()
     # Scaling by items, not windows, allows for hubs that the sample missed. A sample of nothing suggests the worst.
-    return [source.items * (tiles / items if items else 1) for tiles, items, _, _ in totals.tolist()]
+    return [source.items * (tiles / items if items else 1) for tiles, items, _ in totals]
 
 
-def build_plan(source: Source, geometry: Geometry, layout: Layout) -> tuple[Plan, bool]:
-    """The plan, and whether every line's columns ascend strictly."""
+def allocate_plan(source: Source, geometry: Geometry, layout: Layout) -> tuple[Plan, bool]:
+    """A plan that lacks only `Source.write_tiles`, and whether every line's columns ascend strictly."""
     height = geometry.height(layout.bands)
-    per_pattern = source.windows_per_pattern(height)
-    windows = source.patterns * per_pattern
-    totals = torch.zeros(4, dtype=torch.int64, device=source.device)
-    first_tiles = totals.new_zeros(windows + 1, dtype=torch.int32)
-    source.count(layout.order, height, windows, totals, first_tiles[1:])
-    first_tiles.cumsum_(0)
-    tiles, _, longest, unsorted = totals.tolist()
+    windows = source.windows(height)
+    counts = source.count_tiles(layout.order, [height], [windows])
+    most_parts = max(windows, BUSY_WINDOWS)
+    first_tiles, totals = counts.new_empty(windows + 1), counts.new_empty(5)
+    pieces, siblings = counts.new_empty(windows + most_parts, 4), counts.new_empty(most_parts, 2)
+    results = [t.data_ptr() for t in (first_tiles, pieces, siblings, totals)]
+    SCHEDULE(counts.device, 1, SCHEDULE_THREADS, counts.data_ptr(), windows, SHORTEST_PIECE, BUSY_WINDOWS, *results)
+    lines = counts.new_empty(windows, height)
 
-    lines, columns = first_tiles.new_empty(windows, height), first_tiles.new_empty(tiles, TILE)
-    bits = totals.new_zeros(tiles, height)
-    source.write(layout.order, first_tiles, lines, columns, bits)
-    pieces, split_lines = _schedule(first_tiles, lines, per_pattern, tiles, longest)
-    return Plan(lines, first_tiles, columns, bits, pieces, split_lines, layout.bands, per_pattern), not unsorted
+    tiles, piece_count, part_count, longest, unsorted = totals.tolist()
+    columns, bits = counts.new_empty(tiles, TILE), counts.new_empty(tiles, height, dtype=torch.int64)
+    sizes = (piece_count, part_count, longest, layout.bands, windows // source.patterns)
+    return Plan(lines, first_tiles, columns, bits, pieces, siblings, *sizes), not unsorted
 
 
 def _choose_layout(
-    source: Source, geometry: Geometry, enough: float, other_orders: Callable[[], dict[str, Tensor | None]]
+    source: Source, geometry: Geometry, enough: float, other_orders: Sequence[Callable[[], Order | None]]
 ) -> Layout:
-    """Keeps the given order if it needs no more than `enough` tiles; otherwise tries the others too."""
+    """Keeps the given order if it needs no more than `enough` tiles; otherwise takes the first that clearly helps."""
 
-    def measure(named: dict[str, Tensor | None]) -> list[Layout]:
-        heights = (geometry.height(1), geometry.height(geometry.tall_bands))
-        tiles = estimate_tiles(source, [(order, height) for order in named.values() for height in heights])
-        return [
-            Layout(order, name, geometry.tall_bands if tall * geometry.tall_bands <= TALL_WASTE * short else 1, short)
-            for (name, order), short, tall in zip(named.items(), tiles[::2], tiles[1::2])
-        ]
+    def measure(order: Order) -> Layout:
+        bands = geometry.tall_bands
+        short, tall = estimate_tiles(source, order, (geometry.height(1), geometry.height(bands)))
+        return Layout(order, bands if tall * bands <= TALL_WASTE * short else 1, short)
 
-    (given,) = measure({"given": None})
-    if given.band_tiles <= enough or source.lines <= geometry.height(1):
-        return given
-    others = measure({name: order for name, order in other_orders().items() if order is not None})
-    best = min(others, key=lambda layout: layout.band_tiles)
-    return best if best.band_tiles <= REORDER_GAIN * given.band_tiles else given
-
-
-def _schedule(
-    first_tiles: Tensor, lines: Tensor, per_pattern: int, tiles: int, longest: int
-) -> tuple[Tensor, SplitLines | None]:
-    """The pieces in the order to run them: within each pattern, roughly the longest first, else as they lie."""
-    windows, height = lines.shape
-    begins, ends = first_tiles[:-1], first_tiles[1:]
-    numbers = torch.arange(windows, dtype=torch.int32, device=lines.device)
-    pieces = torch.stack([numbers, begins, ends, torch.full_like(numbers, WHOLE)], dim=1)
-    limit = length_limit(tiles, windows, longest, shortest=SHORTEST_PIECE, busy=BUSY_WINDOWS)
-
-    split_lines = None
-    if longest > limit:
-        cut = split(begins, ends, limit)
-        pieces = torch.cat([cut.pieces, pieces[ends - begins <= limit]])
-        first_parts = cut.first_parts[:, None] * height + torch.arange(height, device=lines.device)
-        fields = ((cut.segments // per_pattern)[:, None], lines[cut.segments], first_parts, cut.part_counts[:, None])
-        merges = torch.stack(torch.broadcast_tensors(*fields), dim=2).int().view(-1, 4)
-        split_lines = SplitLines(merges, len(cut.pieces) * height, height)
-    if longest > max(SHORTEST_PIECE, 1.25 * tiles / windows):
-        size_class = (pieces[:, 2] - pieces[:, 1]).clamp_(min=SHORTEST_PIECE // 2).log2().mul_(2).int()
-        pieces = pieces[(pieces[:, 0] // per_pattern * 64 - size_class.long()).argsort(stable=True)]
-    return pieces, split_lines
+    given = measure(Order())
+    if given.band_tiles > enough and source.lines > geometry.height(1):
+        for propose in other_orders:
+            order = propose()
+            if order is not None and (layout := measure(order)).band_tiles <= REORDER_GAIN * given.band_tiles:
+                return layout
+    return given

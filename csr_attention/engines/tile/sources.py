@@ -1,5 +1,6 @@
 """What the planner's kernels read columns from: a CSR pattern, or the slots of a finished plan. See kernels/plan.cu."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,15 @@ WRITE_TILES = [Kernel("plan.cu", "write_tiles", {"FROM_SLOTS": from_slots}) for 
 TRANSPOSE_BITS = Kernel("plan_transpose.cu", "transpose_bits", {})
 
 
+class Order(NamedTuple):
+    """An order of lines: as given, by a table, or in vertical strips of a row-major grid."""
+
+    name: str = "as given"
+    table: Tensor | None = None  # [patterns, lines] int64
+    grid_side: int = 0
+    strip_width: int = 0
+
+
 class Source(NamedTuple):
     """`patterns` lists of `lines` lines, each with some of `columns` columns."""
 
@@ -29,30 +39,28 @@ class Source(NamedTuple):
     struct: np.ndarray
     tensors: tuple[Tensor, ...]  # that the struct points to
 
-    @property
-    def device(self) -> torch.device:
-        return self.tensors[0].device
+    def windows(self, height: int) -> int:
+        return self.patterns * -(-self.lines // height)
 
-    def windows_per_pattern(self, height: int) -> int:
-        return -(-self.lines // height)
+    def count_tiles(self, order: Order, heights: Sequence[int], samples: Sequence[int]) -> Tensor:
+        """`[sum(samples), 3]`: the tiles, items and unsortedness of so many windows of each of one or two heights."""
+        counts = self.tensors[0].new_empty(sum(samples), 3)
+        windows = [self._describe(order, height, sample) for height, sample in zip(heights, samples)]
+        args = (self.struct, windows[0], windows[-1], counts.data_ptr())
+        COUNT_TILES[self.from_slots](counts.device, sum(samples), THREADS, *args)
+        return counts
 
-    def count(
-        self, order: Tensor | None, height: int, sample: int, totals: Tensor, tiles: Tensor | None = None
-    ) -> None:
-        """Adds the tiles, items, longest window and unsortedness of `sample` windows to four int64 `totals`."""
-        windows = self.patterns * self.windows_per_pattern(height)
-        args = (self.struct, self._windows(order, height), windows, pointer(tiles), totals.data_ptr())
-        COUNT_TILES[self.from_slots](self.device, min(sample, windows), THREADS, *args)
+    def write_tiles(self, order: Order, plan: Plan) -> None:
+        """Fills in the plan's lines, columns and bits."""
+        windows, height = plan.lines.shape
+        arrays = [t.data_ptr() for t in (plan.first_tiles, plan.lines, plan.columns, plan.bits)]
+        args = (self.struct, self._describe(order, height, windows), *arrays)
+        WRITE_TILES[self.from_slots](plan.lines.device, windows, THREADS, *args)
 
-    def write(self, order: Tensor | None, first_tiles: Tensor, lines: Tensor, columns: Tensor, bits: Tensor) -> None:
-        windows, height = lines.shape
-        results = (t.data_ptr() for t in (first_tiles, lines, columns, bits))
-        WRITE_TILES[self.from_slots](self.device, windows, THREADS, self.struct, self._windows(order, height), *results)
-
-    def _windows(self, order: Tensor | None, height: int) -> np.ndarray:
-        stride = 0 if order is None or len(order) == 1 else self.lines
-        words = -(-self.columns // 64)
-        return record((pointer(order), stride, self.lines, self.windows_per_pattern(height), height, words))
+    def _describe(self, order: Order, height: int, sample: int) -> np.ndarray:
+        windows, words = self.windows(height), -(-self.columns // 64)
+        arrangement = (pointer(order.table), order.grid_side, order.strip_width)
+        return record((*arrangement, self.lines, windows // self.patterns, height, words, windows, sample))
 
 
 def rows_of(pattern: Pattern) -> Source:
@@ -64,7 +72,7 @@ def rows_of(pattern: Pattern) -> Source:
 
 def keys_of(plan: Plan, keys: int) -> Source:
     """The transpose of a plan. It sorts the plan's slots, which are far fewer than the pattern's entries."""
-    tiles, windows = len(plan.columns), len(plan.lines)
+    tiles, windows = plan.tile_count, plan.lines.shape[0]
     patterns, positions = windows // plan.windows_per_pattern, plan.windows_per_pattern * plan.height
     bands = (plan.bands, plan.height // plan.bands)
     sort_keys, first_positions = plan.columns.new_empty(tiles * TILE), plan.columns.new_empty(tiles)
@@ -72,7 +80,7 @@ def keys_of(plan: Plan, keys: int) -> Source:
     arrays = (t.data_ptr() for t in (plan.first_tiles, plan.columns, plan.bits))
     args = record((*arrays, tiles, windows, plan.windows_per_pattern, *bands, keys))
     results = (t.data_ptr() for t in (sort_keys, masks, first_positions))
-    TRANSPOSE_BITS(masks.device, -(-tiles * TILE // TRANSPOSE_THREADS), TRANSPOSE_THREADS, args, *results)
+    TRANSPOSE_BITS(masks.device, -(-tiles * 32 // TRANSPOSE_THREADS), TRANSPOSE_THREADS, args, *results)
 
     sort_keys, slots = sort_keys.sort(stable=True)
     every_key = torch.arange(patterns * keys + 1, dtype=torch.int32, device=masks.device)

@@ -1,11 +1,18 @@
-// Sort keys that bring together rows with many columns in common.
-//
-// Under a random hash, two rows have the same lowest column about as often as they share columns. The key is made of
-// the columns themselves, not their hashes, so that groups of rows stay in the order of the memory that they read.
+// What the planner looks at to find a better order of rows. See engines/tile/orders.py.
 #include "common.cuh"
 
 constexpr int kThreads = 256;
 
+// |column - row| for a fixed, scattered sample of one pattern's entries.
+extern "C" __global__ void __launch_bounds__(kThreads)
+sample_distances(const int* offset, const int* columns, i64 rows, int* distances) {
+  const int id = blockIdx.x * kThreads + threadIdx.x, entries = offset[rows];
+  const int entry = u64(mix_bits(id + 1)) * entries >> 32;
+  distances[id] = entries ? abs(columns[entry] - segment_of(offset, rows, entry)) : 0;
+}
+
+// A sort key for each row. Under a random hash, two rows have the same lowest column about as often as they share
+// columns. The key is made of the columns themselves, so that groups stay in the order of the memory that they read.
 extern "C" __global__ void __launch_bounds__(kThreads)
 min_hash(const int* offset, const int* columns, i64 patterns, i64 rows, i64 entries, i64* keys) {
   const i64 id = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize;

@@ -1,0 +1,107 @@
+"""A few launches worked out once and run many times, because on small problems the host's work is most of a step."""
+
+import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .launch import Kernel, on_device, opaque_dtype, stream_handle
+
+_SCRATCH_ALIGNMENT = 256
+_SCRATCH, _COUNTERS = -2, -1  # their places in the list of a run's values
+
+_zeroed_counters: dict[tuple[int, int], Tensor] = {}
+
+
+class Late(NamedTuple):
+    """A slot that each run fills with one of its addresses or numbers, plus `offset`."""
+
+    source: int
+    offset: int = 0
+
+
+Slots = Sequence[int | Late]
+
+
+class Stub(NamedTuple):
+    """A tensor that every run has, in the same shape and strides."""
+
+    address: Late
+    shape: Sequence[int]
+    strides: Sequence[int]
+
+
+class Recipe:
+    """Built by declaring, in this order, inputs, then outputs, then anything else; used through `run`."""
+
+    def __init__(self, device: torch.device, inputs: Sequence[Tensor | None], numbers: int) -> None:
+        self.device = device
+        self.numbers = [Late(i) for i in range(numbers)]
+        self.inputs = [None if t is None else Stub(Late(numbers + i), t.shape, t.stride()) for i, t in enumerate(inputs)]
+        self._outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype, bool]] = []
+        self._scratch_bytes = self._counter_count = 0
+        self._template = array.array("q")
+        self._late: list[tuple[int, int]] = []
+        self._structs: list[tuple[np.dtype, int]] = []
+        self._launches: list[tuple[Kernel, int, int, Sequence[int]]] = []
+
+    def output(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False) -> Stub:
+        """A new tensor in each run."""
+        self._outputs.append((shape, strides, dtype, zeroed))
+        return Stub(Late(len(self.numbers) + len(self.inputs) + len(self._outputs) - 1), shape, strides)
+
+    def scratch(self, nbytes: int) -> Late:
+        """Uninitialised memory that lasts for one run."""
+        start = self._scratch_bytes
+        self._scratch_bytes += -(-nbytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        return Late(_SCRATCH, start)
+
+    def counters(self, count: int) -> Late:
+        """32-bit zeros, which every launch shares and must leave as zeros."""
+        self._counter_count = max(self._counter_count, count)
+        return Late(_COUNTERS)
+
+    def struct(self, slots: Slots) -> int:
+        """A kernel argument made of 8-byte slots. Returns its number."""
+        start = len(self._template)
+        self._late += [(start + i, slot.source) for i, slot in enumerate(slots) if type(slot) is Late]
+        self._template.extend([slot.offset if isinstance(slot, Late) else slot for slot in slots])
+        self._structs.append((opaque_dtype(len(slots)), 8 * start))
+        return len(self._structs) - 1
+
+    def launch(self, kernel: Kernel, blocks: int, threads: int, *structs: int) -> None:
+        self._launches.append((kernel, blocks, threads, structs))
+
+    def run(self, inputs: Sequence[Tensor | None], numbers: Sequence[int]) -> list[Tensor]:
+        """Launches on the current stream, and returns the outputs."""
+        device = self.device
+        outputs = []
+        for shape, strides, dtype, zeroed in self._outputs:
+            output = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            outputs.append(output.zero_() if zeroed else output)
+        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device) if self._scratch_bytes else None
+        counters = _counters(device, self._counter_count) if self._counter_count else None
+
+        values = [*numbers, *[0 if t is None else t.data_ptr() for t in (*inputs, *outputs, scratch, counters)]]
+        slots = self._template[:]
+        for place, source in self._late:
+            slots[place] += values[source]
+        arguments = [np.frombuffer(slots, dtype, 1, start) for dtype, start in self._structs]
+        for kernel, blocks, threads, structs in self._launches:
+            kernel(device, blocks, threads, *[arguments[number] for number in structs])
+        return outputs
+
+
+def _counters(device: torch.device, count: int) -> Tensor:
+    """Launches on one stream run in turn, so they can share. Graphs may be replayed side by side, so they cannot."""
+    with on_device(device):
+        if torch.cuda.is_current_stream_capturing():
+            return torch.zeros(count, dtype=torch.int32, device=device)
+    key = (device.index, stream_handle(device))
+    counters = _zeroed_counters.get(key)
+    if counters is None or counters.shape[0] < count:
+        counters = _zeroed_counters[key] = torch.zeros(count, dtype=torch.int32, device=device)
+    return counters
