@@ -54,8 +54,7 @@ def check_call(
         None if edge_value is None else _check_edge("edge_value", edge_value, query, pattern, value.shape[3]),
     )
     scale = max(dim, 1) ** -0.5 if scale is None else checks.check_number("scale", scale)
-    if not 0 <= checks.check_number("dropout_p", dropout_p) <= 1:
-        raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
+    checks.check_probability("dropout_p", dropout_p)
     return Call(operands, pattern, masks, scale, dropout.draw(float(dropout_p), device) if dropout_p > 0 else None)
 
 

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from . import compiled
 from .arguments import check_call
-from .checks import check_dense
+from .checks import check_dense, check_probability
 from .dtensor import accepts_dtensors
 from .engines import autograd
 from .engines.choice import Explanation, choose, explain_choice
@@ -100,10 +99,10 @@ def attention_weights(
     return weights.to(query.dtype)
 
 
-def explain(*args: Any, return_lse: bool = False, engine: str = "auto", **kwargs: Any) -> Explanation:
+def explain(*args: Any, dropout_p: float = 0.0, return_lse: bool = False, engine: str = "auto", **kwargs: Any) -> Explanation:
     """Which engine `sparse_attention` would use for these arguments, and why, without running it."""
     query = check_dense("query", args[0] if args else kwargs.get("query"))
     if query.is_meta:
         raise ValueError("query is on the meta device, but the choice depends on the device and the pattern's values")
-    with torch.random.fork_rng([query.device] if query.is_cuda else []):  # dropout draws a seed
-        return explain_choice(check_call(*args, **kwargs), engine)
+    check_probability("dropout_p", dropout_p)  # it has no say in the choice, and must not draw a seed
+    return explain_choice(check_call(*args, **kwargs), engine)

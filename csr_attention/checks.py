@@ -101,6 +101,11 @@ def check_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_probability(name: str, value: Any) -> None:
+    if not 0 <= check_number(name, value) <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {value}")
+
+
 def check_pattern_fits(name: str, shape: Sequence[int], batch: int, heads: int, rows: int, keys: int) -> None:
     """`shape` is the pattern's `(b, h, M, N)`; the rest are the call's sizes."""
     b, h, m, n = shape

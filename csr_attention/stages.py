@@ -7,12 +7,14 @@ With `skip_zeros`, an entry whose value is zero adds nothing to a product, even 
 hidden key stays hidden; callers that hide nothing can spare its cost.
 """
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .backends import backend_for
+from .backends import cpu
+from .backends.cuda import stages as cuda
 from .backends.matrix import block_diagonal
 from .functions import apply
 from .masks import Masks
@@ -32,6 +34,10 @@ def softmax(values: Tensor, pattern: Pattern, masks: Masks, scale: float) -> tup
 def spmm(values: Tensor, pattern: Pattern, dense: Tensor, *, skip_zeros: bool = True) -> Tensor:
     """Each row's sum of rows of `dense`, `[B, Hkv, N, D]`, weighted by `values`."""
     return apply(_Spmm, values, pattern, dense, skip_zeros)
+
+
+def _backend(tensor: Tensor) -> ModuleType:
+    return cuda if tensor.is_cuda else cpu
 
 
 def _spmm_transposed(values: Tensor, pattern: Pattern, dense: Tensor, kv_heads: int, skip_zeros: bool) -> Tensor:
@@ -58,7 +64,7 @@ class _Sddmm(torch.autograd.Function):
             return a.new_zeros(shape)
         matrix = block_diagonal(pattern, batch, heads, b.shape[1])
         values = a.new_zeros(shape if matrix.slots is None else matrix.slots.shape)
-        backend_for(a).sddmm(values, matrix, a.contiguous(), matrix.make_room(b))
+        _backend(a).sddmm(values, matrix, a.contiguous(), matrix.make_room(b))
         return matrix.unpack(values, shape)
 
     @staticmethod
@@ -84,7 +90,7 @@ class _Spmm(torch.autograd.Function):
             return dense.new_zeros(shape)
         matrix = block_diagonal(pattern, batch, heads, dense.shape[1])
         out = dense.new_empty(shape)
-        backend_for(dense).spmm(out, matrix, matrix.pack(values), matrix.make_room(dense), skip_zeros=skip_zeros)
+        _backend(dense).spmm(out, matrix, matrix.pack(values), matrix.make_room(dense), skip_zeros=skip_zeros)
         return out
 
     @staticmethod
@@ -109,7 +115,7 @@ class _Softmax(torch.autograd.Function):
     def forward(values: Tensor, pattern: Pattern, masks: Masks, scale: float) -> tuple[Tensor, Tensor]:
         if pattern.nnz == 0 or values.numel() == 0:
             return values.new_zeros(values.shape), values.new_full((*values.shape[:2], pattern.shape[2]), -torch.inf)
-        return backend_for(values).softmax(values.contiguous(), pattern, masks, scale)
+        return _backend(values).softmax(values.contiguous(), pattern, masks, scale)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
@@ -129,7 +135,7 @@ class _Softmax(torch.autograd.Function):
 def _fused_softmax_backward(
     weights: Tensor, grad: Tensor, grad_lse: Tensor | None, pattern: Pattern, scale: float
 ) -> Tensor:
-    return backend_for(weights).softmax_backward(torch.func.debug_unwrap(weights), grad, grad_lse, pattern, scale)
+    return _backend(weights).softmax_backward(torch.func.debug_unwrap(weights), grad, grad_lse, pattern, scale)
 
 
 def _differentiable_softmax_backward(

@@ -44,16 +44,20 @@ __device__ inline Real lane_max(Real x) {
   return x;
 }
 
-// The segment that holds `item`, given where each of `count` segments starts.
-__device__ inline int segment_of(const int* starts, int count, int item) {
-  int low = 0, high = count;
-  while (high - low > 1) {
-    const int middle = low + (high - low) / 2;
-    if (starts[middle] <= item) low = middle;
-    else high = middle;
+// How many of `count` ascending values are less than `bound`.
+__device__ inline int count_below(const int* values, int count, int bound) {
+  int low = 0;
+  while (count > 0) {
+    const int half = count / 2;
+    const bool below = __ldg(values + low + half) < bound;
+    low += below ? half + 1 : 0;
+    count = below ? count - half - 1 : half;
   }
   return low;
 }
+
+// The segment that holds `item`, given where each of `count` segments starts.
+__device__ inline int segment_of(const int* starts, int count, int item) { return count_below(starts, count, item + 1) - 1; }
 
 // A 32-bit finaliser, with the constants of Chris Wellons's hash prospector.
 __device__ inline u32 mix_bits(u32 x) {

@@ -151,6 +151,22 @@ class Window {
       if (length(i) > kLongLine) read_line(i, threadIdx.x, kThreads, visit);
   }
 
+  // Calls `visit(slot, column)` for the sweep's columns. Lanes look for marked words, then the warp shares each.
+  template <typename Visit>
+  __device__ void for_each_column(Visit visit) const {
+    constexpr int kWarps = kThreads / kWarpSize;
+    for (int first = threadIdx.x / kWarpSize; first < words; first += kThreads) {
+      const int own = first + lane_in_warp() * kWarps;
+      for (u32 found = __ballot_sync(kWholeWarp, own < words && marked(own)); found; found &= found - 1) {
+        const int word = first + (__ffs(found) - 1) * kWarps;
+        for (int bit = lane_in_warp(); bit < 64; bit += kWarpSize) {
+          const int slot = scratch.ranks[word] + __popcll(marked(word) & ((1ull << bit) - 1));
+          if (marked(word) >> bit & 1) visit(slot, (first_word + word) * 64 + bit);
+        }
+      }
+    }
+  }
+
  private:
   template <typename Visit>
   __device__ void read_line(int i, int lane, int lanes, Visit visit) {
@@ -223,12 +239,7 @@ write_tiles(const __grid_constant__ Source source, const __grid_constant__ Windo
   for (i64 i = threadIdx.x; i < own_words; i += kThreads) bits[i] = 0;
 
   window.for_each_sweep([&] {
-    for (int byte = threadIdx.x; byte < 8 * window.words; byte += kThreads) {
-      const int word = byte / 8, shift = byte % 8 * 8;
-      int slot = scratch.ranks[word] + __popcll(window.marked(word) & ((1ull << shift) - 1));
-      for (u32 rest = window.marked(word) >> shift & 0xff; rest; rest &= rest - 1)
-        columns[slot++] = source.column(window.pattern, (window.first_word + word) * 64 + shift + __ffs(rest) - 1);
-    }
+    window.for_each_column([&](int slot, int index) { columns[slot] = source.column(window.pattern, index); });
     window.for_each_mask([&](int line, int word, u64 mask) {
       if (word < 0 || word >= window.words) return;
       const u64 slots = compress(mask, window.marked(word));

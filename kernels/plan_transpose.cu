@@ -1,4 +1,4 @@
-// Prepares a finished plan to be the source of its transpose's: see plan.cu. A warp takes one tile.
+// Prepares a finished plan to be the source of its transpose's: see plan.cu.
 #include "common.cuh"
 #include "plan_counts.cuh"
 
@@ -18,6 +18,13 @@ struct Tiles {
   __device__ int window_of(int tile) const { return segment_of(first_tiles, windows, tile); }
 };
 
+// Where each of `keys` keys starts among the sorted ones.
+extern "C" __global__ void __launch_bounds__(kThreads)
+find_starts(const int* sorted_keys, i64 count, i64 keys, int* starts) {
+  const i64 key = i64(blockIdx.x) * kThreads + threadIdx.x;
+  if (key < keys) starts[key] = count_below(sorted_keys, count, key);
+}
+
 // Transposes the 32 x 32 bits that a warp holds, a row to a lane, by swapping ever smaller off-diagonal blocks.
 __device__ inline u32 transpose_square(u32 row) {
   u32 low_columns = 0x0000ffffu;
@@ -30,7 +37,7 @@ __device__ inline u32 transpose_square(u32 row) {
   return row;
 }
 
-// Writes, for each slot, a key to sort by and a mask of the lines in each band that list it; and for each tile, the
+// A warp takes one tile. It writes, for each slot, a key to sort by and a mask of the lines in each band that list it; and for each tile, the
 // position of its window's first line.
 extern "C" __global__ void __launch_bounds__(kThreads)
 transpose_bits(const __grid_constant__ Tiles tiles, int* sort_keys, u64* masks, int* first_positions) {

@@ -3,21 +3,15 @@
 #include "tile_cells.cuh"
 #include "tile_repair.cuh"
 
-// Exponentials are slow. This many run beside the second product, and the rest beside the arithmetic after it.
-#ifdef EARLY
-constexpr int kEarlyCells = EARLY;
-#else
-constexpr int kEarlyCells = kWidth / 8;
-#endif
-
 struct TileGradients {
-  u32 weights[kCells / 2];      // after dropout
-  u32 score_grads[kCells / 2];  // still to be multiplied by the scale
+  StepWeights weights[kSteps];      // after dropout
+  StepWeights score_grads[kSteps];  // still to be multiplied by the scale
 
   // `terms` gives the lse2(cell) and delta(cell) of each cell's query. In the key pass, all is transposed.
-  template <typename Terms>
-  __device__ TileGradients(const Problem& problem, const Gradients& grads, const Plan& plan, const Consumer& consumer,
-                           const Tile& tile, const Terms& terms) {
+  // `issue(step)` adds that step's products, which are left running.
+  template <typename Terms, typename Issue>
+  __device__ void find(const Problem& problem, const Gradients& grads, const Plan& plan, const Consumer& consumer,
+                       const Tile& tile, const Terms& terms, Issue issue) {
     float scores[kCells], products[kCells];  // query . key, and grad_out . value
     begin_products();
     issue_dot_products<kKeyDim>(scores, consumer.held_lines(0), consumer.streamed_lines(0));
@@ -30,22 +24,30 @@ struct TileGradients {
 #pragma unroll
     for (int cell = 0; cell < kCells; cell++) scores[cell] = fmaf(scores[cell], cell_scale(problem) * kLog2E, -terms.lse2(cell));
     cells.hide(scores, -infinity());
-#pragma unroll
-    for (int cell = 0; cell < kEarlyCells; cell++) scores[cell] = fast_exp2(scores[cell]);
     wait_for_products();
     pin(products);
     if (!kScatter && tile.is_last) consumer.release_held();
 
 #pragma unroll
-    for (int cell = 0; cell < kCells; cell++) {
-      if (cell >= kEarlyCells) scores[cell] = fast_exp2(scores[cell]);
-      products[cell] = scores[cell] * (products[cell] * cells.dropout(cell) - terms.delta(cell));
-      scores[cell] *= cells.dropout(cell);
-      if (kIsQueryPass && kHasBias && cells.is_visible(cell)) *cells.per_entry(grads.bias, cell) = products[cell];
+    for (int step = 0; step < kSteps; step++) {
+#pragma unroll
+      for (int cell = step * kStepCells; cell < (step + 1) * kStepCells; cell++) {
+        const float probability = fast_exp2(scores[cell]);
+        scores[cell] = probability * cells.dropout(cell);
+        products[cell] = probability * (products[cell] * cells.dropout(cell) - terms.delta(cell));
+        // An atomic add cannot be repaired, so a hidden NaN must not get that far.
+        if (kScatter && !cells.is_visible(cell)) products[cell] = 0;
+        if (kIsQueryPass && kHasBias && cells.is_visible(cell)) *cells.per_entry(grads.bias, cell) = products[cell];
+      }
+      score_grads[step].pack(products + step * kStepCells);
+      if (kIsKeyPass || kScatter) weights[step].pack(scores + step * kStepCells);
+      if ((step + 1) % CHUNK) continue;
+      begin_products();
+#pragma unroll
+      for (int s = step + 1 - CHUNK; s <= step; s++)
+      issue(s);
     }
-    if (kScatter) cells.hide(products, 0);  // an atomic add cannot be repaired, so a hidden NaN must not get that far
-    pack_cells(score_grads, products);
-    if (kIsKeyPass || kScatter) pack_cells(weights, scores);
+    commit_products();
   }
 };
 

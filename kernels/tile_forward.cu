@@ -21,15 +21,21 @@ struct OutputBand {
     cells.add_bias(scores);
     cells.hide(scores, -infinity());
     raise_peaks(scores, cell_scale(problem));
-    exponentiate(scores, cell_scale(problem));
-#pragma unroll
-    for (int cell = 0; cell < kCells; cell++) scores[cell] *= cells.dropout(cell);
-
-    u32 weights[kCells / 2];
-    pack_cells(weights, scores);
     pin(sums);
-    begin_products();
-    issue_weighted_sum(sums, weights, consumer.streamed_lines(1));
+    StepWeights weights[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; step++) {
+#pragma unroll
+      for (int cell = step * kStepCells; cell < (step + 1) * kStepCells; cell++)
+        scores[cell] = add_weight(scores[cell], cell_scale(problem), states[side_of(cell)]) * cells.dropout(cell);
+      weights[step].pack(scores + step * kStepCells);
+      if ((step + 1) % CHUNK) continue;
+      begin_products();
+#pragma unroll
+      for (int s = step + 1 - CHUNK; s <= step; s++)
+      issue_weighted_step(sums, weights[s], consumer.streamed_lines(1), s);
+    }
+    commit_products();
     wait_for_products();
     pin(sums);
     consumer.release_stage();
@@ -47,13 +53,11 @@ struct OutputBand {
     for (int i = 0; i < kSums; i++) sums[i] *= shrink[side_of(i)];
   }
 
-  __device__ void exponentiate(float (&scores)[kCells], float scale) {
-    const float shifts[2] = {fmaxf(states[0].peak * kLog2E, kLowestFloat), fmaxf(states[1].peak * kLog2E, kLowestFloat)};
-#pragma unroll
-    for (int cell = 0; cell < kCells; cell++) {
-      scores[cell] = fast_exp2(fmaf(scores[cell], scale * kLog2E, -shifts[side_of(cell)]));
-      states[side_of(cell)].total += scores[cell];
-    }
+  // As `state.weight`, in one multiply-add and an exponential.
+  __device__ static float add_weight(float cell, float scale, SoftmaxState<float>& state) {
+    const float weight = fast_exp2(fmaf(cell, scale * kLog2E, -fmaxf(state.peak * kLog2E, kLowestFloat)));
+    state.total += weight;
+    return weight;
   }
 
   __device__ bool needs_repair() const {

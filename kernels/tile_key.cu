@@ -17,11 +17,12 @@ tile_key(const __grid_constant__ Problem problem, const __grid_constant__ Gradie
   run_block(problem, grads, plan, [&](Consumer& consumer) {
     float key_sums[kSums] = {}, value_sums[kSums] = {};
     consumer.for_each_tile([&](const Tile& tile) {
-      const TileGradients found(problem, grads, plan, consumer, tile, ColumnTerms{consumer.notes()});
+      TileGradients found;
       pin(key_sums), pin(value_sums);
-      begin_products();
-      issue_weighted_sum(key_sums, found.score_grads, consumer.streamed_lines(0));
-      issue_weighted_sum(value_sums, found.weights, consumer.streamed_lines(1));
+      found.find(problem, grads, plan, consumer, tile, ColumnTerms{consumer.notes()}, [&](int step) {
+        issue_weighted_step(key_sums, found.score_grads[step], consumer.streamed_lines(0), step);
+        issue_weighted_step(value_sums, found.weights[step], consumer.streamed_lines(1), step);
+      });
       wait_for_products();
       pin(key_sums), pin(value_sums);
       consumer.release_stage();

@@ -7,6 +7,10 @@
 constexpr int kTileSize = 64;
 constexpr int kDepthStep = 16;
 constexpr int kCells = kTileSize * kTileSize / kGroupSize;  // a thread's share of a tile
+constexpr int kSteps = kTileSize / kDepthStep, kStepCells = kCells / kSteps;
+#ifndef CHUNK
+#define CHUNK 1
+#endif
 
 // Lines wider than 64 values are stored as panels, one after the other.
 template <int kWidth>
@@ -39,7 +43,18 @@ struct alignas(1024) Matrix {
   }
 };
 
-// Each issues its steps and commits them; the caller begins before, and waits after.
+// Eight consecutive cells, as the left operand of one step of a further product.
+struct StepWeights {
+  u32 words[kStepCells / 2];
+
+  __device__ void pack(const float* cells) {
+#pragma unroll
+    for (int i = 0; i < kStepCells / 2; i++) words[i] = pack_pair<Element>(cells[2 * i], cells[2 * i + 1]);
+    pin(words);
+  }
+};
+
+// The caller begins products before each of these, and waits after. Whole products commit themselves.
 
 // cells = left x right^T
 template <int kDepth, int kWidth>
@@ -51,14 +66,12 @@ __device__ inline void issue_dot_products(float (&cells)[kCells], const Matrix<k
   commit_products();
 }
 
-// sums += weights x lines
+// sums += weights x lines, for one step: the 16 lines that go with eight of each thread's cells. Issuing it as soon
+// as those are known lets it run beside the exponentials of the next eight.
 template <int kWidth>
-__device__ inline void issue_weighted_sum(float (&sums)[kWidth / 2], const u32 (&weights)[kCells / 2],
-                                          const Matrix<kWidth>& lines) {
-#pragma unroll
-  for (int step = 0; step < kTileSize / kDepthStep; step++)
-    multiply_registers(sums, weights + 4 * step, lines.across_lines(step));
-  commit_products();
+__device__ inline void issue_weighted_step(float (&sums)[kWidth / 2], const StepWeights& weights,
+                                           const Matrix<kWidth>& lines, int step) {
+  multiply_registers(sums, weights.words, lines.across_lines(step));
 }
 
 // sums = weights^T x lines
@@ -67,7 +80,7 @@ __device__ inline void issue_transposed_sum(float (&sums)[kWidth / 2], const Mat
                                             const Matrix<kWidth>& lines) {
   multiply_shared<false, true>(sums, weights.across_lines(0), lines.across_lines(0));
 #pragma unroll
-  for (int step = 1; step < kTileSize / kDepthStep; step++)
+  for (int step = 1; step < kSteps; step++)
     multiply_shared<true, true>(sums, weights.across_lines(step), lines.across_lines(step));
   commit_products();
 }
@@ -77,12 +90,6 @@ __device__ inline int lane_in_quad() { return threadIdx.x % 4; }
 __device__ inline int own_row(int side) { return threadIdx.x % kGroupSize / kWarpSize * 16 + lane_in_warp() / 4 + 8 * side; }
 __device__ constexpr int side_of(int cell) { return cell / 2 % 2; }
 __device__ inline int column_of(int cell) { return cell / 4 * 8 + lane_in_quad() * 2 + cell % 2; }
-
-__device__ inline void pack_cells(u32 (&packed)[kCells / 2], const float (&cells)[kCells]) {
-#pragma unroll
-  for (int i = 0; i < kCells / 2; i++) packed[i] = pack_pair<Element>(cells[2 * i], cells[2 * i + 1]);
-  pin(packed);
-}
 
 // Lanes `distance` apart trade: the lower one's `second` for the higher one's `first`.
 template <typename Word>

@@ -61,10 +61,10 @@ __device__ inline bool is_tainted(const Consumer& consumer, const OwnTerms& term
   return consumer.sync_any(!is_finite(sum));
 }
 
-__device__ inline void stash(Matrix<kTileSize>& to, const u32 (&packed)[kCells / 2]) {
+__device__ inline void stash(Matrix<kTileSize>& to, const StepWeights (&cells)[kSteps]) {
 #pragma unroll
   for (int i = 0; i < kCells / 2; i++)
-    *reinterpret_cast<u32*>(to.bytes + to.place(own_row(i % 2), i / 2) + 4 * lane_in_quad()) = packed[i];
+    *reinterpret_cast<u32*>(to.bytes + to.place(own_row(i % 2), i / 2) + 4 * lane_in_quad()) = cells[i / 4].words[i % 4];
 }
 
 // Adds factor * weights^T x lines to the rows `keys` of one head, four floats at a time.
@@ -115,10 +115,11 @@ tile_query(const __grid_constant__ Problem problem, const __grid_constant__ Grad
     float sums[kSums] = {};
     consumer.for_each_tile([&](const Tile& tile) {
       if (kScatter && tainted) return consumer.skip(tile);
-      const TileGradients found(problem, grads, plan, consumer, tile, terms);
+      TileGradients found;
       pin(sums);
-      begin_products();
-      issue_weighted_sum(sums, found.score_grads, consumer.streamed_lines(0));
+      found.find(problem, grads, plan, consumer, tile, terms, [&](int step) {
+        issue_weighted_step(sums, found.score_grads[step], consumer.streamed_lines(0), step);
+      });
       const int keys[2] = {consumer.notes().columns[own_row(0)], consumer.notes().columns[own_row(1)]};
       wait_for_products();
       pin(sums);

@@ -51,7 +51,7 @@ def test_a_probability_of_zero_draws_nothing(target):
     assert torch.equal(torch.rand(4, device=target.device), expected)
 
 
-def test_the_seed_decides_the_mask(target):
+def test_the_seed_decides_the_mask(target, deterministic):
     problem = target.problem(make_counts("band", 150, 150), "dropout", heads=2)
     first, again, other = (target.run(problem, seed=seed) for seed in (1, 1, 2))
     torch.testing.assert_close(again, first, rtol=0, atol=0)

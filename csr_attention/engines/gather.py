@@ -18,6 +18,8 @@ MAX_DIM = 512
 CUT_LONG_ROWS = Kernel("gather_pieces.cu", "cut_long_rows", {})
 CUT_THREADS = 256
 SHORTEST_PIECE = 128
+FEW_ENTRIES = 100_000
+"""A pattern this small takes as long as its longest piece, so it is cut finer."""
 BUSY_ROWS = 4096
 """Rows are cut above four times the mean. Fewer rows count as this many, so that a few long ones fill the GPU."""
 
@@ -141,7 +143,8 @@ def _plan_walk(pattern: Pattern) -> _Walk:
     # sweep the keys in step, and find each other's in L1.
     mean = pattern.nnz / (b * h * rows)
     threads = 64 if pattern.longest_row > 2 * mean else 512 if mean >= SHORTEST_PIECE else 128
-    limit = min(max(SHORTEST_PIECE, 4 * pattern.nnz // max(b * h * rows, BUSY_ROWS)), pattern.longest_row)
+    shortest = SHORTEST_PIECE if pattern.nnz > FEW_ENTRIES else SHORTEST_PIECE // 4
+    limit = min(max(shortest, 4 * pattern.nnz // max(b * h * rows, BUSY_ROWS)), pattern.longest_row)
     if pattern.longest_row == limit:
         return _Walk(threads, limit)
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.cuda.indices import copy_checked
+
 MAX_SIZE = 2_000_000_000
 """The most rows, keys or entries in a pattern, over all its heads. It leaves int32 arithmetic room to round up."""
 
@@ -75,16 +77,24 @@ def listed(offset: Tensor, columns: Tensor) -> Tensor:
     return torch.arange(columns.shape[2], dtype=offset.dtype, device=offset.device) < offset[..., -1:]
 
 
+def checked_copies(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, Summary]:
+    """As `check_values`, but returns int32 copies, and on CUDA takes one launch and one host sync."""
+    if offset.is_cuda and (copies := copy_checked(offset, columns, num_keys)):
+        return copies[0], copies[1], Summary(*copies[2:])
+    columns, summary = check_values(offset, columns, num_keys)  # on CUDA, only to name the fault
+    offset, columns = (t.to(torch.int32, memory_format=torch.contiguous_format, copy=True) for t in (offset, columns))
+    return offset, columns, summary
+
+
 def check_values(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Summary]:
-    """Reads every index, with one host sync. Returns `columns`, its padding zeroed if that was out of range."""
+    """Reads every index. Returns `columns`, its padding zeroed if that was out of range."""
     if offset.numel() == 0:
         return columns, Summary(0, 0)
-    rows = offset.shape[2] - 1
-    spans = (offset, offset.diff() if rows else offset, columns if columns.numel() else offset.new_zeros(1))
-    extremes = torch.stack([extreme for span in spans for extreme in torch.aminmax(span)])
-    facts = torch.cat([extremes, offset[..., :: max(rows, 1)].flatten()]).tolist()  # then each head's first and last
-    least_offset, last_offset, shortest, longest, least_column, last_column = facts[:6]
-    start, nnz = max(facts[6 :: 2 if rows else 1]), sum(facts[7::2])
+    lengths = offset.diff() if offset.shape[2] > 1 else offset
+    spans = (offset, lengths, columns if columns.numel() else offset.new_zeros(1))
+    extremes = [int(extreme) for span in spans for extreme in torch.aminmax(span)]
+    least_offset, last_offset, shortest, longest, least_column, last_column = extremes
+    start, nnz = int(offset[..., 0].max()), int(offset[..., -1].sum())
 
     if start != 0 or least_offset < 0 or shortest < 0 or last_offset > columns.shape[2]:
         raise ValueError(_offset_fault(offset, columns.shape[2]))

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..backends.cuda import indices as cuda_indices
 from ..functions import is_traced
 from . import algebra, conversions, csr, files, matrices, owners, picture, rules
-from .checks import Summary, check_count, check_layout, check_size, check_values, listed
+from .checks import Summary, check_count, check_layout, check_size, checked_copies, listed
 from .entries import Entries, from_csr
 from .store import Store, lasting_tensors, tensors_in
 
@@ -56,8 +57,8 @@ class Pattern:
         pattern = cls.__new__(cls)
         pattern._num_keys = num_keys
         with lasting_tensors():
-            pattern._order = order if order is None else _owned(order, torch.int64, copy=False)
-            pattern._adopt(offset, columns, summary or _summarise(offset), copy=False)
+            pattern._order = order if order is None else _owned(order, torch.int64)
+            pattern._adopt(offset, columns, summary or _summarise(offset))
         return pattern
 
     @classmethod
@@ -71,10 +72,10 @@ class Pattern:
         check_size(offset, columns, self._num_keys)
         with lasting_tensors():
             offset, columns = torch.func.debug_unwrap(offset), torch.func.debug_unwrap(columns)
-            self._adopt(offset, *check_values(offset, columns, self._num_keys), copy=True)
+            self._adopt(*checked_copies(offset, columns, self._num_keys))
 
-    def _adopt(self, offset: Tensor, columns: Tensor, summary: Summary, *, copy: bool) -> None:
-        self._offset, self._columns = _owned(offset, torch.int32, copy=copy), _owned(columns, torch.int32, copy=copy)
+    def _adopt(self, offset: Tensor, columns: Tensor, summary: Summary) -> None:
+        self._offset, self._columns = _owned(offset, torch.int32), _owned(columns, torch.int32)
         self._summary = summary
         self._versions = (self._offset._version, self._columns._version)
         self._store = Store(offset.device)
@@ -197,12 +198,12 @@ class Pattern:
         return self.derived(("private transpose", with_order), lambda: self._transposed(with_order=with_order))
 
     def _transposed(self, *, with_order: bool) -> "Pattern":
-        offset, columns, source = csr.transposed(*self.indices(), self._num_keys, padded=self.is_padded)
+        transposed = cuda_indices.transposed if self._offset.is_cuda else csr.transposed
+        offset, columns, source, longest = transposed(*self.indices(), self._num_keys)
         order = None
         if with_order:
-            order = source[0, 0] if self.shape[:2] == (1, 1) else source % max(source.shape[2], 1)
-        summary = Summary(self.nnz, int(offset.diff().max()) if self.nnz else 0)
-        return Pattern._trusted(offset, columns, self.shape[2], order=order, summary=summary)
+            order = source if self.shape[:2] == (1, 1) else source.view_as(columns) % max(columns.shape[2], 1)
+        return Pattern._trusted(offset, columns, self.shape[2], order=order, summary=Summary(self.nnz, longest))
 
     def equal(self, other: "Pattern") -> bool:
         """Whether both have one shape and list the same columns in the same order. Padding and device do not count."""
@@ -390,10 +391,10 @@ class Pattern:
         return f"Pattern(shape={self.shape}, {facts}device='{self.device}')"
 
 
-def _owned(tensor: Tensor, dtype: torch.dtype, *, copy: bool) -> Tensor:
+def _owned(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous tensor with a version counter."""
     tensor = torch.func.debug_unwrap(tensor)
-    return tensor.to(dtype, memory_format=torch.contiguous_format, copy=copy or tensor.is_inference()).contiguous()
+    return (tensor if tensor.dtype == dtype and not tensor.is_inference() else tensor.to(dtype, copy=True)).contiguous()
 
 
 def _summarise(offset: Tensor) -> Summary:

@@ -1,4 +1,4 @@
-"""Index arithmetic on checked `[b, h, M + 1]` offsets and `[b, h, E]` columns, on any device, with no host sync."""
+"""Index arithmetic on checked `[b, h, M + 1]` offsets and `[b, h, E]` columns, in plain torch."""
 
 import torch
 from torch import Tensor
@@ -19,24 +19,19 @@ def rows_of(offset: Tensor, entries: int) -> Tensor:
     return labels.repeat(b * h).repeat_interleave(lengths, output_size=b * h * entries).view(b, h, entries)
 
 
-def transposed(offset: Tensor, columns: Tensor, num_keys: int, *, padded: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The offsets and columns of the transpose, and each of its entries' position in the flattened source.
+def transposed(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, Tensor, int]:
+    """The transpose's offsets and columns, each of its entries' place in the flattened source, and its longest row.
 
     One stable sort serves all heads, so the result is the same on every run. Padding stays at the end of its head.
     """
     b, h, entries = columns.shape
-    every_key = torch.arange(b * h * (num_keys + 1), dtype=torch.int32, device=offset.device)
-    if b * h == 1 and not padded:  # the same in a third of the launches, which on small graphs are the whole cost
-        keys, source = columns.sort(stable=True)
-        rows = torch.searchsorted(offset.view(-1)[1:], source.int(), right=True, out_int32=True)
-        return torch.searchsorted(keys, every_key.view(1, 1, -1), out_int32=True), rows, source
-
     heads = torch.arange(b * h, dtype=torch.int32, device=offset.device).view(b, h, 1)
-    keys = torch.where(listed(offset, columns), columns, num_keys) if padded else columns
-    keys, source = (keys + heads * (num_keys + 1)).flatten().sort(stable=True)
-    starts = torch.searchsorted(keys, every_key, out_int32=True).view(b, h, num_keys + 1)
-    new_columns = rows_of(offset, entries).flatten()[source]
-    return starts - heads * entries, new_columns.view(b, h, entries), source.view(b, h, entries)
+    keys = torch.where(listed(offset, columns), columns, num_keys) + heads * (num_keys + 1)
+    keys, source = keys.flatten().sort(stable=True)
+    every_key = torch.arange(b * h * (num_keys + 1), dtype=torch.int32, device=offset.device)
+    starts = torch.searchsorted(keys, every_key, out_int32=True).view(b, h, num_keys + 1) - heads * entries
+    new_columns = rows_of(offset, entries).flatten()[source].view(b, h, entries)
+    return starts, new_columns, source, int(starts.diff().max()) if b * h * num_keys else 0
 
 
 def per_head(tensor: Tensor, heads: int) -> Tensor:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..backends.cuda.indices import WIDEST_TABLE, from_table
+from ..functions import is_traced, transforms_active
 from ..pattern import Pattern
 from ..pattern.checks import MAX_SIZE, check_count
 from ..pattern.entries import Entries, check_integers, check_tensor, check_total, with_batch_and_heads
@@ -22,11 +24,14 @@ def top_k(indices: Tensor, num_keys: int | None = None) -> Pattern:
     b, h, m, k = table.shape
     num_keys = m if num_keys is None else check_count("num_keys", num_keys)
     check_total("slots", b * h * m * (k + 1))
-    if table.dtype != torch.int32:
-        table = table.clamp(-1, MAX_SIZE).int()  # too large stays too large
+    if table.dtype not in (torch.int32, torch.int64):
+        table = table.long()
     if table.numel() == 0:
         return Pattern(table.new_zeros(b, h, m + 1), table.new_zeros(b, h, 0), num_keys)
-    offset, columns = _compacted(table.contiguous().sort().values)
+    if table.is_cuda and not is_traced(table) and not transforms_active() and k <= WIDEST_TABLE:
+        offset, columns = from_table(table)
+    else:
+        offset, columns = _compacted(table.clamp(-1, MAX_SIZE).int().contiguous().sort().values)  # too large stays so
     try:
         return Pattern(offset, columns, num_keys)
     except ValueError:

@@ -1,6 +1,4 @@
-"""The CUDA backend: cuSPARSE, our own kernels, and the means to compile and launch them. CuPy loads on first use."""
+"""The CUDA backend: cuSPARSE, our own kernels, and the means to compile and launch them. CuPy loads on first use.
 
-from .cusparse import sddmm, spmm
-from .warp_softmax import softmax, softmax_backward
-
-__all__ = ["sddmm", "softmax", "softmax_backward", "spmm"]
+Only `stages` and the two modules behind it know of patterns; the rest work on bare tensors, and `pattern` uses them.
+"""

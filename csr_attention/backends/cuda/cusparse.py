@@ -12,7 +12,7 @@ from torch import Tensor
 from ...pattern.checks import MAX_SIZE
 from ..matrix import Matrix, avoiding_zeros, row_count
 from .dependencies import require
-from .launch import current_stream, on_device, stream_handle, to_cupy
+from .launch import current_stream, on_device, pointer, stream_handle, to_cupy
 
 _PLAIN, _TRANSPOSED = 0, 1
 _ROW_MAJOR = 2
@@ -104,10 +104,10 @@ class _Product:
         api.spMatSetValues(sparse, addresses[0])
         api.dnMatSetValues(by_row, addresses[1])
         api.dnMatSetValues(by_key, addresses[2])
-        workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device)
+        workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device) if self._workspace_bytes else None
         with current_stream(device) as stream:  # CuPy's bindings put the handle on CuPy's current stream
             api.setStream(self._handle, stream.ptr)
-            self._function(*self._args, workspace.data_ptr())
+            self._function(*self._args, pointer(workspace))
 
 
 @functools.cache

@@ -44,9 +44,14 @@ class Kernel:
     def __call__(self, device: torch.device, blocks: int, threads: int, *args: Any) -> None:
         if blocks == 0:
             return
-        with on_device(device):
-            function = self._loaded.get(device.index) or self._load(device)
-            function((blocks,), (threads,), args, self.shared_bytes, current_stream(device))
+        index = device.index
+        if torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
+                self(device, blocks, threads, *args)
+            return
+        function = self._loaded.get(index) or self._load(device)
+        stream = _cupy_stream(index, torch._C._cuda_getCurrentRawStream(index))
+        function((blocks,), (threads,), args, self.shared_bytes, stream)
 
     def _load(self, device: torch.device) -> Any:
         cupy = require("cupy")

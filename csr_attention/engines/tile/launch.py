@@ -13,6 +13,8 @@ WARPGROUP = 128
 
 CACHED_BYTES = 20e6
 """Heads run side by side, so that long windows start early, as long as all that they stream fits in this much L2."""
+TALL_CACHED_BYTES = 160e6
+"""Tall windows stream so little for their work that they can afford misses."""
 FEW_ROUNDS = 16
 """With fewer rounds of tasks than this, a last one that leaves most teams idle is worth cutting finer."""
 SHORTEST_TAIL_PART, MOST_TAIL_PARTS = 8, 8
@@ -66,7 +68,7 @@ def add_pass(job: Job, which: Pass, plan: Plan, positions: Positions | None, *st
         *(plan.piece_count, plan.windows_per_pattern, *map(pointer, positions or (None, None))),
         *(tasks, whole_tasks - tail, tail_parts, plan.part_count),
         *part_buffers(job, which, plan.siblings.data_ptr(), TILE * part_bands, 4 * part_bands),
-        *(job.recipe.counters(1), *sharing, _interleave(job, which, sharing)),
+        *(job.recipe.counters(1), *sharing, _interleave(job, which, plan, sharing)),
     ]
     structs += (job.recipe.struct(slots),)
     if which == Pass.QUERY:
@@ -83,10 +85,11 @@ def _tail(plan: Plan, tasks: int, teams: int) -> tuple[int, int]:
     return (last_round, parts) if parts > 1 else (0, 1)
 
 
-def _interleave(job: Job, which: Pass, sharing: Sharing) -> int:
+def _interleave(job: Job, which: Pass, plan: Plan, sharing: Sharing) -> int:
     streamed, heads = (job.query, job.heads_per_unit) if which == Pass.KEY else (job.key, 1)
     if swaps_heads_and_rows(streamed[1:]):
         return sharing.units_per_pattern
     head_bytes = 2 * streamed.shape[2] * (job.key.shape[3] + job.value.shape[3])
-    most = max(1, min(sharing.sharers, int(CACHED_BYTES / (heads * head_bytes))))
+    budget = TALL_CACHED_BYTES if plan.bands > 1 else CACHED_BYTES
+    most = max(1, min(sharing.sharers, int(budget / (heads * head_bytes))))
     return next(count for count in range(most, 0, -1) if sharing.sharers % count == 0)

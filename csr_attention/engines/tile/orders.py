@@ -1,6 +1,8 @@
 """Orders of lines that may bring together lines with columns in common. The planner counts whether they do."""
 
-import numpy as np
+import collections
+import itertools
+
 import torch
 
 from ...backends.cuda.launch import Kernel
@@ -11,7 +13,7 @@ MIN_HASH = Kernel("orders.cu", "min_hash", {})
 SAMPLE_DISTANCES = Kernel("orders.cu", "sample_distances", {})
 THREADS = 256
 
-STENCIL_SAMPLE = 4096
+STENCIL_SAMPLE = 2048
 """How many entries are read to look for a grid."""
 RARE = 0.15
 """Distances with less than this share of the top count come from borders, or from chance."""
@@ -36,27 +38,30 @@ def by_grid(pattern: Pattern) -> Order | None:
     distances = offset.new_empty(STENCIL_SAMPLE)
     args = (offset.data_ptr(), columns.data_ptr(), rows, distances.data_ptr())
     SAMPLE_DISTANCES(pattern.device, STENCIL_SAMPLE // THREADS, THREADS, *args)
-    grid = find_grid(distances.cpu().numpy())
+    grid = find_grid(distances.tolist())
     return None if grid is None or 2 * grid[0] > rows else Order("in strips of a grid", None, *grid)
 
 
-def find_grid(distances: np.ndarray) -> tuple[int, int] | None:
+def find_grid(distances: list[int]) -> tuple[int, int] | None:
     """The side of the grid and the width of its strips, from a sample of `|column - row|`.
 
     On a row-major grid the distances form a run at 0, the line's own neighbours, and then one around the side. With
     dilation there are no neighbours, and the next run is the dilation.
     """
-    values, counts = np.unique(distances[distances > 0], return_counts=True)
-    if not 0 < len(values) <= len(distances) // 4:  # a stencil's distances recur
+    counts = collections.Counter(distances)
+    del counts[0]
+    if not 0 < len(counts) <= len(distances) // 4:  # a stencil's distances recur
         return None
-    common = counts >= RARE * counts.max()
-    values, counts = values[common], counts[common]
-    starts = np.flatnonzero(np.diff(values, prepend=0) > 1)
-    if len(starts) == 0:
+    least = RARE * max(counts.values())
+    common = {distance for distance, count in counts.items() if count >= least}
+    start = min((distance for distance in common if distance > 1 and distance - 1 not in common), default=None)
+    if start is None:
         return None
-    run = slice(starts[0], starts[1] if len(starts) > 1 else None)
-    weights = np.minimum(counts[run], counts[run].max() / 2)  # a flat top takes the noise out of the centre
-    return round(float(values[run] @ weights / weights.sum())), 1 if starts[0] == 0 else PATCH_WIDTH
+    run = list(itertools.takewhile(common.__contains__, itertools.count(start)))
+    cap = max(counts[distance] for distance in run) / 2  # a flat top takes the noise out of the centre
+    weights = {distance: min(counts[distance], cap) for distance in run}
+    side = round(sum(distance * weight for distance, weight in weights.items()) / sum(weights.values()))
+    return side, PATCH_WIDTH if 1 in common else 1
 
 
 def by_middle_slot(source: Source) -> Order:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from ...backends.cuda.launch import Kernel
@@ -17,7 +16,7 @@ SCHEDULE = Kernel("plan_schedule.cu", "schedule_windows", {})
 SCHEDULE_THREADS = 1024
 SHORTEST_PIECE, BUSY_WINDOWS = 16, 64
 
-SAMPLE_BANDS = 192
+SAMPLE_BANDS = 128
 WELL_FILLED = 0.6
 """Above this fill, no other order is tried."""
 REORDER_GAIN = 0.9
@@ -96,10 +95,10 @@ def positions(pattern: Pattern, geometry: Geometry, plan: Plan, source: Plan | N
 def estimate_tiles(source: Source, order: Order, heights: Sequence[int]) -> list[float]:
     """The tiles for one or two heights of window, from samples, with one host sync."""
     samples = [min(source.windows(height), SAMPLE_BANDS * heights[0] // height) for height in heights]
-    counts = source.count_tiles(order, heights, samples).cpu().numpy()
-    totals = np.add.reduceat(counts, [0, *samples[:-1]], dtype=np.int64).tolist()
+    tiles, items, _ = zip(*source.count_tiles(order, heights, samples).tolist())
+    parts = (slice(samples[0]), slice(samples[0], None))[: len(heights)]
     # Scaling by items, not windows, allows for hubs that the sample missed. A sample of nothing suggests the worst.
-    return [source.items * (tiles / items if items else 1) for tiles, items, _ in totals]
+    return [source.items * (sum(tiles[part]) / sum(items[part]) if any(items[part]) else 1) for part in parts]
 
 
 def allocate_plan(source: Source, geometry: Geometry, layout: Layout) -> tuple[Plan, bool]:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ...backends.cuda.launch import Kernel, pointer, record
@@ -17,6 +16,7 @@ TRANSPOSE_THREADS = 256
 COUNT_TILES = [Kernel("plan.cu", "count_tiles", {"FROM_SLOTS": from_slots}) for from_slots in (0, 1)]
 WRITE_TILES = [Kernel("plan.cu", "write_tiles", {"FROM_SLOTS": from_slots}) for from_slots in (0, 1)]
 TRANSPOSE_BITS = Kernel("plan_transpose.cu", "transpose_bits", {})
+FIND_STARTS = Kernel("plan_transpose.cu", "find_starts", {})
 
 
 class Order(NamedTuple):
@@ -83,7 +83,9 @@ def keys_of(plan: Plan, keys: int) -> Source:
     TRANSPOSE_BITS(masks.device, -(-tiles * 32 // TRANSPOSE_THREADS), TRANSPOSE_THREADS, args, *results)
 
     sort_keys, slots = sort_keys.sort(stable=True)
-    every_key = torch.arange(patterns * keys + 1, dtype=torch.int32, device=masks.device)
-    tensors = (torch.searchsorted(sort_keys, every_key, out_int32=True), slots, masks, first_positions, plan.lines)
+    starts = sort_keys.new_empty(patterns * keys + 1)
+    search = (sort_keys.data_ptr(), tiles * TILE, patterns * keys + 1, starts.data_ptr())
+    FIND_STARTS(masks.device, patterns * keys // TRANSPOSE_THREADS + 1, TRANSPOSE_THREADS, *search)
+    tensors = (starts, slots, masks, first_positions, plan.lines)
     struct = record((*(t.data_ptr() for t in tensors), positions, *bands))
     return Source(patterns, keys, positions, tiles * TILE, True, struct, tensors)

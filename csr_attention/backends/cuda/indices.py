@@ -1,0 +1,72 @@
+"""Kernels on bare CSR indices, for the work that a never-seen pattern needs. See kernels/indices.cu and top_k.cu."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from .launch import Kernel, record
+
+THREADS, MOST_BLOCKS = 512, 512
+TABLE_WARPS, WIDEST_TABLE = 4, 2048
+
+_TYPES = {torch.int32: "int", torch.int64: "i64"}
+
+
+@functools.cache
+def index_kernel(name: str, offset_dtype: torch.dtype = torch.int32, column_dtype: torch.dtype = torch.int32) -> Kernel:
+    return Kernel("indices.cu", name, {"OFFSET_TYPE": _TYPES[offset_dtype], "COLUMN_TYPE": _TYPES[column_dtype]})
+
+
+@functools.cache
+def table_kernel(name: str, dtype: torch.dtype) -> Kernel:
+    return Kernel("top_k.cu", name, {"INDEX_TYPE": _TYPES[dtype]})
+
+
+def copy_checked(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, int, int] | None:
+    """Int32 copies, the number of entries and the longest row; or None if the indices are no pattern."""
+    offset, columns = offset.contiguous(), columns.contiguous()
+    copies = offset.new_empty(offset.shape, dtype=torch.int32), columns.new_empty(columns.shape, dtype=torch.int32)
+    reports = _reports(copies[0], max(offset.numel(), columns.numel()))
+    addresses = [t.data_ptr() for t in (offset, columns, *copies, reports)]
+    launch = index_kernel("copy_checked", offset.dtype, columns.dtype)
+    launch(offset.device, reports.shape[0], THREADS, _sizes(offset, columns, num_keys), *addresses)
+    longest, entries, faults = zip(*reports.tolist())
+    return None if any(faults) else (*copies, sum(entries), max(longest))
+
+
+def transposed(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, Tensor, int]:
+    """As `pattern.csr.transposed`."""
+    b, h, entries = columns.shape
+    sizes, reports = _sizes(offset, columns, num_keys), _reports(offset, b * h * max(entries, num_keys + 1))
+    keys, rows = columns.new_empty(b * h * entries), columns.new_empty(b * h * entries)
+    launch = (offset.device, reports.shape[0], THREADS, sizes)
+    index_kernel("start_transpose")(*launch, *[t.data_ptr() for t in (offset, columns, keys, rows)])
+    keys, source = keys.sort(stable=True)
+    results = offset.new_empty(b, h, num_keys + 1), columns.new_empty(b, h, entries)
+    index_kernel("finish_transpose")(*launch, *[t.data_ptr() for t in (keys, source, rows, *results, reports)])
+    return *results, source, max(longest for longest, _, _ in reports.tolist())
+
+
+def from_table(table: Tensor) -> tuple[Tensor, Tensor]:
+    """`offset` and `columns` for the distinct non-negative keys in each row of `[b, h, M, k]`, ascending."""
+    b, h, rows, width = table.shape
+    table = table.contiguous()
+    ordered, counts = table.new_empty(table.shape, dtype=torch.int32), table.new_empty(b, h, rows, dtype=torch.int32)
+    launch = (table.device, -(-b * h * rows // TABLE_WARPS), 32 * TABLE_WARPS)
+    sort_rows, pack_rows = (table_kernel(name, table.dtype) for name in ("sort_rows", "pack_rows"))
+    sort_rows(*launch, table.data_ptr(), b * h * rows, width, ordered.data_ptr(), counts.data_ptr())
+    offset = torch.nn.functional.pad(counts.cumsum_(2), (1, 0))
+    columns = ordered.new_zeros(b, h, rows * width)
+    pack_rows(*launch, ordered.data_ptr(), b * h * rows, rows, width, offset.data_ptr(), columns.data_ptr())
+    return offset, columns
+
+
+def _sizes(offset: Tensor, columns: Tensor, num_keys: int) -> object:
+    b, h, entries = columns.shape
+    return record((b * h, offset.shape[2] - 1, entries, num_keys))
+
+
+def _reports(like: Tensor, items: int) -> Tensor:
+    """One for each block of a launch over `items`."""
+    return like.new_empty(min(items // (2 * THREADS) + 1, MOST_BLOCKS), 3)

@@ -1,0 +1,85 @@
+// Checks and transposes CSR indices, each in a launch or two where torch would take a dozen.
+//
+// Compile with OFFSET_TYPE and COLUMN_TYPE, the types that `copy_checked` reads.
+#include "common.cuh"
+
+constexpr int kThreads = 512;
+
+struct Csr {
+  alignas(8) u32 patterns;
+  alignas(8) u32 rows;
+  alignas(8) u32 entries;  // slots in each pattern, with padding
+  alignas(8) u32 keys;
+};
+
+// The grid's threads take turns over `count` items.
+template <typename Visit>
+__device__ inline void for_each(u32 count, Visit visit) {
+#pragma unroll 4
+  for (u32 i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) visit(i);
+}
+
+// Each block reports for itself, so that the host has nothing to zero.
+struct Report {
+  int longest_row, entries, faults;
+
+  __device__ void send(Report* reports) const {
+    __shared__ Report block;
+    if (threadIdx.x == 0) block = {0, 0, 0};
+    __syncthreads();
+    const int longest = __reduce_max_sync(kWholeWarp, longest_row);
+    if (lane_in_warp() == 0) atomicMax(&block.longest_row, longest);
+    if (entries) atomicAdd(&block.entries, entries);
+    if (faults) block.faults = 1;
+    __syncthreads();
+    if (threadIdx.x == 0) reports[blockIdx.x] = block;
+  }
+};
+
+// Copies the indices as int32, with 0 for padding that is out of range. No value is used as an address.
+extern "C" __global__ void __launch_bounds__(kThreads)
+copy_checked(const __grid_constant__ Csr csr, const OFFSET_TYPE* __restrict__ offset, const COLUMN_TYPE* __restrict__ columns,
+             int* __restrict__ own_offset, int* __restrict__ own_columns, Report* reports) {
+  Report report = {};
+  for_each(csr.patterns * (csr.rows + 1), [&](u32 i) {
+    const u32 row = i % (csr.rows + 1);
+    const i64 end = offset[i], begin = row == 0 ? 0 : offset[i - 1];
+    report.faults |= end < begin || end > (row == 0 ? 0 : csr.entries);
+    report.longest_row = max(report.longest_row, int(end - begin));
+    if (row == csr.rows) report.entries += end;
+    own_offset[i] = end;
+  });
+  for_each(csr.patterns * csr.entries, [&](u32 i) {
+    const i64 column = columns[i];
+    const bool in_range = column >= 0 && column < csr.keys;
+    if (!in_range) report.faults |= i64(i % csr.entries) < offset[i / csr.entries * (csr.rows + 1) + csr.rows];
+    own_columns[i] = in_range ? column : 0;
+  });
+  report.send(reports);
+}
+
+// Before the sort: each slot's row, and a key that orders by pattern, then column, with padding last.
+extern "C" __global__ void __launch_bounds__(kThreads)
+start_transpose(const __grid_constant__ Csr csr, const int* __restrict__ offset, const int* __restrict__ columns,
+                int* __restrict__ sort_keys, int* __restrict__ rows) {
+  for_each(csr.patterns * csr.entries, [&](u32 i) {
+    const u32 pattern = i / csr.entries;
+    const int row = segment_of(offset + pattern * (csr.rows + 1), csr.rows + 1, i % csr.entries);
+    sort_keys[i] = pattern * (csr.keys + 1) + (row < csr.rows ? columns[i] : csr.keys);
+    rows[i] = row < csr.rows ? row : 0;
+  });
+}
+
+// After the sort, which gave each key's `source`: the transpose's offsets and columns.
+extern "C" __global__ void __launch_bounds__(kThreads)
+finish_transpose(const __grid_constant__ Csr csr, const int* __restrict__ sorted_keys, const i64* __restrict__ source,
+                 const int* __restrict__ rows, int* __restrict__ offset, int* __restrict__ columns, Report* reports) {
+  Report report = {};
+  for_each(csr.patterns * (csr.keys + 1), [&](u32 key) {
+    const int* own = sorted_keys + key / (csr.keys + 1) * csr.entries;
+    const int begin = offset[key] = count_below(own, csr.entries, key);
+    if (key % (csr.keys + 1) < csr.keys) report.longest_row = max(report.longest_row, count_below(own, csr.entries, key + 1) - begin);
+  });
+  for_each(csr.patterns * csr.entries, [&](u32 i) { columns[i] = rows[source[i]]; });
+  report.send(reports);
+}
