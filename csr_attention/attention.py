@@ -99,7 +99,9 @@ def attention_weights(
     return weights.to(query.dtype)
 
 
-def explain(*args: Any, dropout_p: float = 0.0, return_lse: bool = False, engine: str = "auto", **kwargs: Any) -> Explanation:
+def explain(
+    *args: Any, dropout_p: float = 0.0, return_lse: bool = False, engine: str = "auto", **kwargs: Any
+) -> Explanation:
     """Which engine `sparse_attention` would use for these arguments, and why, without running it."""
     query = check_dense("query", args[0] if args else kwargs.get("query"))
     if query.is_meta:

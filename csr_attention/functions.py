@@ -18,10 +18,10 @@ def transforms_active() -> bool:
 
 
 def apply(function: type[torch.autograd.Function], *args: Any) -> Any:
-    """`function.apply(*args)` for a function with `setup_context`.
+    """`function.apply(*args)`. With gradients off, the function must be of the kind that has a `setup_context`.
 
-    `Function.apply` inspects the signature of such a function on every call, which costs more than a small kernel.
-    Only `torch.func` needs that.
+    `Function.apply` inspects the signature of that kind on every call, which costs more than a small kernel. Only
+    `torch.func` needs it.
     """
     if transforms_active():
         return _apply_untraced(function, *args)

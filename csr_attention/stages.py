@@ -7,15 +7,12 @@ With `skip_zeros`, an entry whose value is zero adds nothing to a product, even 
 hidden key stays hidden; callers that hide nothing can spare its cost.
 """
 
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .backends import cpu
-from .backends.cuda import stages as cuda
-from .backends.matrix import block_diagonal
+from .backends.products import Products, backend_for, in_transposed_order, summed_over_groups
 from .functions import apply
 from .masks import Masks
 from .pattern import Pattern
@@ -36,36 +33,21 @@ def spmm(values: Tensor, pattern: Pattern, dense: Tensor, *, skip_zeros: bool = 
     return apply(_Spmm, values, pattern, dense, skip_zeros)
 
 
-def _backend(tensor: Tensor) -> ModuleType:
-    return cuda if tensor.is_cuda else cpu
-
-
 def _spmm_transposed(values: Tensor, pattern: Pattern, dense: Tensor, kv_heads: int, skip_zeros: bool) -> Tensor:
     """Each key's weighted sum of rows of `dense`, `[B, H, M, D]`, over all the heads that share the key."""
     transpose = pattern.private_transpose(with_order=True)
-    order = transpose.order
-    assert order is not None
-    heads = values.shape[1]
-    if order.dim() == 1 or order.shape[1] in (1, heads):
-        reordered = values.gather(2, order.expand_as(values))
-    else:
-        grouped = values.unflatten(1, (order.shape[1], heads // order.shape[1]))
-        reordered = grouped.gather(3, order[:, :, None].expand_as(grouped)).flatten(1, 2)
-    sums = spmm(reordered, transpose, dense, skip_zeros=skip_zeros)
-    return sums if kv_heads == heads else sums.unflatten(1, (kv_heads, -1)).sum(2)
+    return summed_over_groups(
+        spmm(in_transposed_order(values, transpose), transpose, dense, skip_zeros=skip_zeros), kv_heads
+    )
 
 
 class _Sddmm(torch.autograd.Function):
     @staticmethod
     def forward(a: Tensor, b: Tensor, pattern: Pattern, skip_zeros: bool) -> Tensor:
         batch, heads, _, _ = a.shape
-        shape = (batch, heads, pattern.columns.shape[2])
         if pattern.nnz == 0 or a.numel() == 0:
-            return a.new_zeros(shape)
-        matrix = block_diagonal(pattern, batch, heads, b.shape[1])
-        values = a.new_zeros(shape if matrix.slots is None else matrix.slots.shape)
-        _backend(a).sddmm(values, matrix, a.contiguous(), matrix.make_room(b))
-        return matrix.unpack(values, shape)
+            return a.new_zeros(batch, heads, pattern.columns.shape[2])
+        return Products(pattern, batch, heads, b.shape[1]).sample(a, b)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -88,10 +70,7 @@ class _Spmm(torch.autograd.Function):
         shape = (batch, heads, pattern.shape[2], dense.shape[3])
         if pattern.nnz == 0 or 0 in shape:
             return dense.new_zeros(shape)
-        matrix = block_diagonal(pattern, batch, heads, dense.shape[1])
-        out = dense.new_empty(shape)
-        _backend(dense).spmm(out, matrix, matrix.pack(values), matrix.make_room(dense), skip_zeros=skip_zeros)
-        return out
+        return Products(pattern, batch, heads, dense.shape[1]).combine(values, dense, skip_zeros)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -115,7 +94,7 @@ class _Softmax(torch.autograd.Function):
     def forward(values: Tensor, pattern: Pattern, masks: Masks, scale: float) -> tuple[Tensor, Tensor]:
         if pattern.nnz == 0 or values.numel() == 0:
             return values.new_zeros(values.shape), values.new_full((*values.shape[:2], pattern.shape[2]), -torch.inf)
-        return _backend(values).softmax(values.contiguous(), pattern, masks, scale)
+        return backend_for(values).softmax(values.contiguous(), pattern, masks, scale)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
@@ -135,7 +114,7 @@ class _Softmax(torch.autograd.Function):
 def _fused_softmax_backward(
     weights: Tensor, grad: Tensor, grad_lse: Tensor | None, pattern: Pattern, scale: float
 ) -> Tensor:
-    return _backend(weights).softmax_backward(torch.func.debug_unwrap(weights), grad, grad_lse, pattern, scale)
+    return backend_for(weights).softmax_backward(torch.func.debug_unwrap(weights), grad, grad_lse, pattern, scale)
 
 
 def _differentiable_softmax_backward(

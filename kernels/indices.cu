@@ -3,7 +3,7 @@
 // Compile with OFFSET_TYPE and COLUMN_TYPE, the types that `copy_checked` reads.
 #include "common.cuh"
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 1024;
 
 struct Csr {
   alignas(8) u32 patterns;
@@ -62,11 +62,18 @@ copy_checked(const __grid_constant__ Csr csr, const OFFSET_TYPE* __restrict__ of
 extern "C" __global__ void __launch_bounds__(kThreads)
 start_transpose(const __grid_constant__ Csr csr, const int* __restrict__ offset, const int* __restrict__ columns,
                 int* __restrict__ sort_keys, int* __restrict__ rows) {
-  for_each(csr.patterns * csr.entries, [&](u32 i) {
-    const u32 pattern = i / csr.entries;
-    const int row = segment_of(offset + pattern * (csr.rows + 1), csr.rows + 1, i % csr.entries);
-    sort_keys[i] = pattern * (csr.keys + 1) + (row < csr.rows ? columns[i] : csr.keys);
-    rows[i] = row < csr.rows ? row : 0;
+  constexpr int kRun = 4;  // consecutive slots, which mostly share one search for their row
+  const u32 runs = ceil_div(csr.entries, kRun);
+  for_each(csr.patterns * runs, [&](u32 run) {
+    const u32 pattern = run / runs, first = run % runs * kRun;
+    const int* starts = offset + pattern * (csr.rows + 1);
+    int row = -1;
+    for (int slot = first; slot < min(int(first + kRun), int(csr.entries)); slot++) {
+      if (row < 0 || (row < csr.rows && starts[row + 1] <= slot)) row = segment_of(starts, csr.rows + 1, slot);
+      const u32 i = pattern * csr.entries + slot;
+      sort_keys[i] = pattern * (csr.keys + 1) + (row < csr.rows ? columns[i] : csr.keys);
+      rows[i] = row < csr.rows ? row : 0;
+    }
   });
 }
 

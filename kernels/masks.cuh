@@ -15,15 +15,19 @@ struct Masks {
     return !key_padding || key_padding[batch * key_padding_batch_stride + key * key_padding_key_stride];
   }
 
-  __device__ bool depends_on_row() const { return is_causal || attention.data; }
+  // How far past its row a key may lie.
+  __device__ int reach(int batch) const {
+    constexpr i64 kAny = 0x7fffffff;
+    const i64 start = !is_causal ? kAny : query_starts ? query_starts[batch * query_starts_stride] : query_start;
+    return start > kAny ? kAny : start < -kAny ? -kAny : start;
+  }
 
   __device__ bool keeps_pair(int batch, int head, int row, int key) const {
-    if (is_causal && key - row > (query_starts ? query_starts[batch * query_starts_stride] : query_start)) return false;
     return !attention.data || attention.at(batch, head, row)[key * attention_key_stride];
   }
 
   __device__ bool keeps(int batch, int head, int row, int key) const {
-    return keeps_key(batch, key) && keeps_pair(batch, head, row, key);
+    return key - row <= reach(batch) && keeps_key(batch, key) && keeps_pair(batch, head, row, key);
   }
 };
 

@@ -71,8 +71,7 @@ struct Source {
 
 struct Windows {
   const i64* order;  // [pattern, lines]: the line at each position; may be null
-  alignas(8) int grid_side;  // if not 0, the lines are a row-major grid, to be walked in vertical strips
-  alignas(8) int strip_width;
+  const Grid* grid;  // may be null
   alignas(8) int lines;
   alignas(8) int per_pattern;
   alignas(8) int height;
@@ -83,11 +82,13 @@ struct Windows {
   __device__ int line_at(int pattern, int position) const {
     if (position >= lines) return -1;
     if (order) return order[i64(pattern) * lines + position];
-    const int grid_rows = grid_side ? lines / grid_side : 0;
-    if (position >= grid_rows * grid_side) return position;
-    const int left = position / (grid_rows * strip_width) * strip_width, width = min(strip_width, grid_side - left);
+    if (!grid || grid->side == 0) return position;
+    const auto [side, strip_width] = *grid;
+    const int grid_rows = lines / side;
+    if (position >= grid_rows * side) return position;
+    const int left = position / (grid_rows * strip_width) * strip_width, width = min(strip_width, side - left);
     const int within = position - left * grid_rows;
-    return within / width * grid_side + left + within % width;
+    return within / width * side + left + within % width;
   }
 };
 
@@ -203,13 +204,23 @@ class Window {
   }
 };
 
-// Counts the sample of `first`, then that of `second`: two shapes of window in one launch.
+// Several ways to cut the same lines into windows, so that one launch can compare them.
+struct Candidates {
+  Windows ways[4];
+};
+
+// Counts each candidate's sample in turn. One that asks for a grid where there is none counts no items.
 extern "C" __global__ void __launch_bounds__(kThreads)
-count_tiles(const __grid_constant__ Source source, const __grid_constant__ Windows first,
-            const __grid_constant__ Windows second, Count* counts) {
+count_tiles(const __grid_constant__ Source source, const __grid_constant__ Candidates candidates, Count* counts) {
   __shared__ Scratch scratch;
-  const Windows& all = blockIdx.x < first.sample ? first : second;
-  const i64 number = blockIdx.x < first.sample ? blockIdx.x : blockIdx.x - first.sample;
+  const Windows* way = candidates.ways;
+  i64 number = blockIdx.x;
+  for (; number >= way->sample; way++) number -= way->sample;
+  const Windows& all = *way;
+  if (all.grid && all.grid->side == 0) {
+    counts[blockIdx.x] = {};
+    return;
+  }
   Window window(source, all, scratch, (2 * number + 1) * all.count / (2 * all.sample));
   window.for_each_sweep([] {});
   int items = 0;

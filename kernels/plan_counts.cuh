@@ -7,3 +7,8 @@ constexpr int kTileSize = 64;
 struct Count {
   int tiles, items, unsorted;
 };
+
+// Lines that form a row-major grid, to be walked in vertical strips. A side of 0 says that there is none.
+struct Grid {
+  int side, strip_width;
+};

@@ -4,11 +4,11 @@
 #include "tile_repair.cuh"
 
 struct TileGradients {
-  StepWeights weights[kSteps];      // after dropout
-  StepWeights score_grads[kSteps];  // still to be multiplied by the scale
+  HalfWeights weights[2];      // after dropout
+  HalfWeights score_grads[2];  // still to be multiplied by the scale
 
   // `terms` gives the lse2(cell) and delta(cell) of each cell's query. In the key pass, all is transposed.
-  // `issue(step)` adds that step's products, which are left running.
+  // `issue(half)` adds that half's products, which are left running.
   template <typename Terms, typename Issue>
   __device__ void find(const Problem& problem, const Gradients& grads, const Plan& plan, const Consumer& consumer,
                        const Tile& tile, const Terms& terms, Issue issue) {
@@ -28,24 +28,22 @@ struct TileGradients {
     pin(products);
     if (!kScatter && tile.is_last) consumer.release_held();
 
+    const auto bias_grads = cells.per_entry(grads.bias);
 #pragma unroll
-    for (int step = 0; step < kSteps; step++) {
+    for (int half = 0; half < 2; half++) {
 #pragma unroll
-      for (int cell = step * kStepCells; cell < (step + 1) * kStepCells; cell++) {
+      for (int cell = half * kHalfCells; cell < (half + 1) * kHalfCells; cell++) {
         const float probability = fast_exp2(scores[cell]);
         scores[cell] = probability * cells.dropout(cell);
         products[cell] = probability * (products[cell] * cells.dropout(cell) - terms.delta(cell));
         // An atomic add cannot be repaired, so a hidden NaN must not get that far.
         if (kScatter && !cells.is_visible(cell)) products[cell] = 0;
-        if (kIsQueryPass && kHasBias && cells.is_visible(cell)) *cells.per_entry(grads.bias, cell) = products[cell];
+        if (kIsQueryPass && kHasBias && cells.is_visible(cell)) *bias_grads[cell] = products[cell];
       }
-      score_grads[step].pack(products + step * kStepCells);
-      if (kIsKeyPass || kScatter) weights[step].pack(scores + step * kStepCells);
-      if ((step + 1) % CHUNK) continue;
+      score_grads[half].pack(products + half * kHalfCells);
+      if (kIsKeyPass || kScatter) weights[half].pack(scores + half * kHalfCells);
       begin_products();
-#pragma unroll
-      for (int s = step + 1 - CHUNK; s <= step; s++)
-      issue(s);
+      issue(half);
     }
     commit_products();
   }

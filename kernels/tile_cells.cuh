@@ -25,7 +25,8 @@ class Cells {
       if (kNeedsPositions) first_position[side] = __ldg(plan.first_positions + i64(tile.index) * kWindowLines + line);
     }
     visible = own_bits(listed[0] & kept_keys(0), listed[1] & kept_keys(1));
-    if (kHasMasks && problem.masks.depends_on_row()) hide_masked_pairs();
+    if (kHasMasks && problem.masks.is_causal) hide_later_keys();
+    if (kHasMasks && problem.masks.attention.data) hide_masked_pairs();
     if (kHasDropout) draw_dropout();
   }
 
@@ -33,9 +34,10 @@ class Cells {
   __device__ float dropout(int cell) const { return !kHasDropout ? 1 : undropped & bit_of(cell) ? problem.dropout.gain : 0; }
 
   __device__ void add_bias(float (&cells)[kCells]) {
+    const PerEntry<const float> biases = per_entry(problem.bias);
 #pragma unroll
     for (int cell = 0; kHasBias && cell < kCells; cell++) {
-      const float bias = __ldg(per_entry(problem.bias, cell));
+      const float bias = __ldg(biases[cell]);
       cells[cell] = masked_score(cells[cell], problem.scale, bias, true);
       if (bias == -infinity()) visible &= ~bit_of(cell);
     }
@@ -51,10 +53,18 @@ class Cells {
     }
   }
 
-  // A visible cell's place in a [batch, head, entry] tensor. The others get a valid one, so loads need no branch.
+  // A [batch, head, entry] tensor by cell. Cells that are not entries get some valid place, so loads need no branch.
   template <typename Scalar>
-  __device__ Scalar* per_entry(const View<Scalar>& tensor, int cell) const {
-    return tensor.at(consumer.task().batch, head(side_of(cell)), position(cell));
+  struct PerEntry {
+    const Cells& cells;
+    Scalar* heads[2];
+
+    __device__ Scalar* operator[](int cell) const { return heads[side_of(cell)] + cells.position(cell, side_of(cell)); }
+  };
+
+  template <typename Scalar>
+  __device__ PerEntry<Scalar> per_entry(const View<Scalar>& tensor) const {
+    return {*this, {tensor.at(consumer.task().batch, head(0)), tensor.at(consumer.task().batch, head(1))}};
   }
 
  private:
@@ -66,43 +76,57 @@ class Cells {
     return pairs(first_row) | pairs(second_row) << 2 | pairs(first_row >> 32) << 4 | pairs(second_row >> 32) << 6;
   }
 
-  __device__ int line(int side) const { return consumer.site(own_row(side)).line; }
+  __device__ int line(int side) const { return max(consumer.site(own_row(side)).line, 0); }
 
   __device__ int head(int side) const {
     const Task& task = consumer.task();
     return kIsKeyPass ? task.unit * task.repeats + tile.repeat : head_of(task.unit, own_row(side));
   }
 
-  __device__ int position(int cell) const {
-    const int side = side_of(cell);
+  __device__ int position(int cell, int side) const {
     const int rank = __popcll(listed[side] & ((1ull << column_of(cell)) - 1));
-    return is_visible(cell) ? __ldg(plan.positions + first_position[side] + rank) : 0;
+    return __ldg(plan.positions + (first_position[side] + rank));
   }
 
   // Key padding, as a word like the plan's.
   __device__ u64 kept_keys(int side) const {
     if (!kHasMasks || !problem.masks.key_padding) return ~0ull;
     const auto keeps = [&](int key) { return problem.masks.keeps_key(consumer.task().batch, key); };
-    if (kIsKeyPass) return keeps(max(line(side), 0)) ? ~0ull : 0;
+    if (kIsKeyPass) return keeps(line(side)) ? ~0ull : 0;
     const int* keys = consumer.notes().columns + lane_in_warp();
     return __ballot_sync(kWholeWarp, keeps(keys[0])) | u64(__ballot_sync(kWholeWarp, keeps(keys[kWarpSize]))) << kWarpSize;
   }
 
-  __device__ void hide_masked_pairs() {
-    const int batch = consumer.task().batch;
-    const int own[2] = {max(line(0), 0), max(line(1), 0)}, heads[2] = {head(0), head(1)};
+  // Calls `visit(cell, side, row, key)` for every cell. Only cheap visits are worth unrolling all the way.
+  template <int kUnroll, typename Visit>
+  __device__ void for_each_cell(Visit visit) const {
+    const int own[2] = {line(0), line(1)};
+#pragma unroll kUnroll
+    for (int first = 0; first < kCells; first += 4) {
 #pragma unroll
-    for (int cell = 0; cell < kCells; cell++) {
-      const int side = side_of(cell), other = consumer.notes().columns[column_of(cell)];
-      const int row = kIsKeyPass ? other : own[side], key = kIsKeyPass ? own[side] : other;
-      if (!problem.masks.keeps_pair(batch, heads[side], row, key)) visible &= ~bit_of(cell);
+      for (int i = 0; i < 4; i++) {
+        const int other = kHasMasks ? consumer.notes().columns[column_of(first + i)] : 0;
+        visit(first + i, side_of(i), kIsKeyPass ? other : own[side_of(i)], kIsKeyPass ? own[side_of(i)] : other);
+      }
     }
   }
 
+  __device__ void hide_later_keys() {
+    const int reach = problem.masks.reach(consumer.task().batch);
+    for_each_cell<8>([&](int cell, int, int row, int key) { visible &= key - row <= reach ? ~0u : ~bit_of(cell); });
+  }
+
+  __device__ void hide_masked_pairs() {
+    const int batch = consumer.task().batch, heads[2] = {head(0), head(1)};
+    for_each_cell<2>([&](int cell, int side, int row, int key) {
+      visible &= problem.masks.keeps_pair(batch, heads[side], row, key) ? ~0u : ~bit_of(cell);
+    });
+  }
+
   __device__ void draw_dropout() {
-    const int first_slice = consumer.task().batch * problem.heads;
-#pragma unroll
-    for (int cell = 0; cell < kCells; cell++)
-      if (problem.dropout.keeps(first_slice + head(side_of(cell)), position(cell))) undropped |= bit_of(cell);
+    const int first = consumer.task().batch * problem.heads, slices[2] = {first + head(0), first + head(1)};
+    for_each_cell<4>([&](int cell, int side, int, int) {
+      undropped |= problem.dropout.keeps(slices[side], position(cell, side)) ? bit_of(cell) : 0;
+    });
   }
 };

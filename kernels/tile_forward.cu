@@ -22,18 +22,15 @@ struct OutputBand {
     cells.hide(scores, -infinity());
     raise_peaks(scores, cell_scale(problem));
     pin(sums);
-    StepWeights weights[kSteps];
+    HalfWeights weights[2];
 #pragma unroll
-    for (int step = 0; step < kSteps; step++) {
+    for (int half = 0; half < 2; half++) {
 #pragma unroll
-      for (int cell = step * kStepCells; cell < (step + 1) * kStepCells; cell++)
+      for (int cell = half * kHalfCells; cell < (half + 1) * kHalfCells; cell++)
         scores[cell] = add_weight(scores[cell], cell_scale(problem), states[side_of(cell)]) * cells.dropout(cell);
-      weights[step].pack(scores + step * kStepCells);
-      if ((step + 1) % CHUNK) continue;
+      weights[half].pack(scores + half * kHalfCells);
       begin_products();
-#pragma unroll
-      for (int s = step + 1 - CHUNK; s <= step; s++)
-      issue_weighted_step(sums, weights[s], consumer.streamed_lines(1), s);
+      issue_weighted_half(sums, weights[half], consumer.streamed_lines(1), half);
     }
     commit_products();
     wait_for_products();

@@ -19,9 +19,9 @@ tile_key(const __grid_constant__ Problem problem, const __grid_constant__ Gradie
     consumer.for_each_tile([&](const Tile& tile) {
       TileGradients found;
       pin(key_sums), pin(value_sums);
-      found.find(problem, grads, plan, consumer, tile, ColumnTerms{consumer.notes()}, [&](int step) {
-        issue_weighted_step(key_sums, found.score_grads[step], consumer.streamed_lines(0), step);
-        issue_weighted_step(value_sums, found.weights[step], consumer.streamed_lines(1), step);
+      found.find(problem, grads, plan, consumer, tile, ColumnTerms{consumer.notes()}, [&](int half) {
+        issue_weighted_half(key_sums, found.score_grads[half], consumer.streamed_lines(0), half);
+        issue_weighted_half(value_sums, found.weights[half], consumer.streamed_lines(1), half);
       });
       wait_for_products();
       pin(key_sums), pin(value_sums);

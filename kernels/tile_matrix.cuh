@@ -7,10 +7,7 @@
 constexpr int kTileSize = 64;
 constexpr int kDepthStep = 16;
 constexpr int kCells = kTileSize * kTileSize / kGroupSize;  // a thread's share of a tile
-constexpr int kSteps = kTileSize / kDepthStep, kStepCells = kCells / kSteps;
-#ifndef CHUNK
-#define CHUNK 1
-#endif
+constexpr int kHalfCells = kCells / 2;
 
 // Lines wider than 64 values are stored as panels, one after the other.
 template <int kWidth>
@@ -43,13 +40,13 @@ struct alignas(1024) Matrix {
   }
 };
 
-// Eight consecutive cells, as the left operand of one step of a further product.
-struct StepWeights {
-  u32 words[kStepCells / 2];
+// Half of a thread's cells, as the left operand of two steps of a further product.
+struct HalfWeights {
+  u32 words[kHalfCells / 2];
 
   __device__ void pack(const float* cells) {
 #pragma unroll
-    for (int i = 0; i < kStepCells / 2; i++) words[i] = pack_pair<Element>(cells[2 * i], cells[2 * i + 1]);
+    for (int i = 0; i < kHalfCells / 2; i++) words[i] = pack_pair<Element>(cells[2 * i], cells[2 * i + 1]);
     pin(words);
   }
 };
@@ -66,12 +63,12 @@ __device__ inline void issue_dot_products(float (&cells)[kCells], const Matrix<k
   commit_products();
 }
 
-// sums += weights x lines, for one step: the 16 lines that go with eight of each thread's cells. Issuing it as soon
-// as those are known lets it run beside the exponentials of the next eight.
+// sums += weights x lines, for half of the lines. The first half runs beside the exponentials of the second.
 template <int kWidth>
-__device__ inline void issue_weighted_step(float (&sums)[kWidth / 2], const StepWeights& weights,
-                                           const Matrix<kWidth>& lines, int step) {
-  multiply_registers(sums, weights.words, lines.across_lines(step));
+__device__ inline void issue_weighted_half(float (&sums)[kWidth / 2], const HalfWeights& weights,
+                                           const Matrix<kWidth>& lines, int half) {
+  multiply_registers(sums, weights.words, lines.across_lines(2 * half));
+  multiply_registers(sums, weights.words + 4, lines.across_lines(2 * half + 1));
 }
 
 // sums = weights^T x lines
@@ -80,7 +77,7 @@ __device__ inline void issue_transposed_sum(float (&sums)[kWidth / 2], const Mat
                                             const Matrix<kWidth>& lines) {
   multiply_shared<false, true>(sums, weights.across_lines(0), lines.across_lines(0));
 #pragma unroll
-  for (int step = 1; step < kSteps; step++)
+  for (int step = 1; step < kTileSize / kDepthStep; step++)
     multiply_shared<true, true>(sums, weights.across_lines(step), lines.across_lines(step));
   commit_products();
 }

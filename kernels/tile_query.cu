@@ -61,10 +61,10 @@ __device__ inline bool is_tainted(const Consumer& consumer, const OwnTerms& term
   return consumer.sync_any(!is_finite(sum));
 }
 
-__device__ inline void stash(Matrix<kTileSize>& to, const StepWeights (&cells)[kSteps]) {
+__device__ inline void stash(Matrix<kTileSize>& to, const HalfWeights (&cells)[2]) {
 #pragma unroll
   for (int i = 0; i < kCells / 2; i++)
-    *reinterpret_cast<u32*>(to.bytes + to.place(own_row(i % 2), i / 2) + 4 * lane_in_quad()) = cells[i / 4].words[i % 4];
+    *reinterpret_cast<u32*>(to.bytes + to.place(own_row(i % 2), i / 2) + 4 * lane_in_quad()) = cells[i / 8].words[i % 8];
 }
 
 // Adds factor * weights^T x lines to the rows `keys` of one head, four floats at a time.
@@ -117,8 +117,8 @@ tile_query(const __grid_constant__ Problem problem, const __grid_constant__ Grad
       if (kScatter && tainted) return consumer.skip(tile);
       TileGradients found;
       pin(sums);
-      found.find(problem, grads, plan, consumer, tile, terms, [&](int step) {
-        issue_weighted_step(sums, found.score_grads[step], consumer.streamed_lines(0), step);
+      found.find(problem, grads, plan, consumer, tile, terms, [&](int half) {
+        issue_weighted_half(sums, found.score_grads[half], consumer.streamed_lines(0), half);
       });
       const int keys[2] = {consumer.notes().columns[own_row(0)], consumer.notes().columns[own_row(1)]};
       wait_for_products();

@@ -27,11 +27,10 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bench.flex import _block_lists as block_lists
+from bench.flex import block_lists as block_lists
 from bench.limits import describe_machine
 from bench.problem import Problem, by_autograd
-from bench.report import _table as table
-from bench.report import number
+from bench.report import number, table
 from bench.workloads import Layout
 
 from csr_attention import Pattern, explain

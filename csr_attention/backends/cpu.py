@@ -17,7 +17,7 @@ warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabl
 
 @torch.autocast("cpu", enabled=False)
 def sddmm(values: Tensor, matrix: Matrix, a: Tensor, b: Tensor) -> None:
-    sampled = _csr(matrix.offset, matrix.columns, values, row_count(b))
+    sampled = _csr(matrix.offset, matrix.columns, values.zero_(), row_count(b))
     torch.sparse.sampled_addmm(sampled, a.flatten(0, -2), b.flatten(0, -2).T, beta=0.0, out=sampled)
     values.view(-1).copy_(sampled.values())  # free while the product works in place
 

@@ -20,10 +20,7 @@ class Matrix(NamedTuple):
     offset: Tensor
     columns: Tensor
     slots: Tensor | None  # each entry's place in a flattened [B, H, E] tensor; None if there is no padding
-
-    @property
-    def height(self) -> int:
-        return self.offset.shape[0] - 1
+    missing_keys: int  # how many more would make as many cells as entries
 
     def pack(self, values: Tensor) -> Tensor:
         """`[B, H, E]` to contiguous values, one for each entry."""
@@ -39,8 +36,7 @@ class Matrix(NamedTuple):
 
     def make_room(self, dense: Tensor) -> Tensor:
         """`dense`, contiguous, with zero rows added if repeats outnumber the cells, which both libraries refuse."""
-        missing = -(-self.columns.shape[0] // self.height) - row_count(dense)
-        return with_zero_rows(dense, missing) if missing > 0 else dense.contiguous()
+        return with_zero_rows(dense, self.missing_keys) if self.missing_keys else dense.contiguous()
 
 
 def row_count(dense: Tensor) -> int:
@@ -81,4 +77,6 @@ def _build(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Matrix:
     kv_head = torch.arange(batch * heads, dtype=dtype, device=pattern.device) // (heads // kv_heads)
     shifted = (every_head(columns) + kv_head.view(batch, heads, 1) * pattern.shape[3]).flatten()
     slots = every_head(pattern.listed).flatten().nonzero().flatten() if pattern.is_padded else None
-    return Matrix(torch.nn.functional.pad(ends, (1, 0)), shifted if slots is None else shifted[slots], slots)
+    columns = shifted if slots is None else shifted[slots]
+    missing_keys = max(-(-len(columns) // len(ends)) - batch * kv_heads * pattern.shape[3], 0)
+    return Matrix(torch.nn.functional.pad(ends, (1, 0)), columns, slots, missing_keys)

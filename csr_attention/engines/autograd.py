@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functions import transforms_active
+from ..functions import apply, transforms_active
 from ..masks import Masks
 from . import staged
 from .call import Call, Forward, Operands
@@ -18,7 +18,7 @@ def attend(engine: ModuleType, call: Call, *, with_lse: bool) -> tuple[Tensor, T
     if engine is staged or transforms_active():
         return staged.attend(call)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in call.operands):
-        return _Fused.apply(engine, call, with_lse, *call.operands)
+        return apply(_Fused, engine, call, with_lse, *call.operands)
     result = engine.forward(call, training=False)
     return result.out, result.lse if with_lse else None
 

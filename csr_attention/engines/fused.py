@@ -133,7 +133,9 @@ class Job:
         """Kernels write only the visible entries."""
         batch, heads, entries = self.batch, self.heads, like.shape[2]
         if len(like.shape) == 3:
-            return self.recipe.output((batch, heads, entries), (heads * entries, entries, 1), torch.float32, zeroed=True)
+            return self.recipe.output(
+                (batch, heads, entries), (heads * entries, entries, 1), torch.float32, zeroed=True
+            )
         zeroed = self._variant.masks or self._variant.bias or self.pattern.is_padded
         return self._rows(like, (batch, heads, *like.shape[2:]), self._variant.dtype, zeroed=zeroed)
 
@@ -200,7 +202,14 @@ def _run(call: Call, more: tuple[Tensor | None, ...], add_launches: Callable[[Jo
     seed, chances = None, (0, 0)
     if call.dropout is not None:
         seed, chances = call.dropout.seed, (dropout.threshold(call.dropout), float_slot(dropout.gain(call.dropout)))
-    operands = (vectorised(query), vectorised(key), vectorised(value), bias, vectorised(edge_key), vectorised(edge_value))
+    operands = (
+        vectorised(query),
+        vectorised(key),
+        vectorised(value),
+        bias,
+        vectorised(edge_key),
+        vectorised(edge_value),
+    )
     inputs = (*operands, key_padding, attention, starts, seed, *more)
 
     def build() -> Recipe:

@@ -133,7 +133,8 @@ def _add_pass(job: Job, which: Pass, pattern: Pattern, *structs: int) -> None:
         *(*sharing, interleave),
     ]
     launch, shape = kernel(which, job.variant(which))
-    threads, teams = min(walk.threads, shape.max_threads), parts + b * h * lines * sharing.sharers
+    threads = min(walk.threads, shape.max_threads)
+    teams = parts + b * h * lines * sharing.sharers
     job.recipe.launch(launch, -(-teams * shape.lanes // threads), threads, *structs, job.recipe.struct(slots))
 
 

@@ -1,17 +1,22 @@
 """The `staged` engine: SDDMM, softmax and SpMM in turn. It serves every call, on every device, to any derivative."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .. import stages
+from ..backends.products import Products, backend_for, in_transposed_order, summed_over_groups
+from ..functions import apply, transforms_active
 from ..masks import Masks
 from ..pattern import Pattern
 from ..pattern.csr import per_head
 from . import dropout
-from .call import Call, Forward, Gradients, Operands, working_dtype
+from .call import Call, Forward, Gradients, Operands
 
 NAME = "staged"
 
+NO_MASKS = Masks()
 FEW_KEYS = 8
 """With this many times more keys than entries, as when decoding from a large cache, only listed keys are converted."""
 
@@ -23,6 +28,8 @@ def refusal(call: Call) -> str | None:
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     """The output and each row's log-sum-exp, differentiable by autograd."""
     call = _without_unlisted_keys(call)
+    if _is_plain(call) and torch.is_grad_enabled() and not transforms_active():
+        return apply(_Pipeline, call, *call.operands[:3])
     weights, lse = weigh(call)
     if call.dropout is not None:
         weights = dropout.drop(weights, call.dropout)
@@ -32,7 +39,7 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
         visible = _visible(call)
         messages = torch.where(visible, weights[..., None] * torch.where(visible, edge_value, 0), 0)
         out = out.scatter_add(2, _row_index(call, messages.shape[3]), messages)
-    return out.to(value.dtype), lse
+    return _narrowed(out, value), lse
 
 
 def weigh(call: Call) -> tuple[Tensor, Tensor]:
@@ -57,14 +64,60 @@ def forward(call: Call, *, training: bool) -> Forward:
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
     """Runs the forward again, so it needs nothing saved and can itself be differentiated."""
+    return _pull_back(call, grad_out, grad_lse)
+
+
+def _pull_back(call: Call, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
     given = {name: operand for name, operand in zip(Operands._fields, call.operands) if operand is not None}
     (_, lse), pull_back, *_ = torch.func.vjp(lambda inputs: attend(call._replace(operands=Operands(**inputs))), given)
     (gradients,) = pull_back((grad_out, torch.zeros_like(lse) if grad_lse is None else grad_lse))
     return tuple(gradients.get(name) for name in Operands._fields)
 
 
+class _Pipeline(torch.autograd.Function):
+    """The three stages as one node of the graph, which on a small problem saves a third of the step."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        q, k, v = _widened(query), _widened(key), _widened(value)
+        products = Products(call.pattern, *q.shape[:2], k.shape[1])
+        weights, lse = backend_for(q).softmax(products.sample(q, k), call.pattern, NO_MASKS, call.scale)
+        ctx.pattern, ctx.scale = call.pattern, call.scale
+        ctx.save_for_backward(query, key, value, q, k, v, weights)
+        ctx.set_materialize_grads(False)
+        return _narrowed(products.combine(weights, v, False), value), lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
+        query, key, value, q, k, v, weights = ctx.saved_tensors
+        pattern, (batch, heads, rows, _), kv_heads = ctx.pattern, q.shape, k.shape[1]
+        grad_out = value.new_zeros(batch, heads, rows, v.shape[3]) if grad_out is None else grad_out
+        if torch.is_grad_enabled():
+            call = Call(Operands(query, key, value), pattern, NO_MASKS, ctx.scale)
+            return None, *_pull_back(call, grad_out, grad_lse)[:3]
+
+        grad, transpose = _widened(grad_out), pattern.private_transpose(with_order=True)
+        by_row, by_key = Products(pattern, batch, heads, kv_heads), Products(transpose, batch, heads, heads)
+        grad_scores = backend_for(q).softmax_backward(weights, by_row.sample(grad, v), grad_lse, pattern, ctx.scale)
+        grad_query = by_row.combine(grad_scores, k, False)
+        grad_key = summed_over_groups(by_key.combine(in_transposed_order(grad_scores, transpose), q, False), kv_heads)
+        grad_value = summed_over_groups(by_key.combine(in_transposed_order(weights, transpose), grad, False), kv_heads)
+        return None, grad_query, grad_key, grad_value
+
+
+def _is_plain(call: Call) -> bool:
+    """Whether there is work to do, and no option."""
+    query, _, value, bias, edge_key, edge_value = call.operands
+    no_options = bias is edge_key is edge_value is call.dropout is None and not call.masks.can_hide
+    return no_options and call.pattern.nnz > 0 and query.numel() > 0 and value.numel() > 0
+
+
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(working_dtype(tensor.dtype)).contiguous()
+    return (tensor.float() if tensor.itemsize < 4 else tensor).contiguous()
+
+
+def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor if tensor.dtype == like.dtype else tensor.to(like.dtype)
 
 
 def _can_hide(call: Call) -> bool:

@@ -17,7 +17,11 @@ _NO_CHANGE = contextlib.nullcontext()
 
 def lasting_tensors() -> contextlib.AbstractContextManager[None]:
     """Tensors made inside are plain ones, usable after the caller's inference mode or `torch.func` level ends."""
-    return _plain_mode() if torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active() else _NO_CHANGE
+    return (
+        _plain_mode()
+        if torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active()
+        else _NO_CHANGE
+    )
 
 
 @contextlib.contextmanager

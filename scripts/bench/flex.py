@@ -38,15 +38,15 @@ def block_mask(problem: Problem) -> BlockMask:
         counts = counts.repeat_interleave(problem.layout.heads // h, 1)
     is_full = counts == BLOCK * BLOCK
     return BlockMask.from_kv_blocks(
-        *_block_lists((counts > 0) & ~is_full),
-        *_block_lists(is_full),
+        *block_lists((counts > 0) & ~is_full),
+        *block_lists(is_full),
         BLOCK_SIZE=BLOCK,
         mask_mod=_mask_mod(problem),
         seq_lengths=(problem.num_rows, problem.num_keys),
     )
 
 
-def _block_lists(chosen: Tensor) -> tuple[Tensor, Tensor]:
+def block_lists(chosen: Tensor) -> tuple[Tensor, Tensor]:
     return chosen.sum(-1).int(), chosen.int().argsort(dim=-1, descending=True, stable=True).int()
 
 

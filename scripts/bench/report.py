@@ -20,6 +20,7 @@ class Standing(NamedTuple):
     ours: Row  # "auto" if it was run, else the fastest engine
     peer: Row | None  # the one with the fastest step
     specialist: Row | None
+    threaded_speedup: float | None  # with every backward on torch's worker thread
 
     @property
     def speedup(self) -> float | None:
@@ -46,8 +47,14 @@ def standings(results: Results) -> list[Standing]:
         peer = next((row for row in rows if row["contestant"] not in ENGINES + SPECIALISTS), None)
         specialist = next((row for row in rows if row["contestant"] in SPECIALISTS), None)
         if ours:
-            found.append(Standing(Path(name).name, facts, ours, peer, specialist))
+            found.append(Standing(Path(name).name, facts, ours, peer, specialist, _threaded_speedup(ours, rows)))
     return found
+
+
+def _threaded_speedup(ours: Row, rows: list[Row]) -> float | None:
+    peers = [row.get("threaded_step_ms") for row in rows if row["contestant"] not in ENGINES + SPECIALISTS]
+    fastest = min(filter(None, peers), default=None)
+    return fastest / ours["threaded_step_ms"] if fastest and "threaded_step_ms" in ours else None
 
 
 def progress(row: Row, seconds: float) -> str:
@@ -84,17 +91,19 @@ def _summary(results: Results) -> str:
     found = [standing for standing in standings(results) if standing.peer]
     if not found:
         return ""
-    header = ["Workload", "Engine", "Step", "Fastest peer", "Its step", "Speed-up", "Specialist's step"]
+    header = ["Workload", "Engine", "Step", "Fastest peer", "Its step", "Speed-up", "Threaded", "Specialist's step"]
     lines = [
         [s.name, s.ours["engine"], number(s.ours["step_ms"]), s.peer["contestant"], number(s.peer["step_ms"])]
-        + [f"{s.speedup:.2f}×", number(s.specialist["step_ms"]) if s.specialist else ""]
+        + [f"{s.speedup:.2f}×", f"{s.threaded_speedup:.2f}×" if s.threaded_speedup else ""]
+        + [number(s.specialist["step_ms"]) if s.specialist else ""]
         for s in found
         if s.peer
     ]
     mean = statistics.geometric_mean([s.speedup for s in found if s.speedup])
-    return (
-        f"{_table(header, lines)}\n\nGeometric mean speed-up over the fastest peer on these {len(found)}: {mean:.2f}×."
-    )
+    threaded = [s.threaded_speedup for s in found if s.threaded_speedup]
+    also = f" ({statistics.geometric_mean(threaded):.2f}× threaded)" if threaded else ""
+    verdict = f"Geometric mean speed-up over the fastest peer on these {len(found)}: {mean:.2f}×{also}."
+    return f"{table(header, lines)}\n\n{verdict}"
 
 
 def _all_times(results: Results) -> str:
@@ -109,7 +118,7 @@ def _all_times(results: Results) -> str:
         return f"{number(row['forward_ms'])} / {number(row['step_ms'])}"
 
     lines = [[Path(name).name, *(cell(rows.get((name, c))) for c in contestants)] for name in problems]
-    return _table(["Forward / step", *contestants], lines)
+    return table(["Forward / step", *contestants], lines)
 
 
 def _engine_details(results: Results) -> str:
@@ -125,7 +134,7 @@ def _engine_details(results: Results) -> str:
             + [number(row["peak_bytes"] / 2**20), f"{row['peak_bytes'] / facts['budget_bytes']:.2f}"]
             + [f"{row['pattern_bytes'] / facts['csr_bytes']:.2f}"]
         )
-    return _table([*header, "Pattern × CSR"], lines)
+    return table([*header, "Pattern × CSR"], lines)
 
 
 def _label(row: Row) -> str:
@@ -138,7 +147,7 @@ def _trouble(row: Row) -> str:
     return f"FAILED: {row['note']}"
 
 
-def _table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+def table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
     if not lines:
         return ""
     widths = [max(map(len, column)) for column in zip(header, *lines)]

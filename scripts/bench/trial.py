@@ -23,7 +23,13 @@ PEER_TOLERANCE = 0.1
 Row = dict[str, Any]
 
 
+@torch.autograd.set_multithreading_enabled(False)
 def run(name: str, problem: Problem, row: Row, seconds: float) -> None:
+    """Backwards run on the calling thread, except for "threaded_step_ms".
+
+    By default torch hands a CUDA backward to a worker thread. A model pays for that once per step, not once per
+    layer, and Paddle's recipe, which has no autograd, would not pay at all.
+    """
     if name in PEERS:
         _check_and_time(PEERS[name](problem), problem, row, seconds, PEER_TOLERANCE)
         return
@@ -61,6 +67,9 @@ def _check_and_time(contestant: Contestant, problem: Problem, row: Row, seconds:
     row["status"] = "ok" if max(row["errors"].values()) <= tolerance else "wrong"
     row["forward_ms"] = median_ms(contestant.forward, problem.device, seconds=seconds)
     row["step_ms"] = median_ms(contestant.step, problem.device, seconds=seconds)
+    if problem.device.type == "cuda":
+        with torch.autograd.set_multithreading_enabled(True):
+            row["threaded_step_ms"] = median_ms(contestant.step, problem.device, seconds=seconds / 2)
 
 
 def _explained(name: str, problem: Problem, pattern: Pattern) -> tuple[str, str]:

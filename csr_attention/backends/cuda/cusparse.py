@@ -20,9 +20,13 @@ _ZERO_BASED = 0
 _INDEX_TYPES = {torch.int32: 2, torch.int64: 3}
 _DATA_TYPES = {torch.float32: 0, torch.float64: 1}
 _SDDMM_DEFAULT, _SPMM_COO_ALG2, _SPMM_CSR_ALG2 = 0, 2, 6
+_IGNORES_OLD_VALUES = 12600  # the oldest cuSPARSE whose SDDMM was seen to drop a NaN that beta = 0 multiplies
 _ALIGNMENT = 16  # before CUDA 13.1, SpMM may go wrong on pointers aligned to less
 
-_ONE_AND_ZERO: dict[torch.dtype, Any] = {torch.float32: (ctypes.c_float * 2)(1, 0), torch.float64: (ctypes.c_double * 2)(1, 0)}
+_ONE_AND_ZERO: dict[torch.dtype, Any] = {
+    torch.float32: (ctypes.c_float * 2)(1, 0),
+    torch.float64: (ctypes.c_double * 2)(1, 0),
+}
 
 _PRODUCTS_KEPT = 64
 _per_thread = threading.local()  # as are CuPy's handles; and a CUDA backward runs on a thread of its own
@@ -30,6 +34,8 @@ _per_thread = threading.local()  # as are CuPy's handles; and a CUDA backward ru
 
 def sddmm(values: Tensor, matrix: Matrix, a: Tensor, b: Tensor) -> None:
     with on_device(a.device):
+        if _version() < _IGNORES_OLD_VALUES:
+            values.zero_()
         _multiply(_SDDMM_DEFAULT, matrix.offset, matrix.columns, values, a, b)
 
 
@@ -48,7 +54,17 @@ def _multiply(algorithm: int, rows: Tensor, columns: Tensor, values: Tensor, by_
     height, width, dim = row_count(by_row), row_count(by_key), by_row.shape[-1]
     if max(height, width) * dim > MAX_SIZE:  # cuSPARSE addresses dense operands in the type of the indices
         rows, columns = rows.long(), columns.long()
-    key = (algorithm, rows.data_ptr(), columns.data_ptr(), columns.shape, columns.dtype, height, width, dim, values.dtype)
+    key = (
+        algorithm,
+        rows.data_ptr(),
+        columns.data_ptr(),
+        columns.shape,
+        columns.dtype,
+        height,
+        width,
+        dim,
+        values.dtype,
+    )
     products = _per_thread.__dict__.setdefault(values.device, {})
     product = products.get(key)
     arrays = [to_cupy(t.clone() if t.data_ptr() % _ALIGNMENT else t) for t in (values, by_row, by_key)]
@@ -104,7 +120,9 @@ class _Product:
         api.spMatSetValues(sparse, addresses[0])
         api.dnMatSetValues(by_row, addresses[1])
         api.dnMatSetValues(by_key, addresses[2])
-        workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device) if self._workspace_bytes else None
+        workspace = (
+            torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device) if self._workspace_bytes else None
+        )
         with current_stream(device) as stream:  # CuPy's bindings put the handle on CuPy's current stream
             api.setStream(self._handle, stream.ptr)
             self._function(*self._args, pointer(workspace))
@@ -119,6 +137,11 @@ def _library() -> ctypes.CDLL:
         function.argtypes = [address, enum, enum, address, address, address, address, address, enum, enum, address]
         function.errcheck = _raise_on_failure
     return library
+
+
+@functools.cache
+def _version() -> int:
+    return require("cupy_backends.cuda.libs.cusparse").getVersion(require("cupy").cuda.device.get_cusparse_handle())
 
 
 def _raise_on_failure(status: Any, *_: Any) -> Any:

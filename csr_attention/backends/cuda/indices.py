@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .launch import Kernel, record
 
-THREADS, MOST_BLOCKS = 512, 512
+THREADS, MOST_BLOCKS = 1024, 256
 TABLE_WARPS, WIDEST_TABLE = 4, 2048
 
 _TYPES = {torch.int32: "int", torch.int64: "i64"}
@@ -30,8 +30,8 @@ def copy_checked(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor
     reports = _reports(copies[0], max(offset.numel(), columns.numel()))
     addresses = [t.data_ptr() for t in (offset, columns, *copies, reports)]
     launch = index_kernel("copy_checked", offset.dtype, columns.dtype)
-    launch(offset.device, reports.shape[0], THREADS, _sizes(offset, columns, num_keys), *addresses)
-    longest, entries, faults = zip(*reports.tolist())
+    launch(offset.device, reports.shape[0] // 3, THREADS, _sizes(offset, columns, num_keys), *addresses)
+    longest, entries, faults = _read(reports)
     return None if any(faults) else (*copies, sum(entries), max(longest))
 
 
@@ -40,12 +40,12 @@ def transposed(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, 
     b, h, entries = columns.shape
     sizes, reports = _sizes(offset, columns, num_keys), _reports(offset, b * h * max(entries, num_keys + 1))
     keys, rows = columns.new_empty(b * h * entries), columns.new_empty(b * h * entries)
-    launch = (offset.device, reports.shape[0], THREADS, sizes)
+    launch = (offset.device, reports.shape[0] // 3, THREADS, sizes)
     index_kernel("start_transpose")(*launch, *[t.data_ptr() for t in (offset, columns, keys, rows)])
     keys, source = keys.sort(stable=True)
     results = offset.new_empty(b, h, num_keys + 1), columns.new_empty(b, h, entries)
     index_kernel("finish_transpose")(*launch, *[t.data_ptr() for t in (keys, source, rows, *results, reports)])
-    return *results, source, max(longest for longest, _, _ in reports.tolist())
+    return *results, source, max(_read(reports)[0])
 
 
 def from_table(table: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,6 +62,12 @@ def from_table(table: Tensor) -> tuple[Tensor, Tensor]:
     return offset, columns
 
 
+def _read(reports: Tensor) -> tuple[list[int], list[int], list[int]]:
+    """Every block's longest row, entries and faults."""
+    values = reports.tolist()
+    return values[::3], values[1::3], values[2::3]
+
+
 def _sizes(offset: Tensor, columns: Tensor, num_keys: int) -> object:
     b, h, entries = columns.shape
     return record((b * h, offset.shape[2] - 1, entries, num_keys))
@@ -69,4 +75,4 @@ def _sizes(offset: Tensor, columns: Tensor, num_keys: int) -> object:
 
 def _reports(like: Tensor, items: int) -> Tensor:
     """One for each block of a launch over `items`."""
-    return like.new_empty(min(items // (2 * THREADS) + 1, MOST_BLOCKS), 3)
+    return like.new_empty(min(items // (2 * THREADS) + 1, MOST_BLOCKS) * 3)

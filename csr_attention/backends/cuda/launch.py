@@ -98,6 +98,7 @@ def opaque_dtype(slots: int) -> np.dtype:
     return np.dtype(f"V{8 * slots}")
 
 
+@functools.lru_cache(maxsize=64)
 def float_slot(value: float) -> int:
     return int.from_bytes(array.array("f", (value,)).tobytes(), "little")
 

@@ -40,7 +40,9 @@ class Recipe:
     def __init__(self, device: torch.device, inputs: Sequence[Tensor | None], numbers: int) -> None:
         self.device = device
         self.numbers = [Late(i) for i in range(numbers)]
-        self.inputs = [None if t is None else Stub(Late(numbers + i), t.shape, t.stride()) for i, t in enumerate(inputs)]
+        self.inputs = [
+            None if t is None else Stub(Late(numbers + i), t.shape, t.stride()) for i, t in enumerate(inputs)
+        ]
         self._outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype, bool]] = []
         self._scratch_bytes = self._counter_count = 0
         self._template = array.array("q")
@@ -82,7 +84,8 @@ class Recipe:
         for shape, strides, dtype, zeroed in self._outputs:
             output = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             outputs.append(output.zero_() if zeroed else output)
-        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device) if self._scratch_bytes else None
+        size = self._scratch_bytes
+        scratch = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device) if size else None
         counters = _counters(device, self._counter_count) if self._counter_count else None
 
         values = [*numbers, *[0 if t is None else t.data_ptr() for t in (*inputs, *outputs, scratch, counters)]]

@@ -120,7 +120,7 @@ def _scatter_pays(pattern: Pattern, geometry: Geometry, plan: Plan) -> bool:
 
     def compare() -> bool:
         order = planner.survey(pattern, geometry).order
-        (unpacked_tiles,) = planner.estimate_tiles(sources.rows_of(pattern), order, [TILE])
+        (unpacked_tiles,) = planner.estimate_tiles(sources.rows_of(pattern), [(order, TILE)])
         return unpacked_tiles * geometry.pack > SCATTER_TILES * plan.tile_count
 
     eligible = geometry.pack >= LEAST_SCATTER_PACK and plan.bands == 1

@@ -51,7 +51,9 @@ def kernel(which: Pass, variant: Variant, bands: int, pack: int, scatter: bool) 
     return Kernel(f"{name}.cu", name, defines, shared_bytes=SHARED_BYTES), shape.teams
 
 
-def add_pass(job: Job, which: Pass, plan: Plan, positions: Positions | None, *structs: int, scatter: bool = False) -> None:
+def add_pass(
+    job: Job, which: Pass, plan: Plan, positions: Positions | None, *structs: int, scatter: bool = False
+) -> None:
     """`structs` are the problem and, in the backward, the gradients."""
     pack = TILE * plan.bands // plan.height
     launch, teams = kernel(which, job.variant(which), plan.bands, pack, scatter)

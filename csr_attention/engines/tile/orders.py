@@ -1,8 +1,5 @@
 """Orders of lines that may bring together lines with columns in common. The planner counts whether they do."""
 
-import collections
-import itertools
-
 import torch
 
 from ...backends.cuda.launch import Kernel
@@ -10,15 +7,8 @@ from ...pattern import Pattern
 from .sources import Order, Source
 
 MIN_HASH = Kernel("orders.cu", "min_hash", {})
-SAMPLE_DISTANCES = Kernel("orders.cu", "sample_distances", {})
-THREADS = 256
-
-STENCIL_SAMPLE = 2048
-"""How many entries are read to look for a grid."""
-RARE = 0.15
-"""Distances with less than this share of the top count come from borders, or from chance."""
-PATCH_WIDTH = 8
-"""Strips this wide make square patches of 64 lines."""
+FIND_GRID = Kernel("orders.cu", "find_grid", {})
+THREADS, GRID_THREADS = 256, 1024
 
 
 def by_min_hash(pattern: Pattern) -> Order:
@@ -31,37 +21,12 @@ def by_min_hash(pattern: Pattern) -> Order:
     return Order("by min-hash", keys.argsort(dim=1, stable=True))
 
 
-def by_grid(pattern: Pattern) -> Order | None:
-    """For images, structured meshes and dilated windows. None if the first head shows no grid."""
+def by_grid(pattern: Pattern) -> Order:
+    """For images, structured meshes and dilated windows. The first head decides whether there is a grid."""
     offset, columns = pattern.indices()
-    rows = pattern.shape[2]
-    distances = offset.new_empty(STENCIL_SAMPLE)
-    args = (offset.data_ptr(), columns.data_ptr(), rows, distances.data_ptr())
-    SAMPLE_DISTANCES(pattern.device, STENCIL_SAMPLE // THREADS, THREADS, *args)
-    grid = find_grid(distances.tolist())
-    return None if grid is None or 2 * grid[0] > rows else Order("in strips of a grid", None, *grid)
-
-
-def find_grid(distances: list[int]) -> tuple[int, int] | None:
-    """The side of the grid and the width of its strips, from a sample of `|column - row|`.
-
-    On a row-major grid the distances form a run at 0, the line's own neighbours, and then one around the side. With
-    dilation there are no neighbours, and the next run is the dilation.
-    """
-    counts = collections.Counter(distances)
-    del counts[0]
-    if not 0 < len(counts) <= len(distances) // 4:  # a stencil's distances recur
-        return None
-    least = RARE * max(counts.values())
-    common = {distance for distance, count in counts.items() if count >= least}
-    start = min((distance for distance in common if distance > 1 and distance - 1 not in common), default=None)
-    if start is None:
-        return None
-    run = list(itertools.takewhile(common.__contains__, itertools.count(start)))
-    cap = max(counts[distance] for distance in run) / 2  # a flat top takes the noise out of the centre
-    weights = {distance: min(counts[distance], cap) for distance in run}
-    side = round(sum(distance * weight for distance, weight in weights.items()) / sum(weights.values()))
-    return side, PATCH_WIDTH if 1 in common else 1
+    grid = offset.new_empty(2)
+    FIND_GRID(pattern.device, 1, GRID_THREADS, offset.data_ptr(), columns.data_ptr(), pattern.shape[2], grid.data_ptr())
+    return Order("in strips of a grid", grid=grid)
 
 
 def by_middle_slot(source: Source) -> Order:

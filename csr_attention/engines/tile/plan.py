@@ -42,7 +42,7 @@ class Positions(NamedTuple):
     """Leads from a plan's bits to the caller's entries, for what is given per entry: bias and dropout."""
 
     first: Tensor  # [tiles, height] int32: where the entries of each word start in `entries`
-    entries: Tensor  # int32: each entry's place in its head's `columns`
+    entries: Tensor  # int32: each entry's place in its head's `columns`, then a spare 0 that kernels may read
 
 
 def count_bits(words: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def find_positions(pattern: Pattern, plan: Plan, source: Plan | None = None) -> 
     rank.masked_fill_(~pattern.listed.view_as(rank), torch.iinfo(torch.int64).max)
     counts = count_bits(plan.bits).T.flatten()
     first = (counts.cumsum(0) - counts).int().view(plan.height, -1).T.contiguous()
-    return Positions(first, (rank.flatten().argsort() % entries).int())
+    return Positions(first, torch.nn.functional.pad((rank.flatten().argsort() % entries).int(), (0, 1)))
 
 
 def _places(plan: Plan) -> Tensor:

@@ -1,16 +1,18 @@
 """Chooses how to arrange a pattern into tiles, by counting samples of windows, and builds its plans."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ...backends.cuda.launch import Kernel
 from ...pattern import Pattern
 from . import orders, sources
 from .plan import TILE, Plan, Positions, count_bits, find_positions
-from .sources import Order, Source
+from .sources import Candidate, Order, Source
 
 SCHEDULE = Kernel("plan_schedule.cu", "schedule_windows", {})
 SCHEDULE_THREADS = 1024
@@ -50,8 +52,8 @@ def survey(pattern: Pattern, geometry: Geometry) -> Layout:
 
     def build() -> Layout:
         enough = pattern.nnz * geometry.pack / (WELL_FILLED * TILE * TILE)
-        others = (partial(orders.by_grid, pattern), partial(orders.by_min_hash, pattern))
-        return _choose_layout(sources.rows_of(pattern), geometry, enough, others)
+        last_resort = partial(orders.by_min_hash, pattern)
+        return _choose_layout(sources.rows_of(pattern), geometry, enough, orders.by_grid(pattern), last_resort)
 
     return pattern.derived(("tile layout", geometry), build)
 
@@ -78,8 +80,8 @@ def transposed_plan(pattern: Pattern, geometry: Geometry, forward: Plan) -> Plan
         layout = layout._replace(order=same)
         plan = allocate_plan(source, unpacked, layout)[0] if geometry.pack == 1 else None
         if plan is None or plan.tile_count > TRANSPOSE_SLACK * forward.tile_count:
-            others = (lambda: None if same.name == Order().name else same, partial(orders.by_middle_slot, source))
-            layout = _choose_layout(source, unpacked, TRANSPOSE_SLACK * layout.band_tiles, others)
+            enough = TRANSPOSE_SLACK * layout.band_tiles
+            layout = _choose_layout(source, unpacked, enough, same, partial(orders.by_middle_slot, source))
             plan, _ = allocate_plan(source, unpacked, layout)
         source.write_tiles(layout.order, plan)
         return plan
@@ -92,20 +94,21 @@ def positions(pattern: Pattern, geometry: Geometry, plan: Plan, source: Plan | N
     return pattern.derived(key, lambda: find_positions(pattern, plan, source))
 
 
-def estimate_tiles(source: Source, order: Order, heights: Sequence[int]) -> list[float]:
-    """The tiles for one or two heights of window, from samples, with one host sync."""
-    samples = [min(source.windows(height), SAMPLE_BANDS * heights[0] // height) for height in heights]
-    tiles, items, _ = zip(*source.count_tiles(order, heights, samples).tolist())
-    parts = (slice(samples[0]), slice(samples[0], None))[: len(heights)]
+def estimate_tiles(source: Source, ways: Sequence[tuple[Order, int]]) -> list[float]:
+    """The tiles under each (order, window height), from samples, with one host sync."""
+    lines = SAMPLE_BANDS * ways[0][1]
+    candidates = [Candidate(order, height, min(source.windows(height), lines // height)) for order, height in ways]
+    starts = [0, *itertools.accumulate(candidate.sample for candidate in candidates[:-1])]
+    totals = np.add.reduceat(source.count_tiles(candidates).cpu().numpy(), starts, dtype=np.int64).tolist()
     # Scaling by items, not windows, allows for hubs that the sample missed. A sample of nothing suggests the worst.
-    return [source.items * (sum(tiles[part]) / sum(items[part]) if any(items[part]) else 1) for part in parts]
+    return [source.items * (tiles / items if items else 1) for tiles, items, _ in totals]
 
 
 def allocate_plan(source: Source, geometry: Geometry, layout: Layout) -> tuple[Plan, bool]:
     """A plan that lacks only `Source.write_tiles`, and whether every line's columns ascend strictly."""
     height = geometry.height(layout.bands)
     windows = source.windows(height)
-    counts = source.count_tiles(layout.order, [height], [windows])
+    counts = source.count_tiles([Candidate(layout.order, height, windows)])
     most_parts = max(windows, BUSY_WINDOWS)
     first_tiles, totals = counts.new_empty(windows + 1), counts.new_empty(5)
     pieces, siblings = counts.new_empty(windows + most_parts, 4), counts.new_empty(most_parts, 2)
@@ -120,19 +123,21 @@ def allocate_plan(source: Source, geometry: Geometry, layout: Layout) -> tuple[P
 
 
 def _choose_layout(
-    source: Source, geometry: Geometry, enough: float, other_orders: Sequence[Callable[[], Order | None]]
+    source: Source, geometry: Geometry, enough: float, likely: Order, last_resort: Callable[[], Order]
 ) -> Layout:
-    """Keeps the given order if it needs no more than `enough` tiles; otherwise takes the first that clearly helps."""
+    """Keeps the given order if it needs no more than `enough` tiles, or unless another clearly helps."""
+    bands = geometry.tall_bands
 
-    def measure(order: Order) -> Layout:
-        bands = geometry.tall_bands
-        short, tall = estimate_tiles(source, order, (geometry.height(1), geometry.height(bands)))
-        return Layout(order, bands if tall * bands <= TALL_WASTE * short else 1, short)
+    def measure(*tried: Order) -> list[Layout]:
+        tiles = estimate_tiles(source, [(order, geometry.height(count)) for order in tried for count in (1, bands)])
+        return [
+            Layout(order, bands if tall * bands <= TALL_WASTE * short else 1, short)
+            for order, short, tall in zip(tried, tiles[::2], tiles[1::2])
+        ]
 
-    given = measure(Order())
-    if given.band_tiles > enough and source.lines > geometry.height(1):
-        for propose in other_orders:
-            order = propose()
-            if order is not None and (layout := measure(order)).band_tiles <= REORDER_GAIN * given.band_tiles:
-                return layout
-    return given
+    given, other = measure(Order(), likely)
+    if given.band_tiles <= enough or source.lines <= geometry.height(1):
+        return given
+    if other.band_tiles > REORDER_GAIN * given.band_tiles:
+        (other,) = measure(last_resort())
+    return other if other.band_tiles <= REORDER_GAIN * given.band_tiles else given

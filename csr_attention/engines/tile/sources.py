@@ -1,5 +1,6 @@
 """What the planner's kernels read columns from: a CSR pattern, or the slots of a finished plan. See kernels/plan.cu."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ...pattern import Pattern
 from .plan import TILE, Plan
 
 THREADS = 512
+MOST_CANDIDATES = 4
 TRANSPOSE_THREADS = 256
 
 COUNT_TILES = [Kernel("plan.cu", "count_tiles", {"FROM_SLOTS": from_slots}) for from_slots in (0, 1)]
@@ -24,8 +26,15 @@ class Order(NamedTuple):
 
     name: str = "as given"
     table: Tensor | None = None  # [patterns, lines] int64
-    grid_side: int = 0
-    strip_width: int = 0
+    grid: Tensor | None = None  # [2] int32: its side, or 0 if none was found, and the width of a strip
+
+
+class Candidate(NamedTuple):
+    """A way to cut lines into windows, and how many of those to count."""
+
+    order: Order
+    height: int
+    sample: int
 
 
 class Source(NamedTuple):
@@ -42,25 +51,26 @@ class Source(NamedTuple):
     def windows(self, height: int) -> int:
         return self.patterns * -(-self.lines // height)
 
-    def count_tiles(self, order: Order, heights: Sequence[int], samples: Sequence[int]) -> Tensor:
-        """`[sum(samples), 3]`: the tiles, items and unsortedness of so many windows of each of one or two heights."""
-        counts = self.tensors[0].new_empty(sum(samples), 3)
-        windows = [self._describe(order, height, sample) for height, sample in zip(heights, samples)]
-        args = (self.struct, windows[0], windows[-1], counts.data_ptr())
-        COUNT_TILES[self.from_slots](counts.device, sum(samples), THREADS, *args)
+    def count_tiles(self, candidates: Sequence[Candidate]) -> Tensor:
+        """`[windows, 3]`: the tiles, items and unsortedness of each candidate's sample of windows, in turn."""
+        windows = sum(candidate.sample for candidate in candidates)
+        counts = self.tensors[0].new_empty(windows, 3)
+        ways = [self._describe(*candidate) for candidate in candidates]
+        struct = record(itertools.chain(*ways, ways[0] * (MOST_CANDIDATES - len(ways))))
+        COUNT_TILES[self.from_slots](counts.device, windows, THREADS, self.struct, struct, counts.data_ptr())
         return counts
 
     def write_tiles(self, order: Order, plan: Plan) -> None:
         """Fills in the plan's lines, columns and bits."""
         windows, height = plan.lines.shape
         arrays = [t.data_ptr() for t in (plan.first_tiles, plan.lines, plan.columns, plan.bits)]
-        args = (self.struct, self._describe(order, height, windows), *arrays)
+        args = (self.struct, record(self._describe(order, height, windows)), *arrays)
         WRITE_TILES[self.from_slots](plan.lines.device, windows, THREADS, *args)
 
-    def _describe(self, order: Order, height: int, sample: int) -> np.ndarray:
+    def _describe(self, order: Order, height: int, sample: int) -> tuple[int, ...]:
         windows, words = self.windows(height), -(-self.columns // 64)
-        arrangement = (pointer(order.table), order.grid_side, order.strip_width)
-        return record((*arrangement, self.lines, windows // self.patterns, height, words, windows, sample))
+        arrangement = (pointer(order.table), pointer(order.grid))
+        return (*arrangement, self.lines, windows // self.patterns, height, words, windows, sample)
 
 
 def rows_of(pattern: Pattern) -> Source:
