@@ -88,7 +88,10 @@ def _check_pattern(offset: Any, columns: Any, shape: Sequence[int], device: torc
         checks.check_pattern_fits("the pattern passed as offset", offset.shape, *shape)
         return offset
     if columns is None:
-        raise TypeError("columns is required unless offset is a Pattern")
+        raise TypeError(
+            "columns is required unless offset is a Pattern; to make one from a mask or a sparse matrix, "
+            "use Pattern.from_dense or Pattern.from_sparse"
+        )
     checks.check_tensor("offset", offset, device)
     checks.check_tensor("columns", columns, device)
     pattern = (uncached_pattern if is_traced(offset) else cached_pattern)(offset, columns, shape[3])

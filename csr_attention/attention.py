@@ -4,17 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from . import compiled
+from . import compiled, dtensor
 from .arguments import check_call
 from .checks import check_dense, check_probability
-from .dtensor import accepts_dtensors
 from .engines import autograd
 from .engines.choice import Explanation, choose, explain_choice
 from .functions import is_traced
 from .pattern import Pattern
 
 
-@accepts_dtensors
 def sparse_attention(
     query: Tensor,
     key: Tensor,
@@ -37,7 +35,7 @@ def sparse_attention(
     """Attention in which row `i` attends to the keys `columns[offset[i]:offset[i + 1]]`.
 
     Dimensions of size 1 broadcast. A row with nothing visible gives zeros and zero gradients. Columns may be
-    unsorted, and a repeated column counts each time it is listed.
+    unsorted, and a repeated column counts each time it is listed. The operands may be DTensors.
 
     Args:
         query: `[B, H, M, D]`, in float16, bfloat16, float32 or float64, with any strides.
@@ -60,15 +58,21 @@ def sparse_attention(
     Returns:
         The output, `[B, H, M, Dv]`; or `(output, lse)` with `return_lse`.
     """
-    call = check_call(
+    block = dtensor.block_of(query, key, value)
+    call = (check_call if block is None else block.check_call)(
         query, key, value, offset, columns, key_padding_mask, attn_mask,
         bias=bias, edge_key=edge_key, edge_value=edge_value,
         scale=scale, is_causal=is_causal, query_start=query_start, dropout_p=dropout_p,
     )  # fmt: skip
-    if is_traced(query):
+    lse: Tensor | None
+    if block is not None and block.is_empty:
+        out, lse = dtensor.empty_results(call)
+    elif is_traced(call.operands.query):
         out, lse = compiled.attend(engine, call, with_lse=return_lse)
     else:
         out, lse = autograd.attend(choose(call, engine), call, with_lse=return_lse)
+    if block is not None:
+        out, lse = block.assemble(out, lse if return_lse else None)
     return (out, lse) if return_lse else out
 
 

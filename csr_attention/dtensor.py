@@ -3,24 +3,16 @@
 Nothing here imports `torch.distributed.tensor` until a DTensor arrives, by which time the caller has.
 """
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import checks, compiled
-from .arguments import check_call
-from .engines import autograd
+from . import arguments, checks
 from .engines.call import Call, is_node_major, working_dtype
-from .engines.choice import choose
-from .functions import is_traced
+from .engines.dropout import forked
 from .pattern import Pattern
-from .seeds import forked
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 LEADING = {
     "query": (4, 2),
@@ -35,69 +27,36 @@ LEADING = {
     "edge_value": (4, 2),
     "query_start": (1, 1),
 }
-"""Each tensor argument's full rank, and how many of `[batch, heads]` it starts with at that rank. Else it has none."""
+"""The tensor arguments in order, each with its full rank and how many of `[batch, heads]` lead at that rank."""
 
 
-def accepts_dtensors(function: Function) -> Function:
-    """Decorates `sparse_attention`. Plain tensors pass straight through."""
-
-    @functools.wraps(function)
-    def dispatch(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-        plain = type(query) is Tensor and type(key) is Tensor and type(value) is Tensor
-        if plain or not (_is_dtensor(query) or _is_dtensor(key) or _is_dtensor(value)):
-            return function(query, key, value, *args, **kwargs)
-        return _attend(query, key, value, *args, **kwargs)
-
-    return cast(Function, dispatch)
+def block_of(query: Any, key: Any, value: Any) -> "Block | None":
+    """This rank's share of the call; None unless an operand is a DTensor."""
+    plain = type(query) is Tensor and type(key) is Tensor and type(value) is Tensor
+    if plain or not (_is_dtensor(query) or _is_dtensor(key) or _is_dtensor(value)):
+        return None
+    return Block(query, key, value)
 
 
 def _is_dtensor(value: Any) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
-def _attend(
-    query: Any,
-    key: Any,
-    value: Any,
-    offset: Any,
-    columns: Any = None,
-    key_padding_mask: Any = None,
-    attn_mask: Any = None,
-    *,
-    return_lse: bool = False,
-    engine: str = "auto",
-    **options: Any,
-) -> Any:
-    block = _Block(query, key, value)
-    arguments = {"query": query, "key": key, "value": value, "offset": offset, "columns": columns}
-    arguments.update(key_padding_mask=key_padding_mask, attn_mask=attn_mask, **options)
-    call = check_call(**{name: block.local(name, x) if name in LEADING else x for name, x in arguments.items()})
-    call = call._replace(dropout=forked(call.dropout, block.number))
-    lse: Any
-    if block.is_empty:
-        out, lse = _nothing(call)
-    elif is_traced(call.operands.query):
-        out, lse = compiled.attend(engine, call, with_lse=return_lse)
-    else:
-        out, lse = autograd.attend(choose(call, engine), call, with_lse=return_lse)
-    out = block.whole(out, node_major=is_node_major(query))
-    return (out, block.whole(lse, node_major=False)) if return_lse else out
-
-
-def _nothing(call: Call) -> tuple[Tensor, Tensor]:
+def empty_results(call: Call) -> tuple[Tensor, Tensor]:
     """Empty results that depend on every operand, so that this rank's backward joins the sums of their gradients."""
     query, _, value = call.operands[:3]
     tie = torch.stack([t.sum(dtype=working_dtype(query.dtype)) for t in call.operands if t is not None]).sum()
     return tie.to(value.dtype).expand(*query.shape[:3], value.shape[3]), tie.expand(query.shape[:3])
 
 
-class _Block:
+class Block:
     """The batch elements and heads that this rank computes, which the query's placements decide."""
 
     def __init__(self, query: Any, key: Any, value: Any) -> None:
         for name, tensor in (("query", query), ("key", key), ("value", value)):
             _check_operand(name, tensor, query)
         self.mesh, self.placements = query.device_mesh, query.placements
+        self.node_major = is_node_major(query)
         batch = checks.common_size("batch sizes", query=query.shape[0], key=key.shape[0], value=value.shape[0])
         self.sizes = (batch, query.shape[1])
         self.starts, self.stops, self.shards = [0, 0], list(self.sizes), [1, 1]
@@ -113,7 +72,18 @@ class _Block:
                 self.number = self.number * count + index
         self.is_empty = self.starts[0] == self.stops[0] or self.starts[1] == self.stops[1]
 
-    def local(self, name: str, argument: Any) -> Any:
+    def check_call(self, *positional: Any, **options: Any) -> Call:
+        """As `arguments.check_call`, on this block's share of each argument."""
+        given = {**dict(zip(LEADING, positional)), **options}
+        local = {name: self._local(name, x) if name in LEADING else x for name, x in given.items()}
+        call = arguments.check_call(**local)
+        return call._replace(dropout=forked(call.dropout, self.number))
+
+    def assemble(self, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Every rank's results, as DTensors."""
+        return self._whole(out, node_major=self.node_major), None if lse is None else self._whole(lse, node_major=False)
+
+    def _local(self, name: str, argument: Any) -> Any:
         """What this block needs of one argument. One that is not a DTensor describes the whole call."""
         if isinstance(argument, Pattern):
             return self._local_pattern(argument)
@@ -131,7 +101,7 @@ class _Block:
                 argument = argument[(slice(None),) * dim + (self._needed(dim, size),)]
         return argument
 
-    def whole(self, result: Tensor, *, node_major: bool) -> Tensor:
+    def _whole(self, result: Tensor, *, node_major: bool) -> Tensor:
         """The DTensor of every rank's `result`. Its shards may be uneven, so its layout has to be spelled out."""
         from torch.distributed.tensor import DTensor
 
@@ -185,7 +155,7 @@ class _Block:
 
         def cut() -> Pattern:
             # Slots stay where they are, padding included, so per-entry arguments still line up.
-            offset, columns = self.local("offset", pattern.offset), self.local("columns", pattern.columns)
+            offset, columns = self._local("offset", pattern.offset), self._local("columns", pattern.columns)
             return Pattern(offset, columns, pattern.shape[3])
 
         if torch.compiler.is_compiling():

@@ -30,3 +30,6 @@ class Masks(NamedTuple):
             distance = per_head(pattern.columns - pattern.rows, heads)
             visible = visible & (distance <= torch.as_tensor(self.query_start, device=pattern.device))
         return visible
+
+
+NO_MASKS = Masks()

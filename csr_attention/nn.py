@@ -10,7 +10,7 @@ from torch.nn import functional
 from . import checks
 from .attention import attention_weights, sparse_attention
 from .pattern import Pattern
-from .pattern.checks import check_count
+from .pattern.checks import check_positive
 
 __all__ = ["SparseMultiheadAttention"]
 
@@ -150,13 +150,10 @@ class SparseMultiheadAttention(nn.Module):
 
     def _check_options(self, batch_first: bool) -> None:
         for name in ("embed_dim", "num_heads", "kdim", "vdim"):
-            size = getattr(self, name)
-            if check_count(name, size) == 0:
-                raise ValueError(f"{name} must be positive, got {size}")
+            check_positive(name, getattr(self, name))
         if self.embed_dim % self.num_heads:
             raise ValueError(f"num_heads must divide embed_dim, got {self.num_heads} and {self.embed_dim}")
-        if not 0 <= checks.check_number("dropout", self.dropout) <= 1:
-            raise ValueError(f"dropout must be between 0 and 1, got {self.dropout}")
+        checks.check_probability("dropout", self.dropout)
         if not batch_first:
             raise ValueError("batch_first must be True; pass x.transpose(0, 1) for [length, batch, width] inputs")
 

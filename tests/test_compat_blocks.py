@@ -56,7 +56,7 @@ def scores_for(layout, block=16, batch=2):
     return 3 * torch.randn(batch, int(layout.sum()), block, block)
 
 
-@pytest.mark.parametrize("flags", itertools.product([False, True], repeat=3), ids=str)
+@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=3)), ids=str)
 @pytest.mark.parametrize("mode", MODES)
 def test_products_under_every_transpose(device, grouping, mode, flags):
     layout = ragged_layout()
@@ -194,7 +194,7 @@ def test_triton_softmax_leaves_its_input_and_gradient_alone(device):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
 @pytest.mark.parametrize("rpe_shape", [(2, 2, 48, 64), (1, 2, 1, 64), (48, 64)])
-@pytest.mark.parametrize("modes", itertools.product(["add", "mul"], repeat=2), ids=str)
+@pytest.mark.parametrize("modes", list(itertools.product(["add", "mul"], repeat=2)), ids=str)
 def test_deepspeed_softmax_with_rpe_and_masks(device, modes, rpe_shape, dtype):
     layout = ragged_layout()
     padding, mask = (torch.randn(shape).to(dtype) * (torch.rand(shape) < 0.7) for shape in ((2, 64), (48, 64)))

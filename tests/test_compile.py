@@ -218,6 +218,30 @@ def test_a_pattern_made_in_compiled_code_is_checked_when_it_runs(target):
     assert pattern.equal(Pattern(*indices(target)))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_entries_of_a_pattern_made_in_compiled_code_are_checked_before_they_index(backend):
+    def look_up(table, offset, columns):
+        pattern = Pattern(offset, columns)
+        return pattern.gather(table), pattern.rows
+
+    compiled, table = compile_whole(look_up, backend), torch.arange(12.0).view(3, 4)
+    picked, rows = compiled(table, torch.tensor(OFFSET), torch.tensor(COLUMNS))
+    assert picked.tolist() == [[[0, 1, 8, 9, 10]]] and rows.tolist() == [[[0, 0, 2, 2, 2]]]
+    for offset, columns, message in [
+        ((0, 2, 1, 5), COLUMNS, r"offset\[0, 0, 2\] is 1"),
+        ((0, 2, 2, 1 << 30), COLUMNS, "past the end of columns"),
+        (OFFSET, (0, -1, 0, 1, 2), r"columns\[0, 0, 1\] is -1"),
+        (OFFSET, (0, 1, 0, 1, 3), r"columns\[0, 0, 4\] is 3"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            compiled(table, torch.tensor(offset), torch.tensor(columns))
+
+
+def test_opcheck_of_the_index_checks():
+    indices = torch.tensor([[OFFSET]]), torch.tensor([[COLUMNS]], dtype=torch.int32)
+    assert set(torch.library.opcheck(torch.ops.csr_attention.checked_indices, (*indices, 3)).values()) == {"SUCCESS"}
+
+
 @auto
 def test_floating_masks_are_screened_when_the_graph_runs(target):
     compiled, inputs, csr = compile_whole(target.attend), operands(target), indices(target)

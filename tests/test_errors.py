@@ -10,7 +10,7 @@ import torch
 from problems import BF16, F32, F64, Variant, make_counts, make_problem
 from worked import COLUMNS, EVEN, OFFSET, expect, indices, operands, results, solve
 
-from csr_attention import Pattern, explain, sparse_attention
+from csr_attention import Pattern, explain, patterns, sparse_attention
 
 
 @pytest.mark.parametrize(
@@ -185,6 +185,38 @@ def test_a_named_engine_refuses_what_it_cannot_serve(target):
         with pytest.raises(ValueError, match=target.engine):
             target.run(make_problem(variant, make_counts("full", 3, 3), target.device))
     expect(solve(target), **EVEN)
+
+
+@pytest.mark.parametrize(
+    "misuse, error, message",
+    [
+        (lambda p: p.to(torch.float16), TypeError, "device must be a device"),
+        (lambda p: p.to("meta").nnz, ValueError, "on the meta device"),
+        (lambda p: p.gather(torch.eye(3).to_sparse()), TypeError, "use dense.to_dense"),
+        (lambda p: sparse_attention(*torch.ones(3, 1, 1, 3, 1), p.to_dense()), TypeError, "Pattern.from_dense"),
+        (lambda _: patterns.axial((2, 2), axis=1.0), ValueError, "axis must be one of"),
+    ],
+)
+def test_a_misused_pattern(misuse, error, message):
+    with pytest.raises(error, match=message):
+        misuse(patterns.causal(3))
+
+
+WARNINGS_AS_ERRORS = """
+import warnings, torch
+from csr_attention import patterns, sparse_attention
+
+warnings.simplefilter("error")
+pattern, x = patterns.causal(3), torch.ones(1, 1, 3, 2, requires_grad=True)
+pattern.to_sparse(layout=torch.sparse_csr)
+sparse_attention(x, x, x, pattern).sum().backward()
+"""
+
+
+def test_torchs_warnings_about_sparse_tensors_do_not_reach_the_caller():
+    command = [sys.executable, "-c", WARNINGS_AS_ERRORS]
+    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert "Sparse" not in run.stderr and run.returncode == 0, run.stderr
 
 
 WITHOUT_GPU_PACKAGES = """

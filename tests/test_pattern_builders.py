@@ -257,3 +257,19 @@ def test_patterns_built_in_inference_mode_can_train():
 def test_bad_arguments(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: patterns.bigbird(8, 1, device="cpu"),
+        lambda: patterns.documents([1, 2], device="cpu"),
+        lambda: patterns.global_tokens(4, [1], device="cpu"),
+        lambda: patterns.from_rule(lambda b, h, q, k: q > k, 4, device="cpu"),
+        lambda: patterns.axial((2, 2), device="cpu")[[1]],
+    ],
+)
+def test_a_model_built_on_the_meta_device_can_make_its_pattern(build):
+    with torch.device("meta"):
+        pattern = build()
+    assert pattern.equal(build())

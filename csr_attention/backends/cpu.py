@@ -10,9 +10,12 @@ from ..pattern import Pattern
 from ..pattern.csr import per_head
 from .matrix import Matrix, avoiding_zeros, row_count
 
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", UserWarning, __name__)
-# torch 2.11 warns of this even when the checks are declined explicitly
-warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabled", UserWarning, __name__)
+# torch warns once a process that CSR is in beta (and 2.11 that its checks are off), which is no concern of our callers.
+# A filter would not outlast the caller's own, such as pytest's, so the warnings are used up here.
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    _none = torch.zeros(1, dtype=torch.int32, device="cpu")
+    torch.sparse_csr_tensor(_none, _none[:0], _none[:0], (0, 0), device="cpu", check_invariants=False)
 
 
 @torch.autocast("cpu", enabled=False)

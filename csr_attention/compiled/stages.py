@@ -11,18 +11,17 @@ from .. import stages
 from ..engines import staged
 from ..engines.call import Call, Operands, working_dtype
 from ..functions import is_traced
-from ..masks import Masks
+from ..masks import NO_MASKS, Masks
 from ..pattern import Pattern
 from .backward import by_running_again, in_place_of_inputs, save, saved
 from .setting import SCHEMA, TAGS, Setting, flatten
 
 _OPERANDS = "Tensor first, Tensor? second, Tensor? bias, Tensor? edge_key"
 _COUNT = 4
-_NO_MASKS = Masks()
 
 
 def run_stage(
-    name: str, operands: Sequence[Any], pattern: Pattern, masks: Masks = _NO_MASKS, scale: float = 1.0
+    name: str, operands: Sequence[Any], pattern: Pattern, masks: Masks = NO_MASKS, scale: float = 1.0
 ) -> Tensor:
     """The stage called `name`, on checked arguments: directly, or through the operator if the call is traced."""
     operands = [*operands, *[None] * (_COUNT - len(operands))]

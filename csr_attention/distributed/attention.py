@@ -13,11 +13,11 @@ from ..arguments import check_call
 from ..engines import autograd
 from ..engines.call import Call, Operands, working_dtype
 from ..engines.choice import choose
+from ..engines.dropout import forked
 from ..masks import Masks
 from ..merge import merge_attention
 from ..pattern.checks import MAX_SIZE
 from ..pattern.csr import per_head
-from ..seeds import forked
 from .agreement import check_alike, failing_together
 from .exchange import Transfer
 from .parts import Part

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..pattern import Pattern
-from ..pattern.checks import check_count
+from ..pattern.checks import check_count, check_positive
 from .parts import foreign_keys
 from .sharded import count_by_owner, runs
 
@@ -31,8 +31,7 @@ def split_pattern(pattern: Pattern, ranks: int) -> list[Pattern]:
     """
     if not isinstance(pattern, Pattern):
         raise TypeError(f"pattern must be a Pattern, got {type(pattern).__name__}; use Pattern(offset, columns)")
-    if check_count("ranks", ranks) == 0:
-        raise ValueError("ranks must be at least 1, got 0")
+    ranks = check_positive("ranks", ranks)
     # Loads are scaled by `ranks` to stay in integers. Without entries, rows are the only load.
     entries_before = pattern.offset.sum((0, 1)).cpu() if pattern.nnz else torch.arange(pattern.shape[2] + 1)
     before, targets = entries_before * ranks, entries_before[-1] * torch.arange(1, ranks)

@@ -9,11 +9,22 @@ from ..functions import apply
 from .call import Dropout
 
 _WORD = 0xFFFFFFFF
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its multiples differ throughout both 32-bit halves, which the hash reads apart
 
 
 def draw(probability: float, device: torch.device) -> Dropout:
     """A new seed from torch's generator for `device`."""
     return Dropout(probability, torch.randint(1 << 62, (1,), device=device))
+
+
+def forked(dropout: Dropout | None, stream: int) -> Dropout | None:
+    """A mask of its own for piece number `stream` of a call that is spread over processes, which drew one seed.
+
+    It draws nothing, so the processes' generators stay in step.
+    """
+    if dropout is None:
+        return None
+    return dropout._replace(seed=dropout.seed ^ (stream * _GOLDEN_RATIO % (1 << 62)))
 
 
 def threshold(dropout: Dropout) -> int:

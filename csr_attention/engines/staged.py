@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import stages
 from ..backends.products import Products, backend_for, in_transposed_order, summed_over_groups
 from ..functions import apply, transforms_active
-from ..masks import Masks
+from ..masks import NO_MASKS, Masks
 from ..pattern import Pattern
 from ..pattern.csr import per_head
 from . import dropout
@@ -16,7 +16,6 @@ from .call import Call, Forward, Gradients, Operands
 
 NAME = "staged"
 
-NO_MASKS = Masks()
 FEW_KEYS = 8
 """With this many times more keys than entries, as when decoding from a large cache, only listed keys are converted."""
 
@@ -38,7 +37,7 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     if edge_value is not None:
         visible = _visible(call)
         messages = torch.where(visible, weights[..., None] * torch.where(visible, edge_value, 0), 0)
-        out = out.scatter_add(2, _row_index(call, messages.shape[3]), messages)
+        out = _added_to_rows(out, messages, call)
     return _narrowed(out, value), lse
 
 
@@ -49,7 +48,7 @@ def weigh(call: Call) -> tuple[Tensor, Tensor]:
     scores = stages.sddmm(query, _widened(key), call.pattern, skip_zeros=_can_hide(call))
     if edge_key is not None:
         visible = _visible(call)
-        queries = query.gather(2, _row_index(call, query.shape[3]))
+        queries = _row_of_each_entry(query, call)
         scores = scores + (torch.where(visible, queries, 0) * torch.where(visible, edge_key, 0)).sum(3)
     if bias is None:
         return stages.softmax(scores, call.pattern, call.masks, call.scale)
@@ -80,7 +79,8 @@ class _Pipeline(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v = _widened(query), _widened(key), _widened(value)
-        products = Products(call.pattern, *q.shape[:2], k.shape[1])
+        batch, heads, _, _ = q.shape
+        products = Products(call.pattern, batch, heads, k.shape[1])
         weights, lse = backend_for(q).softmax(products.sample(q, k), call.pattern, NO_MASKS, call.scale)
         ctx.pattern, ctx.scale = call.pattern, call.scale
         ctx.save_for_backward(query, key, value, q, k, v, weights)
@@ -129,6 +129,18 @@ def _visible(call: Call) -> Tensor:
     visible = call.masks.visible(call.pattern, call.operands.query.shape[1])
     bias = call.operands.bias
     return (visible if bias is None else visible & (bias != -torch.inf))[..., None]
+
+
+def _row_of_each_entry(per_row: Tensor, call: Call) -> Tensor:
+    if per_row.shape[2] == 0:  # padding counts as row 0, which must exist
+        per_row = torch.nn.functional.pad(per_row, (0, 0, 0, 1))
+    return per_row.gather(2, _row_index(call, per_row.shape[3]))
+
+
+def _added_to_rows(per_row: Tensor, per_entry: Tensor, call: Call) -> Tensor:
+    if per_row.shape[2] == 0:
+        return per_row + per_entry[:, :, :0]
+    return per_row.scatter_add(2, _row_index(call, per_entry.shape[3]), per_entry)
 
 
 def _row_index(call: Call, dim: int) -> Tensor:

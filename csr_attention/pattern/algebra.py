@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .entries import Entries, check_below, check_integers, check_tensor, check_total, copied_runs, from_cells, runs
+from .entries import Entries, check_array, check_below, check_integers, check_total, copied_runs, from_cells, runs
 
 
 def union(*parts: Entries) -> Entries:
@@ -44,7 +44,7 @@ def select(offset: Tensor, columns: Tensor, num_keys: int, index: Any) -> Entrie
     if not isinstance(index, tuple):
         if isinstance(index, int):
             raise TypeError(f"a Pattern is sliced by rows; for one row use pattern[[{index}]]")
-        index = (slice(None), slice(None), index)
+        index = (index,) if index is Ellipsis else (slice(None), slice(None), index)
     if index and index[0] is Ellipsis:
         index = (slice(None),) * (5 - len(index)) + index[1:]
     if len(index) == 4 and isinstance(index[3], slice) and index[3] == slice(None):
@@ -65,7 +65,7 @@ def _chosen(name: str, index: Any, size: int, device: torch.device) -> Tensor:
         picked = range(size)[index]
         return torch.arange(len(picked), device=device) * picked.step + picked.start
     name = f"the index of {name}"
-    index = check_tensor(name, index).to(device)
+    index = check_array(name, index).to(device)
     if index.dim() > 1 or (index.dtype == torch.bool and index.shape != (size,)):
         raise IndexError(f"{name} must be a slice, 1-D integers or {size} booleans, got shape {list(index.shape)}")
     if index.dtype == torch.bool:

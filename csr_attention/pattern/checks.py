@@ -30,6 +30,13 @@ def check_count(name: str, value: Any) -> int:
     return count
 
 
+def check_positive(name: str, value: Any) -> int:
+    count = check_count(name, value)
+    if count == 0:
+        raise ValueError(f"{name} must be at least 1, got 0")
+    return count
+
+
 def check_layout(offset: Any, columns: Any) -> tuple[Tensor, Tensor]:
     """Checks all that can be seen without reading a value. Returns 3-D views with equal batch and head sizes."""
     for name, indices in (("offset", offset), ("columns", columns)):
@@ -84,6 +91,18 @@ def checked_copies(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tens
     columns, summary = check_values(offset, columns, num_keys)  # on CUDA, only to name the fault
     offset, columns = (t.to(torch.int32, memory_format=torch.contiguous_format, copy=True) for t in (offset, columns))
     return offset, columns, summary
+
+
+@torch.library.custom_op("csr_attention::checked_indices", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def checked_when_run(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor]:
+    """`checked_copies` as an operator. Whatever a graph computes from its results has to wait for the checks."""
+    check_size(offset, columns, num_keys)
+    return checked_copies(offset, columns, num_keys)[:2]
+
+
+@checked_when_run.register_fake
+def _checked_shapes(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor]:
+    return offset.new_empty(offset.shape, dtype=torch.int32), columns.new_empty(columns.shape, dtype=torch.int32)
 
 
 def check_values(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Summary]:

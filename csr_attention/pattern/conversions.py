@@ -9,9 +9,9 @@ from .checks import check_count
 from .csr import unexpanded
 from .entries import (
     Entries,
+    check_array,
     check_below,
     check_integers,
-    check_tensor,
     check_total,
     copied_runs,
     from_cells,
@@ -24,7 +24,7 @@ CHUNK = 1 << 24
 
 
 def from_dense(mask: Any, name: str = "mask") -> Entries:
-    mask = with_batch_and_heads(name, check_tensor(name, mask)).detach()
+    mask = with_batch_and_heads(name, check_array(name, mask)).detach()
     if mask.is_floating_point() and not (unexpanded(mask) >= 0).all():
         raise ValueError(
             f"{name} has negative or NaN values, but here zero hides and the rest keeps; "
@@ -78,7 +78,7 @@ def check_single(entries: Entries, target: str) -> None:
 def from_block_layout(layout: Any, block_size: Any, num_queries: int | None, num_keys: int | None) -> Entries:
     blocks = layout
     if not isinstance(layout, Entries):
-        layout = check_tensor("layout", layout)
+        layout = check_array("layout", layout)
         blocks = from_dense(layout[None] if layout.dim() == 3 else layout, "layout")
     height, width = check_block_size(block_size)
     m = _covered("num_queries", num_queries, blocks.shape[2], height)

@@ -1,26 +1,25 @@
-"""The `Pattern` class."""
+"""The `Pattern` class: each operation is a few lines here, on top of the module that does the work."""
 
 import os
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..backends.cuda import indices as cuda_indices
 from ..functions import is_traced
-from . import algebra, conversions, csr, files, matrices, owners, picture, rules
-from .checks import Summary, check_count, check_layout, check_size, checked_copies, listed
+from . import algebra, conversions, csr, files, lookup, matrices, picture, rules
+from .base import PatternBase, owned
+from .checks import Summary, check_size
 from .entries import Entries, from_csr
-from .store import Store, lasting_tensors, tensors_in
+from .store import lasting_tensors
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Value = TypeVar("Value")
 
-
-class Pattern:
+class Pattern(PatternBase):
     """Which keys each query attends to: checked once, immutable, and the home of the plans derived from it.
 
     Args:
@@ -30,17 +29,6 @@ class Pattern:
 
     The indices are copied, so later changes to the arguments do not reach the pattern.
     """
-
-    def __init__(self, offset: Tensor, columns: Tensor, num_keys: int | None = None) -> None:
-        offset, columns = check_layout(offset, columns)
-        self._num_keys = offset.shape[2] - 1 if num_keys is None else check_count("num_keys", num_keys)
-        self._order: Tensor | None = None
-        self._store: Store | None = None
-        if is_traced(offset):
-            # There are no values to read yet: the operator, or the first eager use, checks them.
-            self._offset, self._columns = offset.clone(), columns.clone()
-        else:
-            self._check_and_own(offset, columns)
 
     @classmethod
     def _trusted(
@@ -57,7 +45,7 @@ class Pattern:
         pattern = cls.__new__(cls)
         pattern._num_keys = num_keys
         with lasting_tensors():
-            pattern._order = order if order is None else _owned(order, torch.int64)
+            pattern._order = order if order is None else owned(order, torch.int64)
             pattern._adopt(offset, columns, summary or _summarise(offset))
         return pattern
 
@@ -68,114 +56,10 @@ class Pattern:
     def _entries(self) -> Entries:
         return from_csr(*self.indices(), self._num_keys, padded=self.is_padded)
 
-    def _check_and_own(self, offset: Tensor, columns: Tensor) -> None:
-        check_size(offset, columns, self._num_keys)
-        with lasting_tensors():
-            offset, columns = torch.func.debug_unwrap(offset), torch.func.debug_unwrap(columns)
-            self._adopt(*checked_copies(offset, columns, self._num_keys))
-
-    def _adopt(self, offset: Tensor, columns: Tensor, summary: Summary) -> None:
-        self._offset, self._columns = _owned(offset, torch.int32), _owned(columns, torch.int32)
-        self._summary = summary
-        self._versions = (self._offset._version, self._columns._version)
-        self._store = Store(offset.device)
-        self.indices()
-        owners.register(self, self._offset, self._columns, self._num_keys)
-
-    def derived(self, key: Hashable, build: Callable[[], Value]) -> Value:
-        """The value kept under `key`, from `build()` on first need. This is where engines keep their plans."""
-        return self.store.get(key, build)
-
-    def indices(self) -> tuple[Tensor, Tensor]:
-        """`(offset, columns)`, checked, int32, contiguous and ready for a kernel on the current stream."""
-        return self.derived("indices", lambda: (self._offset, self._columns))
-
-    def _traceable_indices(self) -> tuple[Tensor, Tensor]:
-        """As `indices`, for torch's own operators: in a trace, which has no values to check, they come as they are."""
-        return (self._offset, self._columns) if is_traced(self._offset) else self.indices()
-
-    @property
-    def is_checked(self) -> bool:
-        """False for a pattern made in compiled code or on the meta device, until an eager use checks it."""
-        return self._store is not None
-
-    @property
-    def store(self) -> Store:
-        """The derived values. Reaching them confirms that the indices are checked and unchanged."""
-        if self._store is None:
-            self._check_and_own(self._offset, self._columns)
-        if self._versions != (self._offset._version, self._columns._version):
-            raise ValueError(
-                "this Pattern's offset or columns was changed in place, but a Pattern is immutable; "
-                "edit a clone and build a new Pattern from it"
-            )
-        assert self._store is not None
-        return self._store
-
-    @property
-    def offset(self) -> Tensor:
-        """`[b, h, M + 1]`, int32."""
-        return self._offset
-
-    @property
-    def columns(self) -> Tensor:
-        """`[b, h, E]`, int32."""
-        return self._columns
-
-    @property
-    def rows(self) -> Tensor:
-        """`[b, h, E]`, int32: each entry's row, and 0 for padding."""
-        return csr.rows_of(self._traceable_indices()[0], self._columns.shape[2])
-
-    @property
-    def listed(self) -> Tensor:
-        """`[b, h, E]`, bool: True for entries, False for padding."""
-        return listed(*self._traceable_indices())
-
-    @property
-    def order(self) -> Tensor | None:
-        """Each entry's position in the source that it was rearranged from, or None.
-
-        It is `[E]` when `b = h = 1`; otherwise `[b, h, E]`, counting within each head.
-        """
-        return self._order
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        """`(b, h, M, N)`."""
-        b, h, segments = self._offset.shape
-        return b, h, segments - 1, self._num_keys
-
-    @property
-    def device(self) -> torch.device:
-        return self._offset.device
-
-    @property
-    def nnz(self) -> int:
-        """The number of entries in all heads, without padding."""
-        if self._store is None:
-            self.indices()
-        return self._summary.nnz
-
-    @property
-    def longest_row(self) -> int:
-        self.indices()
-        return self._summary.longest_row
-
-    @property
-    def is_padded(self) -> bool:
-        """Whether some head has fewer entries than `columns` has slots."""
-        return self.nnz < self._columns.numel()
-
-    @property
-    def nbytes(self) -> int:
-        """The memory held by the indices and by everything derived from them so far."""
-        values = tuple(self.store.values())
-        own = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors_in((values, self._order))}
-        return sum(own.values()) + sum(value.nbytes for value in values if isinstance(value, Pattern))
-
     def to(self, device: torch.device | str | int) -> "Pattern":
         """This pattern on `device`; itself if it is already there."""
+        if not isinstance(device, torch.device | str | int):
+            raise TypeError(f"device must be a device, got {type(device).__name__}; use pattern.to(tensor.device)")
         offset, columns = (t.to(torch.device(device)) for t in (self._offset, self._columns))
         if offset is self._offset:
             return self
@@ -220,38 +104,9 @@ class Pattern:
 
         Dimensions of size 1 broadcast, without being expanded. Returns `[B, H, E]`, with 0 for padding.
         """
-        dense = self._check_dense(dense)
-        heads = max(self.shape[1], dense.shape[1])
-        rows, columns, is_entry = (csr.per_head(t, heads) for t in (self.rows, self._columns, self.listed))
-        if columns.numel() == 0 or 0 in self.shape:
-            return torch.where(is_entry, dense[:, :, :0].sum((2, 3), dtype=dense.dtype)[..., None], dense.new_zeros(()))
-        batch = torch.arange(dense.shape[0], device=self.device)[:, None, None]
-        head = csr.per_head(torch.arange(dense.shape[1], device=self.device)[None, :, None], heads)
+        dense = lookup.check_dense(dense, self.shape, self.device)
         may_be_padded = is_traced(self._offset) or self.is_padded
-        columns = columns * is_entry if may_be_padded else columns
-        rows, columns = (index if size > 1 else index * 0 for index, size in zip((rows, columns), dense.shape[2:]))
-        picked = dense[batch, head, rows, columns]
-        return torch.where(is_entry, picked, dense.new_zeros(())) if may_be_padded else picked
-
-    def _check_dense(self, dense: Any) -> Tensor:
-        if not isinstance(dense, Tensor):
-            raise TypeError(f"dense must be a tensor, got {type(dense).__name__}")
-        if dense.device != self.device:
-            raise ValueError(f"dense is on {dense.device} but the pattern is on {self.device}; move one with .to()")
-        full = dense[None, None] if dense.dim() == 2 else dense
-        b, h, m, n = self.shape
-        if not (
-            full.dim() == 4
-            and (b == 1 or full.shape[0] in (1, b))
-            and max(h, full.shape[1]) % max(min(h, full.shape[1]), 1) == 0
-            and full.shape[2] in (1, m)
-            and (full.shape[3] == 1 or full.shape[3] >= n)
-        ):
-            raise ValueError(
-                f"dense must be [{m}, {n}] or [batch, heads, {m}, {n}] to fit a pattern of shape {self.shape}, "
-                f"got {list(dense.shape)}"
-            )
-        return full
+        return lookup.gather(dense, *self._traceable_indices(), self._num_keys, may_be_padded=may_be_padded)
 
     def __or__(self, other: "Pattern") -> "Pattern":
         """The entries of either. As with `&` and `-`, rows come out sorted and without repeats."""
@@ -389,12 +244,6 @@ class Pattern:
     def __repr__(self) -> str:
         facts = "" if self._offset.is_meta else f"{picture.describe(self.indices()[0], self.shape)}, "
         return f"Pattern(shape={self.shape}, {facts}device='{self.device}')"
-
-
-def _owned(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A contiguous tensor with a version counter."""
-    tensor = torch.func.debug_unwrap(tensor)
-    return (tensor if tensor.dtype == dtype and not tensor.is_inference() else tensor.to(dtype, copy=True)).contiguous()
 
 
 def _summarise(offset: Tensor) -> Summary:

@@ -92,11 +92,13 @@ def check_total(what: str, count: int) -> int:
     return count
 
 
-def check_tensor(name: str, value: Any) -> Tensor:
+def check_array(name: str, value: Any) -> Tensor:
     """`value` as a dense tensor; lists and arrays are converted."""
     if not isinstance(value, Tensor):
         try:
-            value = torch.as_tensor(value)
+            array = torch.as_tensor(value)
+            # A model built under `torch.device("meta")` still needs its pattern's values.
+            value = torch.as_tensor(value, device="cpu") if array.is_meta else array
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{name} must be a tensor, an array or a list of numbers: {error}") from None
         return value if value.numel() else value.long()
@@ -107,7 +109,7 @@ def check_tensor(name: str, value: Any) -> Tensor:
 
 def check_integers(name: str, value: Any) -> Tensor:
     """`value` as an int32 or int64 tensor."""
-    tensor = check_tensor(name, value)
+    tensor = check_array(name, value)
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         raise TypeError(f"{name} must hold integers, got {tensor.dtype}")
     return tensor if tensor.dtype == torch.int32 else tensor.long()

@@ -51,7 +51,7 @@ def pick(offset: Tensor, columns: Tensor, num_keys: int, values: Any, batch: int
             and (values.shape[1] == 1 or values.shape[1] % max(h, 1) == 0)
         ):
             raise ValueError(f"values must hold one value per entry, [{slots}] or [batch, heads, {slots}], got {given}")
-        sizes = (max(b, values.shape[0]), max(h, values.shape[1]))
+        sizes = (_broadcast(b, values.shape[0]), _broadcast(h, values.shape[1]))
     for name, index, size in (("batch", batch, sizes[0]), ("head", head, sizes[1])):
         if check_count(name, index) >= size:
             raise IndexError(f"{name} must be below {size}, got {index}")
@@ -59,6 +59,10 @@ def pick(offset: Tensor, columns: Tensor, num_keys: int, values: Any, batch: int
         values = values.detach()[batch % values.shape[0], head % values.shape[1]]
     own = batch % b, head * h // sizes[1]
     return Head(offset[own], columns[own], num_keys, None if values is None else values.to(columns.device))
+
+
+def _broadcast(size: int, other: int) -> int:
+    return max(size, other) if size and other else 0
 
 
 def _binned(head: Head, bins: int) -> Tensor:

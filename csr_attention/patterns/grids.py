@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..pattern import Pattern, algebra
-from ..pattern.checks import check_count
+from ..pattern.checks import check_count, check_positive
 from ..pattern.entries import Entries, check_total
-from .positions import Device, between, check_positive
+from .positions import Device, between
 
 
 def neighborhood(
@@ -63,8 +63,8 @@ def _line(side: int, size: int, step: int, border: str, device: Device) -> Tenso
 def axial(shape: Sequence[int], *, axis: int | None = None, causal: bool = False, device: Device = None) -> Pattern:
     """Each cell attends along the lines through it: along every axis, or along `axis`; with `causal`, only back."""
     shape = _check_shape(shape)
-    if axis is not None and not -len(shape) <= axis < len(shape):
-        raise ValueError(f"axis must be one of the {len(shape)} axes of shape, got {axis}")
+    if axis is not None and not (hasattr(axis, "__index__") and -len(shape) <= axis < len(shape)):
+        raise ValueError(f"axis must be one of the {len(shape)} axes of shape, got {axis!r}")
     n = math.prod(shape)
     cell = torch.arange(n, device=device)[None, None]
     parts = []

@@ -1,12 +1,11 @@
 """Where a builder's queries stand among its keys."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..pattern.checks import MAX_SIZE, check_count
+from ..pattern.checks import MAX_SIZE, check_count, check_positive
 from ..pattern.entries import Entries, check_integers, check_total, runs
 
 Device = torch.device | str | int | None
@@ -55,10 +54,3 @@ def between(first: Tensor, last: Tensor, num_keys: int, step: int = 1) -> Entrie
     first = torch.where(first < 0, first % step, first)
     lengths = ((last.clamp(max=num_keys - 1) - first) // step + 1).clamp(min=0)
     return Entries(lengths, runs(first, lengths, step), num_keys)
-
-
-def check_positive(name: str, value: Any) -> int:
-    count = check_count(name, value)
-    if count == 0:
-        raise ValueError(f"{name} must be at least 1, got 0")
-    return count

@@ -1,7 +1,8 @@
 """Patterns given by a function."""
 
 from ..pattern import Pattern, rules
-from .positions import Device, Start, check_positive, per_batch, place
+from ..pattern.checks import check_positive
+from .positions import Device, Start, per_batch, place
 
 
 def from_rule(

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..pattern import Pattern
-from ..pattern.checks import check_count
+from ..pattern.checks import check_count, check_positive
 from ..pattern.entries import check_total
-from .positions import Device, Start, check_positive, per_batch, place, visible_keys
+from .positions import Device, Start, per_batch, place, visible_keys
 from .tables import table_pattern
 
 _CHUNK = 1 << 20

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..pattern import Pattern
-from ..pattern.checks import check_count
+from ..pattern.checks import check_count, check_positive
 from ..pattern.entries import check_below, check_integers, check_total, copied_runs
-from .positions import Device, Start, between, check_positive, place, visible_keys
+from .positions import Device, Start, between, place, visible_keys
 
 Tokens = int | Sequence[int] | Tensor
 

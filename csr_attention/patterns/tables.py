@@ -8,7 +8,7 @@ from ..backends.cuda.indices import WIDEST_TABLE, from_table
 from ..functions import is_traced, transforms_active
 from ..pattern import Pattern
 from ..pattern.checks import MAX_SIZE, check_count
-from ..pattern.entries import Entries, check_integers, check_tensor, check_total, with_batch_and_heads
+from ..pattern.entries import Entries, check_array, check_integers, check_total, with_batch_and_heads
 
 _CHUNK = 1 << 24
 """How many distances are held at a time."""
@@ -88,7 +88,7 @@ def knn(points: Tensor, k: int, *, keys: Tensor | None = None, include_self: boo
 
 def _check_points(name: str, points: Tensor) -> Tensor:
     """`[B, M, d]`, float64."""
-    points = check_tensor(name, points).detach()
+    points = check_array(name, points).detach()
     if points.dim() not in (2, 3) or points.is_complex():
         raise ValueError(
             f"{name} must be real, [count, coordinates] or [batch, count, coordinates]; "
