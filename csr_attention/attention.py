@@ -8,6 +8,7 @@ from . import compiled, dtensor
 from .arguments import check_call
 from .checks import check_dense, check_probability
 from .engines import autograd
+from .engines.call import Dropout
 from .engines.choice import Explanation, choose, explain_choice
 from .functions import is_traced
 from .pattern import Pattern
@@ -110,5 +111,8 @@ def explain(
     query = check_dense("query", args[0] if args else kwargs.get("query"))
     if query.is_meta:
         raise ValueError("query is on the meta device, but the choice depends on the device and the pattern's values")
-    check_probability("dropout_p", dropout_p)  # it has no say in the choice, and must not draw a seed
-    return explain_choice(check_call(*args, **kwargs), engine)
+    check_probability("dropout_p", dropout_p)
+    call = check_call(*args, **kwargs)
+    if dropout_p > 0:  # with no seed, since drawing one would change the caller's later random numbers
+        call = call._replace(dropout=Dropout(dropout_p, query.new_empty(0)))
+    return explain_choice(call, engine)

@@ -45,7 +45,8 @@ __device__ inline Real lane_max(Real x) {
 }
 
 // How many of `count` ascending values are less than `bound`.
-__device__ inline int count_below(const int* values, int count, int bound) {
+template <typename Integer>
+__device__ inline int count_below(const Integer* values, int count, int bound) {
   int low = 0;
   while (count > 0) {
     const int half = count / 2;

@@ -1,6 +1,6 @@
 // Checks and transposes CSR indices, each in a launch or two where torch would take a dozen.
 //
-// Compile with OFFSET_TYPE and COLUMN_TYPE, the types that `copy_checked` reads.
+// Compile with OFFSET_TYPE and COLUMN_TYPE, the types that `copy_checked` reads, and SORT_KEY (short or int).
 #include "common.cuh"
 
 constexpr int kThreads = 1024;
@@ -10,6 +10,12 @@ struct Csr {
   alignas(8) u32 rows;
   alignas(8) u32 entries;  // slots in each pattern, with padding
   alignas(8) u32 keys;
+  alignas(8) u32 group;  // this many patterns are sorted together
+
+  // Orders by pattern within its group, then by column. It starts at the type's lowest value, to use all its range.
+  __device__ int sort_key(u32 pattern, u32 column) const {
+    return pattern % group * (keys + 1) + column - (sizeof(SORT_KEY) == 2 ? 0x8000 : 0);
+  }
 };
 
 // The grid's threads take turns over `count` items.
@@ -58,10 +64,10 @@ copy_checked(const __grid_constant__ Csr csr, const OFFSET_TYPE* __restrict__ of
   report.send(reports);
 }
 
-// Before the sort: each slot's row, and a key that orders by pattern, then column, with padding last.
+// Before the sort: each slot's row, and its sort key, which puts padding last.
 extern "C" __global__ void __launch_bounds__(kThreads)
 start_transpose(const __grid_constant__ Csr csr, const int* __restrict__ offset, const int* __restrict__ columns,
-                int* __restrict__ sort_keys, int* __restrict__ rows) {
+                SORT_KEY* __restrict__ sort_keys, int* __restrict__ rows) {
   constexpr int kRun = 4;  // consecutive slots, which mostly share one search for their row
   const u32 runs = ceil_div(csr.entries, kRun);
   for_each(csr.patterns * runs, [&](u32 run) {
@@ -71,22 +77,25 @@ start_transpose(const __grid_constant__ Csr csr, const int* __restrict__ offset,
     for (int slot = first; slot < min(int(first + kRun), int(csr.entries)); slot++) {
       if (row < 0 || (row < csr.rows && starts[row + 1] <= slot)) row = segment_of(starts, csr.rows + 1, slot);
       const u32 i = pattern * csr.entries + slot;
-      sort_keys[i] = pattern * (csr.keys + 1) + (row < csr.rows ? columns[i] : csr.keys);
+      sort_keys[i] = csr.sort_key(pattern, row < csr.rows ? columns[i] : csr.keys);
       rows[i] = row < csr.rows ? row : 0;
     }
   });
 }
 
-// After the sort, which gave each key's `source`: the transpose's offsets and columns.
+// After the sort, which gave each key's `source` within its group: the transpose's offsets and columns.
 extern "C" __global__ void __launch_bounds__(kThreads)
-finish_transpose(const __grid_constant__ Csr csr, const int* __restrict__ sorted_keys, const i64* __restrict__ source,
+finish_transpose(const __grid_constant__ Csr csr, const SORT_KEY* __restrict__ sorted_keys, const i64* __restrict__ source,
                  const int* __restrict__ rows, int* __restrict__ offset, int* __restrict__ columns, Report* reports) {
   Report report = {};
-  for_each(csr.patterns * (csr.keys + 1), [&](u32 key) {
-    const int* own = sorted_keys + key / (csr.keys + 1) * csr.entries;
-    const int begin = offset[key] = count_below(own, csr.entries, key);
-    if (key % (csr.keys + 1) < csr.keys) report.longest_row = max(report.longest_row, count_below(own, csr.entries, key + 1) - begin);
+  for_each(csr.patterns * (csr.keys + 1), [&](u32 i) {
+    const u32 pattern = i / (csr.keys + 1), key = i % (csr.keys + 1);
+    const auto start_of = [&](u32 column) {
+      return count_below(sorted_keys + pattern * csr.entries, csr.entries, csr.sort_key(pattern, column));
+    };
+    offset[i] = start_of(key);
+    if (key < csr.keys) report.longest_row = max(report.longest_row, start_of(key + 1) - offset[i]);
   });
-  for_each(csr.patterns * csr.entries, [&](u32 i) { columns[i] = rows[source[i]]; });
+  for_each(csr.patterns * csr.entries, [&](u32 i) { columns[i] = rows[i - i % (csr.group * csr.entries) + source[i]]; });
   report.send(reports);
 }

@@ -64,6 +64,7 @@ class Settings(NamedTuple):
         return Problem.from_pattern(pattern, Layout(*shape, dtype=dtype), self.device)
 
 
+@torch.autograd.set_multithreading_enabled(False)  # as in benchmark.py
 def measure(name: str, contestant: str, attend: Attend, problem: Problem, seconds: float, roundings: int = 1) -> Row:
     """Checks and times `attend`, whose error may grow with each result that it rounds."""
     runs = by_autograd(attend, problem.qkv, problem.grad_out)

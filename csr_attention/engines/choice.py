@@ -8,10 +8,10 @@ from .call import Call
 
 ENGINES = {engine.NAME: engine for engine in (staged, gather, tile)}
 
-QUICK_SECONDS = 30e-6
+QUICK_SECONDS = 100e-6
 """A step this quick is all launch overhead, so no plan can pay for itself."""
-THINNEST_FILL = 0.025
-"""Below this a plan would also be more than twice the size of the pattern."""
+THIN_FILL, THIN_GAIN = 0.025, 1.25
+"""Below this fill a plan grows past twice the size of the pattern, so it must win by this factor."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,11 @@ class Explanation:
 
 def choose(call: Call, name: str) -> ModuleType:
     """The engine called `name`, or for "auto" the one with the lowest estimated cost."""
-    query, key, value, _, edge_key, edge_value = call.operands
+    query, key, value, bias, edge_key, edge_value = call.operands
     if not query.is_cuda or not isinstance(name, str):
         return _decide(call, name)[0]
-    facts = (name, query.dtype, query.shape, key.shape, value.shape, edge_key is None, edge_value is None, call.scale)
+    options = (bias is None, edge_key is None, edge_value is None, call.dropout is None, call.scale)
+    facts = (name, query.dtype, query.shape, key.shape, value.shape, options)
     return call.pattern.store.recent(facts, lambda: _decide(call, name)[0])
 
 
@@ -59,7 +60,7 @@ def _decide(call: Call, name: str) -> tuple[ModuleType, str, bool]:
     gather_cost = gather.cost(call)
     if gather_cost < QUICK_SECONDS:
         return gather, "the call is too small for a tile plan to pay", False
-    if tile.fill(call) < THINNEST_FILL or gather_cost <= tile.cost(call):
+    if gather_cost <= tile.cost(call) * (THIN_GAIN if tile.fill(call) < THIN_FILL else 1):
         return gather, "the rows share too few keys to fill tiles", True
     if refusal := tile.plan_refusal(call):
         return gather, f"tile cannot serve the call: {refusal}", True

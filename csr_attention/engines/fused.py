@@ -202,14 +202,9 @@ def _run(call: Call, more: tuple[Tensor | None, ...], add_launches: Callable[[Jo
     seed, chances = None, (0, 0)
     if call.dropout is not None:
         seed, chances = call.dropout.seed, (dropout.threshold(call.dropout), float_slot(dropout.gain(call.dropout)))
-    operands = (
-        vectorised(query),
-        vectorised(key),
-        vectorised(value),
-        bias,
-        vectorised(edge_key),
-        vectorised(edge_value),
-    )
+    if edge_key is not None or edge_value is not None:
+        edge_key, edge_value = vectorised(edge_key), vectorised(edge_value)
+    operands = (vectorised(query), vectorised(key), vectorised(value), bias, edge_key, edge_value)
     inputs = (*operands, key_padding, attention, starts, seed, *more)
 
     def build() -> Recipe:
@@ -218,8 +213,9 @@ def _run(call: Call, more: tuple[Tensor | None, ...], add_launches: Callable[[Jo
         return job.recipe
 
     layouts: list[Hashable] = [None if t is None else (t.shape, t.stride()) for t in inputs]
-    signature = (add_launches, query.dtype, start is None, stream_handle(call.pattern.device), *layouts)
-    return call.pattern.store.recent(signature, build).run(inputs, (float_slot(call.scale), first, *chances))
+    stream = stream_handle(query.device)
+    signature = (add_launches, query.dtype, start is None, stream, *layouts)
+    return call.pattern.store.recent(signature, build).run(inputs, (float_slot(call.scale), first, *chances), stream)
 
 
 def _fitted(grad: Tensor, like: Tensor) -> Tensor:

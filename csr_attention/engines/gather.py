@@ -26,6 +26,12 @@ BUSY_ROWS = 4096
 BYTES_PER_SECOND = 8.5e12
 """How fast the keys and values of entries arrive, mostly from L2, on an H100."""
 LEAST_ENTRY_BYTES = 128
+ROW_ENTRIES = 7
+"""Starting and finishing a row costs as much as this many entries."""
+UNEVEN_COST = 1.3
+"""Rows of uneven length leave lanes idle."""
+BURST_BYTES, CACHE_BYTES = 256, 50e6
+"""Memory is as quick for runs this long as for longer ones, and fewer heads at a time keep more rows in L2."""
 
 
 class Shape(NamedTuple):
@@ -61,10 +67,11 @@ def refusal(call: Call) -> str | None:
 
 def cost(call: Call) -> float:
     query, _, value = call.operands[:3]
-    batch, heads, _, dim = query.shape
+    batch, heads, rows, dim = query.shape
     b, h, _, _ = call.pattern.shape
+    entries = batch * heads * (call.pattern.nnz / (b * h) + ROW_ENTRIES * rows)
     entry_bytes = max((dim + value.shape[3]) * query.element_size(), LEAST_ENTRY_BYTES)
-    return len(Pass) * call.pattern.nnz * (batch * heads // (b * h)) * entry_bytes / BYTES_PER_SECOND
+    return len(Pass) * entries * entry_bytes / BYTES_PER_SECOND * (UNEVEN_COST if _is_uneven(call.pattern) else 1)
 
 
 def forward(call: Call, *, training: bool) -> Forward:
@@ -83,9 +90,8 @@ def shape_of(which: Pass, variant: Variant) -> Shape:
         return Shape(32, 1, 256)
     if variant.edge_key or variant.edge_value:
         return Shape(min(vectors, 32), 2 if vectors <= 32 else 1, 384)
-    # Two vectors to a lane halve the shuffles and exponentials, but a 16-bit key pass has no registers for them.
-    if vectors > 32 or (vectors >= 8 and (which != Pass.KEY or variant.dtype == torch.float32)):
-        return Shape(vectors // 2, 2, 512)
+    if vectors >= 8:  # two vectors to a lane halve the shuffles and exponentials
+        return Shape(vectors // 2, 2, 384 if which == Pass.KEY and variant.dtype != torch.float32 else 512)
     return Shape(vectors, 4, 512)
 
 
@@ -119,18 +125,12 @@ def _add_pass(job: Job, which: Pass, pattern: Pattern, *structs: int) -> None:
     is_key_pass = which == Pass.KEY
     sharing = job.sharing(job.heads_per_unit if is_key_pass else 1)
 
-    # Heads whose rows lie side by side, or are the same rows, go to neighbouring threads.
-    if swaps_heads_and_rows((job.query if is_key_pass else job.key)[1:]):
-        interleave = sharing.units_per_pattern
-    else:
-        interleave = 1 if is_key_pass else job.heads_per_unit
-
     parts = walk.part_count * sharing.sharers
     slots = [
         *(offset.data_ptr(), columns.data_ptr(), pointer(pattern.order if is_key_pass else None)),
         *(b * h, lines, columns.shape[2], walk.limit, pointer(walk.pieces), walk.part_count),
         *fused.part_buffers(job, which, pointer(walk.siblings), parts, parts),
-        *(*sharing, interleave),
+        *(*sharing, _interleave(job, which, sharing.units_per_pattern)),
     ]
     launch, shape = kernel(which, job.variant(which))
     threads = min(walk.threads, shape.max_threads)
@@ -138,12 +138,28 @@ def _add_pass(job: Job, which: Pass, pattern: Pattern, *structs: int) -> None:
     job.recipe.launch(launch, -(-teams * shape.lanes // threads), threads, *structs, job.recipe.struct(slots))
 
 
+def _interleave(job: Job, which: Pass, units: int) -> int:
+    """Heads whose rows lie side by side, or are the same rows, go to neighbouring threads."""
+    gathered = job.query if which == Pass.KEY else job.key
+    if not swaps_heads_and_rows(gathered[1:]):
+        return 1 if which == Pass.KEY else job.heads_per_unit
+    _, heads, length, dim = gathered.shape
+    row_bytes = dim * job.variant(which).dtype.itemsize
+    if job.heads != job.key.shape[1] or 2 * heads * length * row_bytes <= CACHE_BYTES:
+        return units
+    return next((count for count in range(-(-BURST_BYTES // row_bytes), units) if units % count == 0), units)
+
+
+def _is_uneven(pattern: Pattern) -> bool:
+    b, h, rows, _ = pattern.shape
+    return pattern.longest_row * b * h * rows > 2 * pattern.nnz
+
+
 def _plan_walk(pattern: Pattern) -> _Walk:
     b, h, rows, _ = pattern.shape
     # A block lasts as long as its longest row, so uneven rows want small blocks. Long, even rows that start together
     # sweep the keys in step, and find each other's in L1.
-    mean = pattern.nnz / (b * h * rows)
-    threads = 64 if pattern.longest_row > 2 * mean else 512 if mean >= SHORTEST_PIECE else 128
+    threads = 64 if _is_uneven(pattern) else 512 if pattern.nnz >= SHORTEST_PIECE * b * h * rows else 128
     shortest = SHORTEST_PIECE if pattern.nnz > FEW_ENTRIES else SHORTEST_PIECE // 4
     limit = min(max(shortest, 4 * pattern.nnz // max(b * h * rows, BUSY_ROWS)), pattern.longest_row)
     if pattern.longest_row == limit:

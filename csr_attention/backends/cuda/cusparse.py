@@ -12,7 +12,7 @@ from torch import Tensor
 from ...pattern.checks import MAX_SIZE
 from ..matrix import Matrix, avoiding_zeros, row_count
 from .dependencies import require
-from .launch import current_stream, on_device, pointer, stream_handle, to_cupy
+from .launch import current_stream, on_device, stream_handle, to_cupy
 
 _PLAIN, _TRANSPOSED = 0, 1
 _ROW_MAJOR = 2
@@ -90,6 +90,7 @@ class _Product:
     ) -> None:
         self._handle = require("cupy").cuda.device.get_cusparse_handle()
         self._api = api = require("cupy_backends.cuda.libs.cusparse")
+        self._is_spmm = algorithm != _SDDMM_DEFAULT
         height, width, dim = sizes
         data_type, index_type = _DATA_TYPES[dtype], _INDEX_TYPES[columns.dtype]
         arrays = (columns.shape[0], to_cupy(rows).data.ptr, to_cupy(columns).data.ptr, addresses[0])
@@ -120,12 +121,13 @@ class _Product:
         api.spMatSetValues(sparse, addresses[0])
         api.dnMatSetValues(by_row, addresses[1])
         api.dnMatSetValues(by_key, addresses[2])
-        workspace = (
-            torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device) if self._workspace_bytes else None
-        )
-        with current_stream(device) as stream:  # CuPy's bindings put the handle on CuPy's current stream
-            api.setStream(self._handle, stream.ptr)
-            self._function(*self._args, pointer(workspace))
+        workspace = torch.empty_strided((self._workspace_bytes,), (1,), dtype=torch.uint8, device=device)
+        if self._is_spmm:  # CuPy's bindings put the handle on CuPy's current stream
+            with current_stream(device):
+                self._function(*self._args, workspace.data_ptr())
+        else:
+            api.setStream(self._handle, stream_handle(device))
+            self._function(*self._args, workspace.data_ptr())
 
 
 @functools.cache

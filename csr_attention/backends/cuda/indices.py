@@ -8,14 +8,21 @@ from torch import Tensor
 from .launch import Kernel, record
 
 THREADS, MOST_BLOCKS = 1024, 256
+LARGE_SORT = 4_000_000
 TABLE_WARPS, WIDEST_TABLE = 4, 2048
 
-_TYPES = {torch.int32: "int", torch.int64: "i64"}
+_TYPES = {torch.int16: "short", torch.int32: "int", torch.int64: "i64"}
 
 
 @functools.cache
-def index_kernel(name: str, offset_dtype: torch.dtype = torch.int32, column_dtype: torch.dtype = torch.int32) -> Kernel:
-    return Kernel("indices.cu", name, {"OFFSET_TYPE": _TYPES[offset_dtype], "COLUMN_TYPE": _TYPES[column_dtype]})
+def index_kernel(
+    name: str,
+    offset_dtype: torch.dtype = torch.int32,
+    column_dtype: torch.dtype = torch.int32,
+    key_dtype: torch.dtype = torch.int32,
+) -> Kernel:
+    types = {"OFFSET_TYPE": offset_dtype, "COLUMN_TYPE": column_dtype, "SORT_KEY": key_dtype}
+    return Kernel("indices.cu", name, {macro: _TYPES[dtype] for macro, dtype in types.items()})
 
 
 @functools.cache
@@ -36,15 +43,21 @@ def copy_checked(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor
 
 
 def transposed(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, Tensor, int]:
-    """As `pattern.csr.transposed`."""
+    """As `pattern.csr.transposed`, but each source counts from the start of some head, not always the first."""
     b, h, entries = columns.shape
-    sizes, reports = _sizes(offset, columns, num_keys), _reports(offset, b * h * max(entries, num_keys + 1))
-    keys, rows = columns.new_empty(b * h * entries), columns.new_empty(b * h * entries)
-    launch = (offset.device, reports.shape[0] // 3, THREADS, sizes)
-    index_kernel("start_transpose")(*launch, *[t.data_ptr() for t in (offset, columns, keys, rows)])
-    keys, source = keys.sort(stable=True)
+    # 16-bit keys sort in half the passes, which is worth sorting a few heads at a time if those are large.
+    group = min(2**16 // (num_keys + 1), b * h)
+    is_short = group == b * h or group * entries >= LARGE_SORT
+    group, key_dtype = (max(group, 1), torch.int16) if is_short else (b * h, torch.int32)
+
+    reports = _reports(offset, b * h * max(entries, num_keys + 1))
+    launch = (offset.device, reports.shape[0] // 3, THREADS, _sizes(offset, columns, num_keys, group))
+    start, finish = (index_kernel(f"{step}_transpose", key_dtype=key_dtype) for step in ("start", "finish"))
+    keys, rows = columns.new_empty(b * h * entries, dtype=key_dtype), columns.new_empty(b * h * entries)
+    start(*launch, *[t.data_ptr() for t in (offset, columns, keys, rows)])
+    keys, source = _sorted_in_runs(keys, group * entries)
     results = offset.new_empty(b, h, num_keys + 1), columns.new_empty(b, h, entries)
-    index_kernel("finish_transpose")(*launch, *[t.data_ptr() for t in (keys, source, rows, *results, reports)])
+    finish(*launch, *[t.data_ptr() for t in (keys, source, rows, *results, reports)])
     return *results, source, max(_read(reports)[0])
 
 
@@ -62,15 +75,24 @@ def from_table(table: Tensor) -> tuple[Tensor, Tensor]:
     return offset, columns
 
 
+def _sorted_in_runs(keys: Tensor, run: int) -> tuple[Tensor, Tensor]:
+    if keys.shape[0] <= run:
+        return keys.sort(stable=True)
+    ordered, source = torch.empty_like(keys), torch.empty_like(keys, dtype=torch.int64)
+    for part, *results in zip(keys.split(run), ordered.split(run), source.split(run)):
+        torch.sort(part, stable=True, out=tuple(results))
+    return ordered, source
+
+
 def _read(reports: Tensor) -> tuple[list[int], list[int], list[int]]:
     """Every block's longest row, entries and faults."""
     values = reports.tolist()
     return values[::3], values[1::3], values[2::3]
 
 
-def _sizes(offset: Tensor, columns: Tensor, num_keys: int) -> object:
+def _sizes(offset: Tensor, columns: Tensor, num_keys: int, group: int = 1) -> object:
     b, h, entries = columns.shape
-    return record((b * h, offset.shape[2] - 1, entries, num_keys))
+    return record((b * h, offset.shape[2] - 1, entries, num_keys, group))
 
 
 def _reports(like: Tensor, items: int) -> Tensor:

@@ -44,14 +44,15 @@ class Kernel:
     def __call__(self, device: torch.device, blocks: int, threads: int, *args: Any) -> None:
         if blocks == 0:
             return
-        index = device.index
-        if torch._C._cuda_getDevice() != index:
-            with torch.cuda.device(index):
-                self(device, blocks, threads, *args)
-            return
-        function = self._loaded.get(index) or self._load(device)
-        stream = _cupy_stream(index, torch._C._cuda_getCurrentRawStream(index))
-        function((blocks,), (threads,), args, self.shared_bytes, stream)
+        with on_device(device):
+            function = self._loaded.get(device.index) or self._load(device)
+            function((blocks,), (threads,), args, self.shared_bytes, current_stream(device))
+
+    def launch_packed(self, device: torch.device, blocks: int, threads: int, stream: int, arguments: int) -> None:
+        """A quicker launch, given the address of a table of the arguments' addresses, after `enter_context`."""
+        function = self._loaded.get(device.index) or self._load(device)
+        driver = require("cupy_backends.cuda.api.driver")
+        driver.launchKernel(function.ptr, blocks, 1, 1, threads, 1, 1, self.shared_bytes, stream, arguments, 0)
 
     def _load(self, device: torch.device) -> Any:
         cupy = require("cupy")
@@ -66,6 +67,11 @@ class Kernel:
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Makes `device` current, for torch and CuPy alike."""
     return _NO_CHANGE if torch._C._cuda_getDevice() == device.index else torch.cuda.device(device)
+
+
+def enter_context(device: torch.device) -> None:
+    """Binds the current device's context to this thread. Autograd's worker has none until it first calls CUDA."""
+    require("cupy_backends.cuda.api.runtime").setDevice(device.index)
 
 
 def stream_handle(device: torch.device) -> int:
@@ -90,11 +96,11 @@ def to_cupy(tensor: Tensor | None) -> Any:
 def record(slots: Iterable[int]) -> np.ndarray:
     """A struct to pass by value, in which every field takes an 8-byte slot."""
     packed = array.array("q", slots)
-    return np.frombuffer(packed, opaque_dtype(len(packed)))
+    return np.frombuffer(packed, _opaque_dtype(len(packed)))
 
 
 @functools.cache
-def opaque_dtype(slots: int) -> np.dtype:
+def _opaque_dtype(slots: int) -> np.dtype:
     return np.dtype(f"V{8 * slots}")
 
 

@@ -4,14 +4,14 @@ import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .launch import Kernel, on_device, opaque_dtype, stream_handle
+from .launch import Kernel, enter_context, on_device
 
+_DEFAULT_STREAM = 0  # which cannot be captured
 _SCRATCH_ALIGNMENT = 256
-_SCRATCH, _COUNTERS = -2, -1  # their places in the list of a run's values
+_SCRATCH, _COUNTERS, _SLOTS = -3, -2, -1  # their places in the list of a run's values
 
 _zeroed_counters: dict[tuple[int, int], Tensor] = {}
 
@@ -47,8 +47,7 @@ class Recipe:
         self._scratch_bytes = self._counter_count = 0
         self._template = array.array("q")
         self._late: list[tuple[int, int]] = []
-        self._structs: list[tuple[np.dtype, int]] = []
-        self._launches: list[tuple[Kernel, int, int, Sequence[int]]] = []
+        self._launches: list[tuple[Kernel, int, int, int]] = []
 
     def output(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False) -> Stub:
         """A new tensor in each run."""
@@ -67,44 +66,45 @@ class Recipe:
         return Late(_COUNTERS)
 
     def struct(self, slots: Slots) -> int:
-        """A kernel argument made of 8-byte slots. Returns its number."""
+        """A kernel argument made of 8-byte slots. Returns where it starts among the recipe's, in bytes."""
         start = len(self._template)
-        self._late += [(start + i, slot.source) for i, slot in enumerate(slots) if type(slot) is Late]
-        self._template.extend([slot.offset if isinstance(slot, Late) else slot for slot in slots])
-        self._structs.append((opaque_dtype(len(slots)), 8 * start))
-        return len(self._structs) - 1
+        for place, slot in enumerate(slots, start):
+            if isinstance(slot, Late):
+                self._late.append((place, slot.source))
+                slot = slot.offset
+            self._template.append(slot)
+        return 8 * start
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, *structs: int) -> None:
-        self._launches.append((kernel, blocks, threads, structs))
+        self._launches.append((kernel, blocks, threads, self.struct([Late(_SLOTS, start) for start in structs])))
 
-    def run(self, inputs: Sequence[Tensor | None], numbers: Sequence[int]) -> list[Tensor]:
-        """Launches on the current stream, and returns the outputs."""
-        device = self.device
-        outputs = []
-        for shape, strides, dtype, zeroed in self._outputs:
-            output = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            outputs.append(output.zero_() if zeroed else output)
-        size = self._scratch_bytes
-        scratch = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device) if size else None
-        counters = _counters(device, self._counter_count) if self._counter_count else None
+    def run(self, inputs: Sequence[Tensor | None], numbers: Sequence[int], stream: int) -> list[Tensor]:
+        """Launches on `stream`, which is the device's current one, and returns the outputs."""
+        device, size = self.device, self._scratch_bytes
+        with on_device(device):
+            outputs = []
+            for shape, strides, dtype, zeroed in self._outputs:
+                output = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                outputs.append(output.zero_() if zeroed else output)
+            scratch = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device) if size else None
+            counters = _counters(device, stream, self._counter_count) if self._counter_count else None
 
-        values = [*numbers, *[0 if t is None else t.data_ptr() for t in (*inputs, *outputs, scratch, counters)]]
-        slots = self._template[:]
-        for place, source in self._late:
-            slots[place] += values[source]
-        arguments = [np.frombuffer(slots, dtype, 1, start) for dtype, start in self._structs]
-        for kernel, blocks, threads, structs in self._launches:
-            kernel(device, blocks, threads, *[arguments[number] for number in structs])
+            slots = self._template[:]
+            addresses = [0 if t is None else t.data_ptr() for t in (*inputs, *outputs, scratch, counters)]
+            values = [*numbers, *addresses, slots.buffer_info()[0]]
+            for place, source in self._late:
+                slots[place] += values[source]
+            enter_context(device)
+            for kernel, blocks, threads, table in self._launches:
+                kernel.launch_packed(device, blocks, threads, stream, values[_SLOTS] + table)
         return outputs
 
 
-def _counters(device: torch.device, count: int) -> Tensor:
+def _counters(device: torch.device, stream: int, count: int) -> Tensor:
     """Launches on one stream run in turn, so they can share. Graphs may be replayed side by side, so they cannot."""
-    with on_device(device):
-        if torch.cuda.is_current_stream_capturing():
-            return torch.zeros(count, dtype=torch.int32, device=device)
-    key = (device.index, stream_handle(device))
-    counters = _zeroed_counters.get(key)
+    if stream != _DEFAULT_STREAM and torch.cuda.is_current_stream_capturing():
+        return torch.zeros(count, dtype=torch.int32, device=device)
+    counters = _zeroed_counters.get((device.index, stream))
     if counters is None or counters.shape[0] < count:
-        counters = _zeroed_counters[key] = torch.zeros(count, dtype=torch.int32, device=device)
+        counters = _zeroed_counters[device.index, stream] = torch.zeros(count, dtype=torch.int32, device=device)
     return counters

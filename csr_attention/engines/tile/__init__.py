@@ -20,10 +20,10 @@ MAX_DIM = 128
 MAX_PACK = 32
 SCALES = (1e-30, 1e30)
 
-TILE_SECONDS = {32: 6.5e-9, 64: 9e-9, 128: 17e-9}
-"""A band's tile in all three passes, on an H100, by padded head dimension."""
-BAND_TILES = 1.5
-"""Starting and finishing a band costs as much as this many tiles."""
+SECONDS = {32: (10e-9, 14e-9), 64: (11.3e-9, 29e-9), 128: (16e-9, 58e-9)}
+"""By padded head dimension: a band's tile, and a band's start and finish, over all three passes on an H100."""
+BIAS_COST, DROPOUT_COST = 3.5, 2.3
+"""Both need each cell's place among the entries, which slows tiles this much more than it does `gather`."""
 SCATTER_TILES = 4
 """Scattering a tile's key and value gradients costs as much as this many tiles of the key pass."""
 LEAST_SCATTER_PACK = 8
@@ -69,9 +69,10 @@ def cost(call: Call) -> float:
     batch, heads, rows, dim = query.shape
     b, h, _, _ = call.pattern.shape
     geometry = geometry_of(call)
-    tiles = planner.survey(call.pattern, geometry).band_tiles / (b * h) + BAND_TILES * rows / geometry.height(1)
-    width = max(32, 1 << (max(dim, value.shape[3]) - 1).bit_length())
-    return batch * heads // geometry.pack * tiles * TILE_SECONDS[width]
+    per_tile, per_band = SECONDS[max(32, 1 << (max(dim, value.shape[3]) - 1).bit_length())]
+    per_tile *= BIAS_COST if call.operands.bias is not None else DROPOUT_COST if call.dropout is not None else 1
+    tiles, bands = planner.survey(call.pattern, geometry).band_tiles / (b * h), -(-rows // geometry.height(1))
+    return batch * heads // geometry.pack * (tiles * per_tile + bands * per_band)
 
 
 def forward(call: Call, *, training: bool) -> Forward:
