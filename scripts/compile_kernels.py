@@ -1,0 +1,196 @@
+"""Compiles every kernel with NVRTC, in a bounded set of variants. It needs no GPU.
+
+It fails on a compile error, on a kernel that no variant reaches, and on a hot variant (one without options, at a
+usual head dimension) that spills registers or whose tensor-core products are serialised.
+"""
+
+import argparse
+import itertools
+import os
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from csr_attention.backends.cuda import indices, warp_softmax
+from csr_attention.backends.cuda.compiler import SOURCES, compile_source
+from csr_attention.backends.cuda.launch import Kernel
+from csr_attention.engines import gather
+from csr_attention.engines.fused import Pass, Variant
+from csr_attention.engines.tile import launch, orders, planner, sources
+
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+HOPPER, AMPERE = "sm_90a", "sm_80"
+HOT_DIMS = (32, 64, 128)
+SCORE_OPTIONS = {"masks": True, "bias": True, "dropout": True}
+
+
+class Build(NamedTuple):
+    kernel: Kernel
+    architecture: str = HOPPER
+    is_hot: bool = False
+
+    def __str__(self) -> str:
+        defines = [f"{name}={value}" for name, value in self.kernel.defines.items() if value and name != "PASS"]
+        return " ".join([self.kernel.name, self.architecture, *defines])
+
+
+class Outcome(NamedTuple):
+    build: Build
+    registers: int = 0
+    spilled_bytes: int = 0
+    is_serialised: bool = False
+    error: str | None = None
+
+    @property
+    def remarks(self) -> list[str]:
+        spills = [f"spills {self.spilled_bytes} bytes"] if self.spilled_bytes else []
+        return [self.error] if self.error else spills + ["serialises wgmma"] * self.is_serialised
+
+    @property
+    def has_failed(self) -> bool:
+        return self.error is not None or (self.build.is_hot and bool(self.remarks))
+
+
+def tile_kernels(variant: Variant, *, tall: bool = False, pack: int = 1, scatter: bool = False) -> Iterator[Kernel]:
+    """The kernels of one step."""
+    bands = launch.consumers(variant.key_dim, variant.value_dim) if tall else 1
+    yield launch.kernel(Pass.FORWARD, variant, bands, pack, False)[0]
+    yield launch.kernel(Pass.QUERY, variant, bands, pack, scatter)[0]
+    if not scatter:
+        yield launch.kernel(Pass.KEY, variant._replace(groups=pack > 1), bands, 1, False)[0]
+
+
+def tile_builds() -> Iterator[Build]:
+    hot = []
+    for dtype in (F16, BF16):
+        hot += [tile_kernels(Variant(dtype, dim, dim), tall=tall) for dim in HOT_DIMS for tall in (False, True)]
+        hot.append(tile_kernels(Variant(dtype, 128, 128), pack=16, scatter=True))
+    others = [
+        tile_kernels(Variant(F16, 32, 32, masks=True)),
+        tile_kernels(Variant(F16, 64, 64, bias=True), tall=True, pack=2),
+        tile_kernels(Variant(BF16, 64, 64, **SCORE_OPTIONS)),
+        tile_kernels(Variant(BF16, 128, 128, **SCORE_OPTIONS), tall=True),
+        tile_kernels(Variant(BF16, 128, 128), pack=4),
+        tile_kernels(Variant(F16, 8, 8, dropout=True), tall=True, pack=32),
+        tile_kernels(Variant(BF16, 72, 24)),
+        tile_kernels(Variant(F16, 32, 128), tall=True),
+        tile_kernels(Variant(F16, 24, 40, **SCORE_OPTIONS), pack=8, scatter=True),
+        tile_kernels(Variant(BF16, 64, 64), pack=32, scatter=True),
+    ]
+    yield from (Build(kernel, is_hot=True) for kernel in itertools.chain(*hot))
+    yield from map(Build, itertools.chain(*others))
+
+
+def gather_kernels(variants: Iterable[Variant]) -> list[Kernel]:
+    """Only the key pass knows of groups."""
+    steps = itertools.product(variants, Pass)
+    return [gather.kernel(which, v if which == Pass.KEY else v._replace(groups=False))[0] for v, which in steps]
+
+
+def gather_builds() -> Iterator[Build]:
+    hot = gather_kernels(Variant(dtype, dim, dim) for dtype in (F32, F16, BF16) for dim in HOT_DIMS)
+    others = gather_kernels(
+        [
+            Variant(F32, 4, 4, masks=True),
+            Variant(F32, 24, 40, **SCORE_OPTIONS, edge_key=True, edge_value=True, groups=True),
+            Variant(F32, 512, 512, edge_value=True),
+            Variant(F16, 64, 64, bias=True, edge_key=True),
+            Variant(BF16, 72, 24, **SCORE_OPTIONS),
+            Variant(BF16, 512, 256, groups=True),
+        ]
+    )
+    for architecture in (HOPPER, AMPERE):
+        yield from (Build(kernel, architecture, is_hot=True) for kernel in hot)
+        yield from (Build(kernel, architecture) for kernel in others)
+
+
+def small_builds() -> Iterator[Build]:
+    """The staged engine's softmax, and the kernels that prepare patterns."""
+    index_types = (torch.int32, torch.int64)
+    portable = [
+        *(warp_softmax.kernel("softmax_forward", F32, 8, has_masks) for has_masks in (False, True)),
+        warp_softmax.kernel("softmax_forward", torch.float64, 32, True),
+        warp_softmax.kernel("softmax_backward", F32, 32, False),
+        warp_softmax.kernel("softmax_backward", torch.float64, 8, False),
+        *(indices.index_kernel("copy_checked", *pair) for pair in itertools.product(index_types, repeat=2)),
+        *(indices.index_kernel("start_transpose", key_dtype=dtype) for dtype in (torch.int16, torch.int32)),
+        *(indices.index_kernel("finish_transpose", key_dtype=dtype) for dtype in (torch.int16, torch.int32)),
+        *(indices.table_kernel(name, dtype) for name in ("sort_rows", "pack_rows") for dtype in index_types),
+        gather.CUT_LONG_ROWS,
+        *(*sources.COUNT_TILES, *sources.WRITE_TILES, sources.TRANSPOSE_BITS, sources.FIND_STARTS),
+        *(orders.FIND_GRID, orders.MIN_HASH, planner.SCHEDULE),
+    ]
+    return itertools.starmap(Build, itertools.product(portable, (HOPPER, AMPERE)))
+
+
+def uncovered(builds: Sequence[Build]) -> list[str]:
+    """The source files and kernels that no build reaches."""
+    reached = {(build.kernel.source, build.kernel.name) for build in builds}
+    missing = []
+    for path in sorted(SOURCES.glob("*.cu")):
+        names = re.findall(r'extern "C" __global__ void\s+(?:__launch_bounds__.*?\)\s+)?(\w+)\(', path.read_text())
+        missing += [f"{name} in {path.name}" for name in names if (path.name, name) not in reached]
+        if not names or len(names) != path.read_text().count("__global__"):
+            missing.append(f'{path.name}, whose kernels do not all read `extern "C" __global__ void`')
+    return missing
+
+
+def compile_build(build: Build) -> Outcome:
+    kernel = build.kernel
+    try:
+        log = compile_source(kernel.source, kernel.defines, build.architecture).log
+    except RuntimeError as error:
+        return Outcome(build, error=str(error))
+    report = re.search(rf"properties for {kernel.name}\n.*?(\d+) bytes spill stores.*\n.*Used (\d+) registers", log)
+    if report is None:
+        return Outcome(build, error=f"is missing from the compiler's report:\n{log}")
+    return Outcome(build, int(report[2]), int(report[1]), re.search("wgmma.*serialized", log) is not None)
+
+
+def table(outcomes: Iterable[Outcome]) -> str:
+    by_source = defaultdict(list)
+    for outcome in outcomes:
+        by_source[outcome.build.kernel.source].append(outcome)
+    rows: list[tuple[str | int, ...]] = [("source", "builds", "hot", "registers", "spilling", "serialised", "failed")]
+    for source, group in sorted(by_source.items()):
+        flags = [(o.build.is_hot, o.spilled_bytes > 0, o.is_serialised, o.has_failed) for o in group]
+        hot, *faults = map(sum, zip(*flags))
+        rows.append((source, len(group), hot, max(o.registers for o in group), *faults))
+    return "\n".join(f"{source:<18}" + "".join(f"{cell:>11}" for cell in cells) for source, *cells in rows)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", metavar="TEXT", help="compile only kernels with this in their name")
+    parser.add_argument("--jobs", type=int, help="processes; one for each core by default")
+    parser.add_argument("--verbose", action="store_true", help="also list what spills outside the hot variants")
+    args = parser.parse_args()
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # a hit in the driver's cache would come without a report
+
+    builds = [*tile_builds(), *gather_builds(), *small_builds()]
+    chosen = [build for build in builds if args.only in build.kernel.name]
+    if not chosen:
+        parser.error(f"no kernel has {args.only!r} in its name")
+    with ProcessPoolExecutor(args.jobs) as pool:
+        outcomes = list(pool.map(compile_build, chosen))
+
+    print(table(outcomes))
+    for outcome in outcomes:
+        if outcome.has_failed or (args.verbose and outcome.remarks):
+            print(f"{'FAILED' if outcome.has_failed else 'note'}: {outcome.build}: {', '.join(outcome.remarks)}")
+    missing = uncovered(builds)
+    for name in missing:
+        print(f"FAILED: no build covers {name}")
+    return int(bool(missing) or any(outcome.has_failed for outcome in outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
