@@ -143,3 +143,11 @@ def test_one_pattern_follows_each_call_and_not_the_one_before(engines_run):
     for options in [{}, {"dtype": F32}, {"heads": 1, "kv_heads": 1}, {}]:
         sparse_attention(*inputs(pattern, **options))
     assert engines_run == ["tile", "gather", "gather", "tile"]
+
+
+def test_packed_heads_do_not_hide_a_thin_transposed_plan():
+    """Four packed heads fill the forward's tiles to 6%, but the key pass cannot pack them."""
+    pattern = patterns.random(8192, 32, seed=0).to("cuda")
+    query = torch.empty(1, 32, 8192, 128, dtype=torch.bfloat16, device="cuda")
+    found = explain(query, query[:, :8], query[:, :8], pattern)
+    assert found.engine == "gather" and found.fill < 0.02

@@ -10,8 +10,10 @@ ENGINES = {engine.NAME: engine for engine in (staged, gather, tile)}
 
 QUICK_SECONDS = 100e-6
 """A step this quick is all launch overhead, so no plan can pay for itself."""
-THIN_FILL, THIN_GAIN = 0.025, 1.25
-"""Below this fill a plan grows past twice the size of the pattern, so it must win by this factor."""
+THIN_FILL = 0.025
+"""Below this fill a plan grows past twice the size of the pattern."""
+SMALL_PATTERN, THIN_GAIN = 150_000, 1.25
+"""That is allowed only up to this many entries, where it is a megabyte or two, and only to win by this factor."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ def _decide(call: Call, name: str) -> tuple[ModuleType, str, bool]:
     gather_cost = gather.cost(call)
     if gather_cost < QUICK_SECONDS:
         return gather, "the call is too small for a tile plan to pay", False
-    if gather_cost <= tile.cost(call) * (THIN_GAIN if tile.fill(call) < THIN_FILL else 1):
+    is_thin = tile.fill(call) < THIN_FILL
+    if (is_thin and call.pattern.nnz > SMALL_PATTERN) or gather_cost <= tile.cost(call) * (THIN_GAIN if is_thin else 1):
         return gather, "the rows share too few keys to fill tiles", True
     if refusal := tile.plan_refusal(call):
         return gather, f"tile cannot serve the call: {refusal}", True

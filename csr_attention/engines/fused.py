@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -70,7 +70,7 @@ class Job:
     def __init__(self, call: Call, inputs: Sequence[Tensor | None]) -> None:
         self.call, self.pattern = call, call.pattern
         self.recipe = Recipe(call.pattern.device, inputs, numbers=4)
-        self._stubs: list[Any] = self.recipe.inputs
+        self._stubs = cast(list[Any], self.recipe.inputs)  # in the order of `_run`'s
         self.query, self.key, self.value, *self._per_entry = self._stubs[:6]
         self.batch, self.heads, _, key_dim = self.query.shape
         self.heads_per_unit = heads_per_unit(call)

@@ -54,25 +54,16 @@ def _multiply(algorithm: int, rows: Tensor, columns: Tensor, values: Tensor, by_
     height, width, dim = row_count(by_row), row_count(by_key), by_row.shape[-1]
     if max(height, width) * dim > MAX_SIZE:  # cuSPARSE addresses dense operands in the type of the indices
         rows, columns = rows.long(), columns.long()
-    key = (
-        algorithm,
-        rows.data_ptr(),
-        columns.data_ptr(),
-        columns.shape,
-        columns.dtype,
-        height,
-        width,
-        dim,
-        values.dtype,
-    )
-    products = _per_thread.__dict__.setdefault(values.device, {})
+    sizes = (height, width, dim)
+    key = (algorithm, rows.data_ptr(), columns.data_ptr(), columns.shape, columns.dtype, sizes, values.dtype)
+    products = vars(_per_thread).setdefault(f"products on {values.get_device()}", {})
     product = products.get(key)
     arrays = [to_cupy(t.clone() if t.data_ptr() % _ALIGNMENT else t) for t in (values, by_row, by_key)]
     addresses = [array.data.ptr for array in arrays]
     if product is None:
         if len(products) >= _PRODUCTS_KEPT:
             products.clear()
-        product = products[key] = _Product(algorithm, rows, columns, addresses, (height, width, dim), values.dtype)
+        product = products[key] = _Product(algorithm, rows, columns, addresses, sizes, values.dtype)
     product.run(addresses, values.device)
 
 

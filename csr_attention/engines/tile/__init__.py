@@ -10,7 +10,7 @@ from ...pattern import Pattern
 from .. import fused
 from ..call import Call, Forward, Gradients
 from ..fused import Job, Pass
-from . import planner, sources
+from . import planner
 from .launch import add_pass, consumers
 from .plan import TILE, Plan, Positions
 from .planner import Geometry
@@ -24,6 +24,7 @@ SECONDS = {32: (10e-9, 14e-9), 64: (11.3e-9, 29e-9), 128: (16e-9, 58e-9)}
 """By padded head dimension: a band's tile, and a band's start and finish, over all three passes on an H100."""
 BIAS_COST, DROPOUT_COST = 3.5, 2.3
 """Both need each cell's place among the entries, which slows tiles this much more than it does `gather`."""
+KEY_PASS_SHARE = 0.4
 SCATTER_TILES = 4
 """Scattering a tile's key and value gradients costs as much as this many tiles of the key pass."""
 LEAST_SCATTER_PACK = 8
@@ -59,20 +60,25 @@ def geometry_of(call: Call) -> Geometry:
 
 
 def fill(call: Call) -> float:
-    """The share of the tiles' cells that are entries, estimated from a sample."""
-    geometry = geometry_of(call)
-    return call.pattern.nnz * geometry.pack / (planner.survey(call.pattern, geometry).band_tiles * TILE * TILE)
+    """The share of the tiles' cells that are entries, in the thinner of the call's plans, estimated from a sample."""
+    pattern, geometry = call.pattern, geometry_of(call)
+    if _scatter_pays(pattern, geometry):
+        return pattern.nnz * geometry.pack / (planner.survey(pattern, geometry).band_tiles * TILE * TILE)
+    return pattern.nnz / (planner.unpacked_tiles(pattern, geometry) * TILE * TILE)
 
 
 def cost(call: Call) -> float:
     query, _, value = call.operands[:3]
     batch, heads, rows, dim = query.shape
-    b, h, _, _ = call.pattern.shape
-    geometry = geometry_of(call)
+    pattern, geometry = call.pattern, geometry_of(call)
     per_tile, per_band = SECONDS[max(32, 1 << (max(dim, value.shape[3]) - 1).bit_length())]
     per_tile *= BIAS_COST if call.operands.bias is not None else DROPOUT_COST if call.dropout is not None else 1
-    tiles, bands = planner.survey(call.pattern, geometry).band_tiles / (b * h), -(-rows // geometry.height(1))
-    return batch * heads // geometry.pack * (tiles * per_tile + bands * per_band)
+
+    row_tiles = planner.survey(pattern, geometry).band_tiles
+    key_tiles = planner.unpacked_tiles(pattern, geometry) * geometry.pack
+    key_tiles = SCATTER_TILES * row_tiles if _scatter_pays(pattern, geometry) else key_tiles
+    tiles = ((1 - KEY_PASS_SHARE) * row_tiles + KEY_PASS_SHARE * key_tiles) / math.prod(pattern.shape[:2])
+    return batch * heads // geometry.pack * (tiles * per_tile + -(-rows // geometry.height(1)) * per_band)
 
 
 def forward(call: Call, *, training: bool) -> Forward:
@@ -98,7 +104,7 @@ def _add_two_passes(job: Job) -> None:
 
 def _add_quickest_backward(job: Job) -> None:
     plan = _plan(job)
-    if _scatter_pays(job.pattern, geometry_of(job.call), plan):
+    if _scatter_pays(job.pattern, geometry_of(job.call)):
         add_pass(job, Pass.QUERY, plan, _positions(job, plan), *job.start_backward(key_pass=False), scatter=True)
     else:
         _add_two_passes(job)
@@ -116,13 +122,9 @@ def _positions(job: Job, plan: Plan, source: Plan | None = None) -> Positions | 
     return planner.positions(job.pattern, geometry_of(job.call), plan, source)
 
 
-def _scatter_pays(pattern: Pattern, geometry: Geometry, plan: Plan) -> bool:
-    """Whether atomics from the query pass beat a key pass, which cannot pack heads and so visits each in turn."""
-
-    def compare() -> bool:
-        order = planner.survey(pattern, geometry).order
-        (unpacked_tiles,) = planner.estimate_tiles(sources.rows_of(pattern), [(order, TILE)])
-        return unpacked_tiles * geometry.pack > SCATTER_TILES * plan.tile_count
-
-    eligible = geometry.pack >= LEAST_SCATTER_PACK and plan.bands == 1
-    return eligible and pattern.derived(("scatter pays", geometry), compare)
+def _scatter_pays(pattern: Pattern, geometry: Geometry) -> bool:
+    """Whether atomics from the query pass beat a key pass."""
+    layout = planner.survey(pattern, geometry)
+    if geometry.pack < LEAST_SCATTER_PACK or layout.bands > 1:
+        return False
+    return planner.unpacked_tiles(pattern, geometry) * geometry.pack > SCATTER_TILES * layout.band_tiles

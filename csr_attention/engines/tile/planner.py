@@ -89,6 +89,15 @@ def transposed_plan(pattern: Pattern, geometry: Geometry, forward: Plan) -> Plan
     return pattern.derived(("transposed tile plan", geometry), build)
 
 
+def unpacked_tiles(pattern: Pattern, geometry: Geometry) -> float:
+    """An estimate of the transposed plan's tiles. The key pass cannot pack heads, and visits these once for each."""
+    layout = survey(pattern, geometry)
+    if geometry.pack == 1:
+        return layout.band_tiles
+    ways = [(layout.order, TILE)]
+    return pattern.derived(("unpacked tiles", geometry), lambda: estimate_tiles(sources.rows_of(pattern), ways)[0])
+
+
 def positions(pattern: Pattern, geometry: Geometry, plan: Plan, source: Plan | None = None) -> Positions:
     key = ("tile positions", geometry, source is None)
     return pattern.derived(key, lambda: find_positions(pattern, plan, source))
