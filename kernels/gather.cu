@@ -6,6 +6,7 @@
 #include "merge.cuh"
 
 constexpr int kMaxThreads = MAX_THREADS, kUnroll = UNROLL;
+constexpr u32 kRunLines = 4096;
 
 // The pattern, or its transpose in the key pass.
 struct Walk {
@@ -16,6 +17,7 @@ struct Walk {
   alignas(8) u32 lines;
   alignas(8) int entries;
   alignas(8) int limit;
+  const short* by_length;  // may be null: within each run of kRunLines segments, their order from long to short
   const Piece* pieces;  // a segment is pattern * lines + line
   alignas(8) u32 piece_count;
   PartBuffers parts;  // [part, sharer]
@@ -41,6 +43,7 @@ struct Task {
       active = true;
     } else if (team - piece_teams < i64(segments) * schedule.sharers) {
       schedule.locate(team - piece_teams, segments, item, sharer);
+      if (walk.by_length) item = item / kRunLines * kRunLines + walk.by_length[item];
       const int* offset = walk.offset + item + item / walk.lines;
       active = offset[1] - offset[0] <= walk.limit;
       piece = {int(item), offset[0], active ? offset[1] : offset[0], kWhole};

@@ -91,6 +91,16 @@ def test_very_long_rows_and_columns(target, rows, keys, options):
     target.check(problem, few_elements=True)
 
 
+@pytest.mark.engines("gather")
+@plain_and_with_options
+@pytest.mark.parametrize("rows, keys", [(3001, 40), (40, 3001)], ids=["rows", "columns"])
+def test_thousands_of_uneven_lines(target, rows, keys, options):
+    """They are visited in runs sorted by length, which here cross from one head's pattern into the next."""
+    counts = make_counts("ragged", 3001, 40, 1, 3)
+    counts = counts if rows > keys else counts.mT.contiguous()
+    target.check(target.problem(counts, options, batch=2).laid_out(lambda: "node-major"))
+
+
 @pytest.mark.engines("staged", "gather", "auto")
 def test_long_rows_and_columns_with_edge_features(target):
     target.check(target.problem(make_counts("hubs", 1300, 1300), EVERY_OPTION, heads=2, kv_heads=1))

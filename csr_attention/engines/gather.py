@@ -22,16 +22,19 @@ FEW_ENTRIES = 100_000
 """A pattern this small takes as long as its longest piece, so it is cut finer."""
 BUSY_ROWS = 4096
 """Rows are cut above four times the mean. Fewer rows count as this many, so that a few long ones fill the GPU."""
+RUN_LINES = 4096
 
 BYTES_PER_SECOND = 8.5e12
 """How fast the keys and values of entries arrive, mostly from L2, on an H100."""
 LEAST_ENTRY_BYTES = 128
 ROW_ENTRIES = 7
 """Starting and finishing a row costs as much as this many entries."""
-UNEVEN_COST = 1.3
+UNEVEN_COST = 1.15
 """Rows of uneven length leave lanes idle."""
-BURST_BYTES, CACHE_BYTES = 256, 50e6
-"""Memory is as quick for runs this long as for longer ones, and fewer heads at a time keep more rows in L2."""
+CACHE_BYTES = 56e6
+"""With node-major rows, as many heads go at a time as keep about this much in use, to stay in L2."""
+LINE_BYTES, BURST_BYTES = 128, 256
+"""But never less than a cache line of each row; and if even that is too much, what memory serves at full speed."""
 
 
 class Shape(NamedTuple):
@@ -47,6 +50,7 @@ class _Walk(NamedTuple):
 
     threads: int  # in a block
     limit: int  # longer rows are cut into pieces
+    by_length: Tensor | None  # see `_by_length`
     pieces: Tensor | None = None  # see kernels/pieces.cuh
     siblings: Tensor | None = None
     part_count: int = 0
@@ -128,7 +132,7 @@ def _add_pass(job: Job, which: Pass, pattern: Pattern, *structs: int) -> None:
     parts = walk.part_count * sharing.sharers
     slots = [
         *(offset.data_ptr(), columns.data_ptr(), pointer(pattern.order if is_key_pass else None)),
-        *(b * h, lines, columns.shape[2], walk.limit, pointer(walk.pieces), walk.part_count),
+        *(b * h, lines, columns.shape[2], walk.limit, pointer(walk.by_length), pointer(walk.pieces), walk.part_count),
         *fused.part_buffers(job, which, pointer(walk.siblings), parts, parts),
         *(*sharing, _interleave(job, which, sharing.units_per_pattern)),
     ]
@@ -143,11 +147,13 @@ def _interleave(job: Job, which: Pass, units: int) -> int:
     gathered = job.query if which == Pass.KEY else job.key
     if not swaps_heads_and_rows(gathered[1:]):
         return 1 if which == Pass.KEY else job.heads_per_unit
-    _, heads, length, dim = gathered.shape
-    row_bytes = dim * job.variant(which).dtype.itemsize
-    if job.heads != job.key.shape[1] or 2 * heads * length * row_bytes <= CACHE_BYTES:
+    if job.heads != job.key.shape[1]:
         return units
-    return next((count for count in range(-(-BURST_BYTES // row_bytes), units) if units % count == 0), units)
+    _, _, length, dim = gathered.shape
+    row_bytes = dim * job.variant(which).dtype.itemsize
+    counts = [count for count in range(1, units + 1) if units % count == 0]
+    cached = [count for count in counts if LINE_BYTES <= count * row_bytes <= CACHE_BYTES / (2 * length)]
+    return cached[-1] if cached else next((count for count in counts if count * row_bytes >= BURST_BYTES), units)
 
 
 def _is_uneven(pattern: Pattern) -> bool:
@@ -162,11 +168,19 @@ def _plan_walk(pattern: Pattern) -> _Walk:
     threads = 64 if _is_uneven(pattern) else 512 if pattern.nnz >= SHORTEST_PIECE * b * h * rows else 128
     shortest = SHORTEST_PIECE if pattern.nnz > FEW_ENTRIES else SHORTEST_PIECE // 4
     limit = min(max(shortest, 4 * pattern.nnz // max(b * h * rows, BUSY_ROWS)), pattern.longest_row)
+    by_length = _by_length(pattern) if _is_uneven(pattern) and b * h * rows > RUN_LINES else None
     if pattern.longest_row == limit:
-        return _Walk(threads, limit)
+        return _Walk(threads, limit, by_length)
 
     offset, most_parts = pattern.offset, 2 * pattern.nnz // limit
     pieces, siblings, count = offset.new_empty(most_parts, 4), offset.new_empty(most_parts, 2), offset.new_zeros(1)
     args = (offset.data_ptr(), b * h, rows, limit, pieces.data_ptr(), siblings.data_ptr(), count.data_ptr())
     CUT_LONG_ROWS(pattern.device, -(-b * h * rows // CUT_THREADS), CUT_THREADS, *args)
-    return _Walk(threads, limit, pieces, siblings, int(count))
+    return _Walk(threads, limit, by_length, pieces, siblings, int(count))
+
+
+def _by_length(pattern: Pattern) -> Tensor:
+    """Sorts the rows by length, so that a warp's rows end together; but only within runs, which keeps locality."""
+    lengths = pattern.offset.diff().flatten()
+    runs = torch.nn.functional.pad(lengths, (0, -len(lengths) % RUN_LINES), value=-1).view(-1, RUN_LINES)
+    return runs.argsort(dim=1, descending=True, stable=True).short()

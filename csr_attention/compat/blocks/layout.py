@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import checks
-from ...pattern.checks import check_count
+from ...pattern.checks import check_positive
 from ...pattern.store import Store, lasting_tensors
 from ..eager import eager
 
@@ -95,9 +95,3 @@ class BlockLayout:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BlockLayout, (self.stored, self.block)
-
-
-def check_positive(name: str, value: Any) -> int:
-    if check_count(name, value) == 0:
-        raise ValueError(f"{name} must be at least 1, got 0")
-    return int(value)
