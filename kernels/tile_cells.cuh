@@ -58,13 +58,14 @@ class Cells {
   struct PerEntry {
     const Cells& cells;
     Scalar* heads[2];
+    i64 stride;
 
-    __device__ Scalar* operator[](int cell) const { return heads[side_of(cell)] + cells.position(cell, side_of(cell)); }
+    __device__ Scalar* operator[](int cell) const { return heads[side_of(cell)] + cells.position(cell, side_of(cell)) * stride; }
   };
 
   template <typename Scalar>
   __device__ PerEntry<Scalar> per_entry(const View<Scalar>& tensor) const {
-    return {*this, {tensor.at(consumer.task().batch, head(0)), tensor.at(consumer.task().batch, head(1))}};
+    return {*this, {tensor.at(consumer.task().batch, head(0)), tensor.at(consumer.task().batch, head(1))}, tensor.row_stride};
   }
 
  private:

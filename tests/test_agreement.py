@@ -56,6 +56,15 @@ def test_repeated_columns(target, options):
     target.check(target.problem(counts, options, heads=4, shuffle=True))
 
 
+@pytest.mark.engines("staged")
+@pytest.mark.parametrize("name", ["repeats", "full"])
+@pytest.mark.parametrize("keys, dim", [(1, 512), (9, 256), (70, 256)])
+def test_wide_heads_on_a_fairly_full_pattern(target, name, keys, dim):
+    """Here cuSPARSE changes to a method of its own, which goes wrong on repeats."""
+    counts = make_counts(name, 700, keys) * (2 if (name, keys) == ("full", 70) else 1)
+    target.check(make_problem(Variant(torch.float32, dim, dim), counts, target.device, shuffle=True), few_elements=True)
+
+
 @plain_and_with_options
 @pytest.mark.parametrize("name", ["band", "thin"])
 @pytest.mark.parametrize(

@@ -60,10 +60,30 @@ def block_diagonal(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> M
         kept: list[tuple[str, int, int, int]] = pattern.derived("block diagonal layouts", list)
         kept.append(key)
         if len(kept) > LAYOUTS_KEPT:
-            pattern.store.discard(kept.pop(0))
+            oldest = kept.pop(0)
+            pattern.store.discard(oldest)
+            pattern.store.discard(("without repeats", *oldest[1:]))
         return _build(pattern, batch, heads, kv_heads)
 
     return pattern.derived(key, build)
+
+
+def without_repeats(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> tuple[Matrix, Tensor] | None:
+    """The block diagonal with each cell once, and every entry's place in that; None if no column is repeated."""
+
+    def build() -> tuple[Matrix, Tensor] | None:
+        matrix = block_diagonal(pattern, batch, heads, kv_heads)
+        width = batch * kv_heads * pattern.shape[3]
+        cells = torch.repeat_interleave(matrix.offset.diff()).long() * width + matrix.columns
+        if (cells.diff() > 0).all():
+            return None
+        distinct, places = cells.unique(return_inverse=True)
+        if len(distinct) == len(cells):
+            return None
+        offset = torch.searchsorted(distinct, torch.arange(len(matrix.offset), device=cells.device) * width)
+        return Matrix(offset.to(matrix.offset.dtype), (distinct % width).to(matrix.columns.dtype), None, 0), places
+
+    return pattern.derived(("without repeats", batch, heads, kv_heads), build)
 
 
 def _build(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Matrix:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..pattern import Pattern
 from . import cpu
 from .cuda import stages as cuda
-from .matrix import block_diagonal
+from .matrix import block_diagonal, without_repeats
 
 
 def backend_for(tensor: Tensor) -> ModuleType:
@@ -19,16 +19,23 @@ class Products:
     """For a pattern with entries, and operands that are not empty."""
 
     def __init__(self, pattern: Pattern, batch: int, heads: int, kv_heads: int) -> None:
-        self._matrix = block_diagonal(pattern, batch, heads, kv_heads)
+        self._layout = (pattern, batch, heads, kv_heads)
+        self._matrix = block_diagonal(*self._layout)
         self._backend = backend_for(pattern.columns)
         self._per_entry = (batch, heads, pattern.columns.shape[2])
         self._per_row = (batch, heads, pattern.shape[2])
 
     def sample(self, a: Tensor, b: Tensor) -> Tensor:
-        """SDDMM."""
-        matrix = self._matrix
-        values = a.new_empty(self._per_entry if matrix.slots is None else matrix.slots.shape)
-        self._backend.sddmm(values, matrix, a.contiguous(), matrix.make_room(b))
+        """SDDMM. cuSPARSE miscomputes repeated cells of a wide, fairly full matrix, so each is computed once."""
+        matrix, distinct = self._matrix, without_repeats(*self._layout)
+        if distinct is None:
+            values = a.new_empty(self._per_entry if matrix.slots is None else matrix.slots.shape)
+            self._backend.sddmm(values, matrix, a.contiguous(), b.contiguous())
+        else:
+            cells, places = distinct
+            values = a.new_empty(cells.columns.shape)
+            self._backend.sddmm(values, cells, a.contiguous(), b.contiguous())
+            values = values[places.view(self._per_entry) if matrix.slots is None else places]
         return matrix.unpack(values, self._per_entry)
 
     def combine(self, values: Tensor, dense: Tensor, skip_zeros: bool) -> Tensor:
