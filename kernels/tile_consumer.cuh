@@ -92,11 +92,11 @@ class Consumer {
   }
 
   __device__ void release_stage() {
-    arrive_as_warp(notes_of(team).stage_ring.emptied[stage.slot]);
+    notes_of(team).stage_ring.emptied[stage.slot].arrive();
     stage.advance();
   }
 
-  __device__ void release_held() const { arrive_as_warp(notes_of(team).held_ring.emptied[held.slot]); }
+  __device__ void release_held() const { notes_of(team).held_ring.emptied[held.slot].arrive(); }
 
   __device__ void skip(const Tile& tile) {
     if (tile.is_last) release_held();
@@ -107,11 +107,6 @@ class Consumer {
   __device__ bool sync_any(bool vote) const { return sync_threads_any(1 + number, kGroupSize, vote); }
 
  private:
-  __device__ static void arrive_as_warp(Barrier& barrier) {
-    __syncwarp();
-    if (lane_in_warp() == 0) barrier.arrive();
-  }
-
   // Every warp reads all the band's words, so the four agree without talking.
   __device__ bool band_has_bits() const {
     const uint4 words = *reinterpret_cast<const uint4*>(notes().bits + band * kBandLines + 2 * lane_in_warp() % kBandLines);

@@ -121,11 +121,11 @@ struct TeamNotes {
   __device__ void initialise() {
     for (int i = 0; i < kHeldStages; i++) {
       held_ring.filled[i].initialise(kProducerThreads + 1);  // the copies, and the thread that writes the task
-      held_ring.emptied[i].initialise(4 * kBands);           // each consumer warp
+      held_ring.emptied[i].initialise(kGroupSize * kBands);
     }
     for (int i = 0; i < kStages; i++) {
       stage_ring.filled[i].initialise(kProducerThreads);
-      stage_ring.emptied[i].initialise(4 * kBands);
+      stage_ring.emptied[i].initialise(kGroupSize * kBands);
     }
   }
 };
