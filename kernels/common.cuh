@@ -58,7 +58,9 @@ __device__ inline int count_below(const Integer* values, int count, int bound) {
 }
 
 // The segment that holds `item`, given where each of `count` segments starts.
-__device__ inline int segment_of(const int* starts, int count, int item) { return count_below(starts, count, item + 1) - 1; }
+__device__ inline int segment_of(const int* starts, int count, int item) {
+  return count_below(starts, count, item + 1) - 1;
+}
 
 // A 32-bit finaliser, with the constants of Chris Wellons's hash prospector.
 __device__ inline u32 mix_bits(u32 x) {

@@ -11,7 +11,7 @@ __device__ inline int lane_in_team() { return threadIdx.x % kLanes; }
 // Where this lane's vectors lie in a row of kDim values.
 template <int kDim>
 struct Spread {
-  static constexpr int kVectors = ceil_div(kDim, kLanes * kVector);
+  static constexpr int kVectors = ceil_div(kDim, kLanes* kVector);
   static constexpr int kValues = kVectors * kVector;
   __device__ static int start(int vector) { return (vector * kLanes + lane_in_team()) * kVector; }
   __device__ static bool has(int vector) { return kDim % (kLanes * kVector) == 0 || start(vector) < kDim; }
@@ -51,7 +51,9 @@ struct HeadRows {
       : origin(opaque(reinterpret_cast<const char*>(tensor.at(batch, head) + start))),
         row_bytes(tensor.row_stride * sizeof(Scalar)) {}
 
-  __device__ const Scalar* operator[](u32 row) const { return reinterpret_cast<const Scalar*>(origin + u64(row) * row_bytes); }
+  __device__ const Scalar* operator[](u32 row) const {
+    return reinterpret_cast<const Scalar*>(origin + u64(row) * row_bytes);
+  }
 };
 
 // A lane's share in float32.
@@ -120,8 +122,8 @@ struct Fragment : Spread<kDim> {
       const float* x = values + v * kVector;
       if constexpr (sizeof(Scalar) == 2) {
         *reinterpret_cast<uint4*>(row + Layout::start(v)) = {
-            pack_pair<Scalar>(x[0], x[1]), pack_pair<Scalar>(x[2], x[3]),
-            pack_pair<Scalar>(x[4], x[5]), pack_pair<Scalar>(x[6], x[7])};
+            pack_pair<Scalar>(x[0], x[1]), pack_pair<Scalar>(x[2], x[3]), pack_pair<Scalar>(x[4], x[5]),
+            pack_pair<Scalar>(x[6], x[7])};
       } else {
 #pragma unroll
         for (int i = 0; i < kVector; i += 4)
@@ -137,7 +139,8 @@ struct Fragment : Spread<kDim> {
     for (int i = 0; i < Layout::kValues; i += 4) {
       if (!Layout::has(i / kVector)) continue;
       const float4 x = __ldcg(reinterpret_cast<const float4*>(row + Layout::start(i / kVector) + i % kVector));
-      fragment.values[i] = x.x, fragment.values[i + 1] = x.y, fragment.values[i + 2] = x.z, fragment.values[i + 3] = x.w;
+      fragment.values[i] = x.x, fragment.values[i + 1] = x.y, fragment.values[i + 2] = x.z,
+      fragment.values[i + 3] = x.w;
     }
     return fragment;
   }

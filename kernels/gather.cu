@@ -18,7 +18,7 @@ struct Walk {
   alignas(8) int entries;
   alignas(8) int limit;
   const short* by_length;  // may be null: within each run of kRunLines segments, their order from long to short
-  const Piece* pieces;  // a segment is pattern * lines + line
+  const Piece* pieces;     // a segment is pattern * lines + line
   alignas(8) u32 piece_count;
   PartBuffers parts;  // [part, sharer]
   Schedule schedule;
@@ -82,7 +82,8 @@ __device__ inline void walk_entries(Row& row, const Walk& walk, const Task& task
 }
 
 template <typename Row>
-__device__ inline void run(Row& row, const Problem& problem, const Gradients& grads, const Walk& walk, const Task& task) {
+__device__ inline void run(Row& row, const Problem& problem, const Gradients& grads, const Walk& walk,
+                           const Task& task) {
   walk_entries(row, walk, task);
   const bool is_part = task.piece.part != kWhole;
   if (task.active && !is_part) row.store();
@@ -98,15 +99,15 @@ __device__ inline void run(Row& row, const Problem& problem, const Gradients& gr
 
 #if PASS == FORWARD_PASS
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
-gather_forward(const __grid_constant__ Problem problem, const __grid_constant__ Walk walk) {
+    gather_forward(const __grid_constant__ Problem problem, const __grid_constant__ Walk walk) {
   const Task task(walk);
   OutputRow row(problem, task.site);
   run(row, problem, Gradients{}, walk, task);
 }
 #elif PASS == QUERY_PASS
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
-gather_query(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
-             const __grid_constant__ Walk walk) {
+    gather_query(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
+                 const __grid_constant__ Walk walk) {
   const Task task(walk);
   QueryGradientRow row(problem, grads, task.site);
   if (task.active) row.store_terms();
@@ -114,8 +115,8 @@ gather_query(const __grid_constant__ Problem problem, const __grid_constant__ Gr
 }
 #else
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
-gather_key(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
-           const __grid_constant__ Walk walk) {
+    gather_key(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
+               const __grid_constant__ Walk walk) {
   const Task task(walk);
   KeyGradientRow row(problem, grads, task.site);
   run(row, problem, grads, walk, task);

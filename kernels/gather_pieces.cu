@@ -4,7 +4,8 @@
 constexpr int kThreads = 256;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-cut_long_rows(const int* offset, i64 patterns, i64 rows, i64 limit, Piece* pieces, Siblings* siblings, int* part_count) {
+    cut_long_rows(const int* offset, i64 patterns, i64 rows, i64 limit, Piece* pieces, Siblings* siblings,
+                  int* part_count) {
   const i64 segment = i64(blockIdx.x) * kThreads + threadIdx.x;
   if (segment >= patterns * rows) return;
   offset += segment + u32(segment) / u32(rows);

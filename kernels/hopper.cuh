@@ -46,8 +46,10 @@ struct Barrier {
   // The whole warp waits for the phase of this parity to end. On a new barrier, parity 1 counts as ended.
   __device__ void wait(u32 parity) {
     asm volatile(
-        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni again;}"
-        ::"r"(shared_address(this)), "r"(parity) : "memory");
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni again;}" ::
+            "r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
   }
 };
 
@@ -59,16 +61,23 @@ __device__ inline void sync_threads(int name, int threads) {
 __device__ inline bool sync_threads_any(int name, int threads, bool vote) {
   int any;
   asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p;}"
-               : "=r"(any) : "r"(name), "r"(threads), "r"(int(vote)) : "memory");
+               : "=r"(any)
+               : "r"(name), "r"(threads), "r"(int(vote))
+               : "memory");
   return any;
 }
 
 template <int kRegisters>
-__device__ inline void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters)); }
+__device__ inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
 
 template <int kRegisters>
-__device__ inline void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters)); }
+__device__ inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
 
 __device__ inline void add_atomically(float* to, float4 x) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w) : "memory");
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+               : "memory");
 }

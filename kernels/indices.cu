@@ -44,8 +44,9 @@ struct Report {
 
 // Copies the indices as int32, with 0 for padding that is out of range. No value is used as an address.
 extern "C" __global__ void __launch_bounds__(kThreads)
-copy_checked(const __grid_constant__ Csr csr, const OFFSET_TYPE* __restrict__ offset, const COLUMN_TYPE* __restrict__ columns,
-             int* __restrict__ own_offset, int* __restrict__ own_columns, Report* reports) {
+    copy_checked(const __grid_constant__ Csr csr, const OFFSET_TYPE* __restrict__ offset,
+                 const COLUMN_TYPE* __restrict__ columns, int* __restrict__ own_offset, int* __restrict__ own_columns,
+                 Report* reports) {
   Report report = {};
   for_each(csr.patterns * (csr.rows + 1), [&](u32 i) {
     const u32 row = i % (csr.rows + 1);
@@ -66,8 +67,8 @@ copy_checked(const __grid_constant__ Csr csr, const OFFSET_TYPE* __restrict__ of
 
 // Before the sort: each slot's row, and its sort key, which puts padding last.
 extern "C" __global__ void __launch_bounds__(kThreads)
-start_transpose(const __grid_constant__ Csr csr, const int* __restrict__ offset, const int* __restrict__ columns,
-                SORT_KEY* __restrict__ sort_keys, int* __restrict__ rows) {
+    start_transpose(const __grid_constant__ Csr csr, const int* __restrict__ offset, const int* __restrict__ columns,
+                    SORT_KEY* __restrict__ sort_keys, int* __restrict__ rows) {
   constexpr int kRun = 4;  // consecutive slots, which mostly share one search for their row
   const u32 runs = ceil_div(csr.entries, kRun);
   for_each(csr.patterns * runs, [&](u32 run) {
@@ -85,8 +86,9 @@ start_transpose(const __grid_constant__ Csr csr, const int* __restrict__ offset,
 
 // After the sort, which gave each key's `source` within its group: the transpose's offsets and columns.
 extern "C" __global__ void __launch_bounds__(kThreads)
-finish_transpose(const __grid_constant__ Csr csr, const SORT_KEY* __restrict__ sorted_keys, const i64* __restrict__ source,
-                 const int* __restrict__ rows, int* __restrict__ offset, int* __restrict__ columns, Report* reports) {
+    finish_transpose(const __grid_constant__ Csr csr, const SORT_KEY* __restrict__ sorted_keys,
+                     const i64* __restrict__ source, const int* __restrict__ rows, int* __restrict__ offset,
+                     int* __restrict__ columns, Report* reports) {
   Report report = {};
   for_each(csr.patterns * (csr.keys + 1), [&](u32 i) {
     const u32 pattern = i / (csr.keys + 1), key = i % (csr.keys + 1);
@@ -96,6 +98,7 @@ finish_transpose(const __grid_constant__ Csr csr, const SORT_KEY* __restrict__ s
     offset[i] = start_of(key);
     if (key < csr.keys) report.longest_row = max(report.longest_row, start_of(key + 1) - offset[i]);
   });
-  for_each(csr.patterns * csr.entries, [&](u32 i) { columns[i] = rows[i - i % (csr.group * csr.entries) + source[i]]; });
+  for_each(csr.patterns * csr.entries,
+           [&](u32 i) { columns[i] = rows[i - i % (csr.group * csr.entries) + source[i]]; });
   report.send(reports);
 }

@@ -3,8 +3,12 @@
 #include "common.cuh"
 
 using f32 = float;
-struct f16 { unsigned short bits; };
-struct bf16 { unsigned short bits; };
+struct f16 {
+  unsigned short bits;
+};
+struct bf16 {
+  unsigned short bits;
+};
 
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -33,8 +37,10 @@ __device__ inline uint4 load_vector_if(const void* from, bool wanted) {
 }
 
 // Two 16-bit values in a word, the first in the low half.
-template <typename Half> __device__ u32 pack_pair(float first, float second);
-template <typename Half> __device__ float2 unpack_pair(u32 pair);
+template <typename Half>
+__device__ u32 pack_pair(float first, float second);
+template <typename Half>
+__device__ float2 unpack_pair(u32 pair);
 
 template <>
 __device__ inline u32 pack_pair<bf16>(float first, float second) {

@@ -33,7 +33,8 @@ struct Parts {
 };
 
 // A team stores the results of one line, unless that is -1.
-__device__ inline void merge_parts(const Problem& problem, const Gradients& grads, const Site& site, const Parts& parts) {
+__device__ inline void merge_parts(const Problem& problem, const Gradients& grads, const Site& site,
+                                   const Parts& parts) {
   if constexpr (PASS == FORWARD_PASS) {
     ValueFragment sum;
     SoftmaxState<float> state;

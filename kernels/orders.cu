@@ -15,7 +15,7 @@ constexpr int kPatchWidth = 8;      // strips this wide make square patches of 6
 // 0, the row's own neighbours, and then one around the side. With dilation there are no neighbours, and the next run
 // is the dilation. One block does it all.
 extern "C" __global__ void __launch_bounds__(kGridThreads)
-find_grid(const int* offset, const int* columns, i64 rows, Grid* grid) {
+    find_grid(const int* offset, const int* columns, i64 rows, Grid* grid) {
   __shared__ int counts[kLongestSide], top, start;
   for (int i = threadIdx.x; i < kLongestSide; i += kGridThreads) counts[i] = 0;
   if (threadIdx.x == 0) top = 0, start = kLongestSide;
@@ -46,7 +46,7 @@ find_grid(const int* offset, const int* columns, i64 rows, Grid* grid) {
 // A sort key for each row. Under a random hash, two rows have the same lowest column about as often as they share
 // columns. The key is made of the columns themselves, so that groups stay in the order of the memory that they read.
 extern "C" __global__ void __launch_bounds__(kThreads)
-min_hash(const int* offset, const int* columns, i64 patterns, i64 rows, i64 entries, i64* keys) {
+    min_hash(const int* offset, const int* columns, i64 patterns, i64 rows, i64 entries, i64* keys) {
   const i64 id = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize;
   if (id >= patterns * rows) return;
   const int pattern = u32(id) / u32(rows);

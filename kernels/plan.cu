@@ -16,9 +16,9 @@ constexpr int kNoWord = 0x7fffffff;
 // For each key, the slots of the source plan that hold it. Columns are positions in that plan's `lines`.
 struct Source {
   static constexpr int kBatch = 1;
-  const int* starts;  // [pattern * lines + 1], into `slots`
-  const i64* slots;   // 64 tile + slot
-  const u64* masks;   // [tile, band, slot], from `transpose_bits`
+  const int* starts;           // [pattern * lines + 1], into `slots`
+  const i64* slots;            // 64 tile + slot
+  const u64* masks;            // [tile, band, slot], from `transpose_bits`
   const int* first_positions;  // [tile]
   const int* source_lines;     // [pattern, positions]
   alignas(8) int positions;
@@ -46,7 +46,9 @@ struct Source {
   const int* columns;               // [pattern, entries]
   i64 entries;
 
-  __device__ const int* range(int pattern, int lines, int line) const { return offset + i64(pattern) * (lines + 1) + line; }
+  __device__ const int* range(int pattern, int lines, int line) const {
+    return offset + i64(pattern) * (lines + 1) + line;
+  }
   __device__ int column(int, int index) const { return index; }
 
   // Visits the batch that starts at `item`, in a line from `begin` to `end`. Returns whether it ascends strictly.
@@ -211,7 +213,7 @@ struct Candidates {
 
 // Counts each candidate's sample in turn. One that asks for a grid where there is none counts no items.
 extern "C" __global__ void __launch_bounds__(kThreads)
-count_tiles(const __grid_constant__ Source source, const __grid_constant__ Candidates candidates, Count* counts) {
+    count_tiles(const __grid_constant__ Source source, const __grid_constant__ Candidates candidates, Count* counts) {
   __shared__ Scratch scratch;
   const Windows* way = candidates.ways;
   i64 number = blockIdx.x;
@@ -238,8 +240,8 @@ __device__ inline u64 compress(u64 mask, u64 kept) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-write_tiles(const __grid_constant__ Source source, const __grid_constant__ Windows all, const int* first_tiles, int* lines,
-            int* columns, u64* bits) {
+    write_tiles(const __grid_constant__ Source source, const __grid_constant__ Windows all, const int* first_tiles,
+                int* lines, int* columns, u64* bits) {
   __shared__ Scratch scratch;
   Window window(source, all, scratch, blockIdx.x);
   if (threadIdx.x < all.height) lines[i64(blockIdx.x) * all.height + threadIdx.x] = window.line(threadIdx.x);

@@ -28,8 +28,8 @@ __device__ inline void for_each_window(const Count* counts, int windows, Visit v
 // A window is cut if it is longer than `shortest_piece` and than four times the mean. Fewer than `busy_windows` count
 // as that many, so that a few long ones still fill the GPU.
 extern "C" __global__ void __launch_bounds__(kThreads)
-schedule_windows(const Count* counts, i64 windows, i64 shortest_piece, i64 busy_windows, int* first_tiles, Piece* pieces,
-                 Siblings* siblings, Totals* totals) {
+    schedule_windows(const Count* counts, i64 windows, i64 shortest_piece, i64 busy_windows, int* first_tiles,
+                     Piece* pieces, Siblings* siblings, Totals* totals) {
   __shared__ int longest;
   if (threadIdx.x == 0) longest = 0;
   int all_tiles = 0;

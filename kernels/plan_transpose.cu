@@ -20,7 +20,7 @@ struct Tiles {
 
 // Where each of `keys` keys starts among the sorted ones.
 extern "C" __global__ void __launch_bounds__(kThreads)
-find_starts(const int* sorted_keys, i64 count, i64 keys, int* starts) {
+    find_starts(const int* sorted_keys, i64 count, i64 keys, int* starts) {
   const i64 key = i64(blockIdx.x) * kThreads + threadIdx.x;
   if (key < keys) starts[key] = count_below(sorted_keys, count, key);
 }
@@ -37,10 +37,10 @@ __device__ inline u32 transpose_square(u32 row) {
   return row;
 }
 
-// A warp takes one tile. It writes, for each slot, a key to sort by and a mask of the lines in each band that list it; and for each tile, the
-// position of its window's first line.
+// A warp takes one tile. It writes, for each slot, a key to sort by and a mask of the lines in each band that list it;
+// and for each tile, the position of its window's first line.
 extern "C" __global__ void __launch_bounds__(kThreads)
-transpose_bits(const __grid_constant__ Tiles tiles, int* sort_keys, u64* masks, int* first_positions) {
+    transpose_bits(const __grid_constant__ Tiles tiles, int* sort_keys, u64* masks, int* first_positions) {
   const i64 tile = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize;
   if (tile >= tiles.count) return;
   const int lane = lane_in_warp(), window = tiles.window_of(tile);
@@ -49,9 +49,12 @@ transpose_bits(const __grid_constant__ Tiles tiles, int* sort_keys, u64* masks, 
   if (lane == 0) first_positions[tile] = window % tiles.windows_per_pattern * tiles.bands * tiles.band_lines;
 
   for (i64 band = tile * tiles.bands; band < (tile + 1) * tiles.bands; band++) {
-    const auto word = [&](int line) { return line < tiles.band_lines ? tiles.bits[band * tiles.band_lines + line] : 0; };
+    const auto word = [&](int line) {
+      return line < tiles.band_lines ? tiles.bits[band * tiles.band_lines + line] : 0;
+    };
     const u64 upper = word(lane), lower = word(lane + kWarpSize);
     masks[band * kTileSize + lane] = transpose_square(upper) | u64(transpose_square(lower)) << 32;
-    masks[band * kTileSize + lane + kWarpSize] = transpose_square(upper >> 32) | u64(transpose_square(lower >> 32)) << 32;
+    masks[band * kTileSize + lane + kWarpSize] = transpose_square(upper >> 32) | u64(transpose_square(lower >> 32))
+                                                                                     << 32;
   }
 }

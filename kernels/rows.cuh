@@ -92,7 +92,9 @@ struct OutputRow {
   SoftmaxState<float> state;
 
   __device__ OutputRow(const Problem& problem, const Site& site)
-      : problem(problem), site(site), key_head(problem, site),
+      : problem(problem),
+        site(site),
+        key_head(problem, site),
         query(KeyFragment::load(problem.query.at(site.batch, site.unit, site.line))) {}
 
   template <int kCount>
@@ -153,7 +155,11 @@ struct QueryGradientRow {
 
   __device__ QueryGradientRow(const Problem& problem, const Gradients& grads, const Site& site,
                               const KeySums* key_sums = nullptr)
-      : problem(problem), grads(grads), key_sums(key_sums), site(site), key_head(problem, site),
+      : problem(problem),
+        grads(grads),
+        key_sums(key_sums),
+        site(site),
+        key_head(problem, site),
         query(KeyFragment::load(problem.query.at(site.batch, site.unit, site.line))),
         grad_out(ValueFragment::load(grads.out.at(site.batch, site.unit, site.line))),
         stats(*problem.stats.at(site.batch, site.unit, site.line)) {
@@ -170,7 +176,8 @@ struct QueryGradientRow {
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
       const KeyFragment key = batch.key(i);
-      const EntryGradient grad(batch.options[i], problem.scale, stats, delta, query.dot(key), grad_out.dot(batch.value(i)));
+      const EntryGradient grad(batch.options[i], problem.scale, stats, delta, query.dot(key),
+                               grad_out.dot(batch.value(i)));
       sum.add(key, grad.score);
       if (batch.options[i].visible) store_entry_gradients(entries[i], grad);
     }
@@ -198,7 +205,9 @@ struct QueryGradientRow {
   __device__ void store_part(float* part) const { store_to(part); }
 
   template <typename Scalar>
-  __device__ void store_to(Scalar* row) const { sum.times(problem.scale).store(row); }
+  __device__ void store_to(Scalar* row) const {
+    sum.times(problem.scale).store(row);
+  }
 };
 
 struct KeyGradientRow {
@@ -212,8 +221,12 @@ struct KeyGradientRow {
   ValueFragment value, value_sum;
 
   __device__ KeyGradientRow(const Problem& problem, const Gradients& grads, const Site& site)
-      : problem(problem), grads(grads), site(site), first_head(site.unit * grads.heads_per_unit),
-        first_queries(problem.query, site.batch, first_head), first_grad_outs(grads.out, site.batch, first_head),
+      : problem(problem),
+        grads(grads),
+        site(site),
+        first_head(site.unit * grads.heads_per_unit),
+        first_queries(problem.query, site.batch, first_head),
+        first_grad_outs(grads.out, site.batch, first_head),
         first_terms(grads.terms, site.batch, first_head, 0) {
     const int key_head = first_head / problem.heads_per_key;
     key = KeyFragment::load(problem.key.at(site.batch, key_head, site.line));

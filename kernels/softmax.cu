@@ -44,8 +44,8 @@ struct Row {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-softmax_forward(Real* __restrict__ weights, Real* __restrict__ lse, const Real* __restrict__ values,
-                const __grid_constant__ Rows rows, const __grid_constant__ Masks masks) {
+    softmax_forward(Real* __restrict__ weights, Real* __restrict__ lse, const Real* __restrict__ values,
+                    const __grid_constant__ Rows rows, const __grid_constant__ Masks masks) {
   const Row row(rows);
   weights += row.first_value, values += row.first_value;
   const auto score_of = [&](int entry) {
@@ -72,8 +72,9 @@ softmax_forward(Real* __restrict__ weights, Real* __restrict__ lse, const Real* 
 
 // An entry of weight 0 is hidden: its incoming gradient may be NaN and is never used. `grad_lse` may be null.
 extern "C" __global__ void __launch_bounds__(kThreads)
-softmax_backward(Real* __restrict__ grad_values, const Real* __restrict__ weights, const Real* __restrict__ grad_weights,
-                 const Real* __restrict__ grad_lse, const __grid_constant__ Rows rows) {
+    softmax_backward(Real* __restrict__ grad_values, const Real* __restrict__ weights,
+                     const Real* __restrict__ grad_weights, const Real* __restrict__ grad_lse,
+                     const __grid_constant__ Rows rows) {
   const Row row(rows);
   grad_values += row.first_value, weights += row.first_value, grad_weights += row.first_value;
 

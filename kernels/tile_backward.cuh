@@ -22,7 +22,8 @@ struct TileGradients {
 
     cells.add_bias(scores);
 #pragma unroll
-    for (int cell = 0; cell < kCells; cell++) scores[cell] = fmaf(scores[cell], cell_scale(problem) * kLog2E, -terms.lse2(cell));
+    for (int cell = 0; cell < kCells; cell++)
+      scores[cell] = fmaf(scores[cell], cell_scale(problem) * kLog2E, -terms.lse2(cell));
     cells.hide(scores, -infinity());
     wait_for_products();
     pin(products);
@@ -51,8 +52,8 @@ struct TileGradients {
 
 // Stores a band's gradient rows, or their part starting at `start`.
 template <int kDim>
-__device__ inline void store_gradient(const View<Element>& to, const float (&sums)[kSums], float factor, const Plan& plan,
-                                      const Consumer& consumer, int start = 0) {
+__device__ inline void store_gradient(const View<Element>& to, const float (&sums)[kSums], float factor,
+                                      const Plan& plan, const Consumer& consumer, int start = 0) {
 #pragma unroll
   for (int side = 0; side < 2; side++) {
     const Site site = consumer.site(own_row(side));

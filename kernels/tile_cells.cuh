@@ -31,7 +31,9 @@ class Cells {
   }
 
   __device__ bool is_visible(int cell) const { return visible & bit_of(cell); }
-  __device__ float dropout(int cell) const { return !kHasDropout ? 1 : undropped & bit_of(cell) ? problem.dropout.gain : 0; }
+  __device__ float dropout(int cell) const {
+    return !kHasDropout ? 1 : undropped & bit_of(cell) ? problem.dropout.gain : 0;
+  }
 
   __device__ void add_bias(float (&cells)[kCells]) {
     const PerEntry<const float> biases = per_entry(problem.bias);
@@ -60,12 +62,16 @@ class Cells {
     Scalar* heads[2];
     i64 stride;
 
-    __device__ Scalar* operator[](int cell) const { return heads[side_of(cell)] + cells.position(cell, side_of(cell)) * stride; }
+    __device__ Scalar* operator[](int cell) const {
+      return heads[side_of(cell)] + cells.position(cell, side_of(cell)) * stride;
+    }
   };
 
   template <typename Scalar>
   __device__ PerEntry<Scalar> per_entry(const View<Scalar>& tensor) const {
-    return {*this, {tensor.at(consumer.task().batch, head(0)), tensor.at(consumer.task().batch, head(1))}, tensor.row_stride};
+    return {*this,
+            {tensor.at(consumer.task().batch, head(0)), tensor.at(consumer.task().batch, head(1))},
+            tensor.row_stride};
   }
 
  private:
@@ -95,7 +101,8 @@ class Cells {
     const auto keeps = [&](int key) { return problem.masks.keeps_key(consumer.task().batch, key); };
     if (kIsKeyPass) return keeps(line(side)) ? ~0ull : 0;
     const int* keys = consumer.notes().columns + lane_in_warp();
-    return __ballot_sync(kWholeWarp, keeps(keys[0])) | u64(__ballot_sync(kWholeWarp, keeps(keys[kWarpSize]))) << kWarpSize;
+    return __ballot_sync(kWholeWarp, keeps(keys[0])) | u64(__ballot_sync(kWholeWarp, keeps(keys[kWarpSize])))
+                                                           << kWarpSize;
   }
 
   // Calls `visit(cell, side, row, key)` for every cell. Only cheap visits are worth unrolling all the way.

@@ -26,12 +26,16 @@ class Consumer {
 
   // A row of this band: its place in the window, and in the tensors. A line of -1 is padding.
   __device__ int window_line(int row) const { return band * kBandLines + row / kPack; }
-  __device__ Site site(int row) const { return {task().batch, head_of(task().unit, row), task().lines[window_line(row)]}; }
+  __device__ Site site(int row) const {
+    return {task().batch, head_of(task().unit, row), task().lines[window_line(row)]};
+  }
 
   __device__ bool is_whole() const { return uniform(task().piece.part) == kWhole; }
 
-  // The sums of one row of this band, in part number `part` of the task's sharer.
-  __device__ i64 part_slot(const Plan& plan, int part) const { return (i64(task().sharer) * plan.part_count + part) * kBands + band; }
+  // Where this band lies in the part buffers, for part number `part` of the task's sharer.
+  __device__ i64 part_slot(const Plan& plan, int part) const {
+    return (i64(task().sharer) * plan.part_count + part) * kBands + band;
+  }
   __device__ float* part_sums(const Plan& plan, int part, int row) const {
     return plan.parts.sums + (part_slot(plan, part) * kTileSize + row) * kPartWidth;
   }
@@ -41,16 +45,20 @@ class Consumer {
   template <typename Visit>
   __device__ static void for_each_row(Visit visit) {
 #pragma unroll 1
-    for (int done = 0; done < 16; done += kWarpSize / kLanes) visit(own_row(0) / 16 * 16 + done + lane_in_warp() / kLanes);
+    for (int done = 0; done < 16; done += kWarpSize / kLanes)
+      visit(own_row(0) / 16 * 16 + done + lane_in_warp() / kLanes);
   }
 
+  // After a part is stored: whichever warp is the last to finish its 16 rows joins their parts.
   __device__ void merge_if_last(const Problem& problem, const Gradients& grads, const Plan& plan) const {
     const int part = task().piece.part, tail_parts = plan.tail_parts;
-    const Siblings siblings = plan.part_count ? plan.parts.siblings[part] : Siblings{part / tail_parts * tail_parts, tail_parts};
+    const Siblings siblings =
+        plan.part_count ? plan.parts.siblings[part] : Siblings{part / tail_parts * tail_parts, tail_parts};
     u32* counter = plan.parts.counters + part_slot(plan, siblings.first) * 4 + own_row(0) / 16;
     if (!is_last_part<kWarpSize>(counter, siblings.count)) return;
     for_each_row([&](int row) {
-      const Parts parts = {part_sums(plan, siblings.first, row), kBands * kTileSize * kPartWidth, uniform(siblings.count)};
+      const Parts parts = {part_sums(plan, siblings.first, row), kBands * kTileSize * kPartWidth,
+                           uniform(siblings.count)};
       merge_parts(problem, grads, site(row), parts);
     });
   }
@@ -109,14 +117,16 @@ class Consumer {
  private:
   // Every warp reads all the band's words, so the four agree without talking.
   __device__ bool band_has_bits() const {
-    const uint4 words = *reinterpret_cast<const uint4*>(notes().bits + band * kBandLines + 2 * lane_in_warp() % kBandLines);
+    const uint4 words =
+        *reinterpret_cast<const uint4*>(notes().bits + band * kBandLines + 2 * lane_in_warp() % kBandLines);
     return __any_sync(kWholeWarp, words.x | words.y | words.z | words.w);
   }
 };
 
 // Runs the block: the first warpgroup produces, and each of the others calls `consume_task` for each of its tasks.
 template <typename ConsumeTask>
-__device__ inline void run_block(const Problem& problem, const Gradients& grads, const Plan& plan, ConsumeTask consume_task) {
+__device__ inline void run_block(const Problem& problem, const Gradients& grads, const Plan& plan,
+                                 ConsumeTask consume_task) {
   if (threadIdx.x < kTeams) notes_of(threadIdx.x).initialise();
   __syncthreads();
   const int warp = uniform(threadIdx.x / kWarpSize);

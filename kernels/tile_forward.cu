@@ -82,7 +82,7 @@ struct OutputBand {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-tile_forward(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
+    tile_forward(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
   run_block(problem, Gradients{}, plan, [&](Consumer& consumer) {
     OutputBand band;
     consumer.for_each_tile([&](const Tile& tile) { band.add_tile(problem, plan, consumer, tile); });

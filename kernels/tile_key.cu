@@ -13,7 +13,8 @@ struct ColumnTerms {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-tile_key(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads, const __grid_constant__ Plan plan) {
+    tile_key(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
+             const __grid_constant__ Plan plan) {
   run_block(problem, grads, plan, [&](Consumer& consumer) {
     float key_sums[kSums] = {}, value_sums[kSums] = {};
     consumer.for_each_tile([&](const Tile& tile) {

@@ -55,7 +55,8 @@ struct HalfWeights {
 
 // cells = left x right^T
 template <int kDepth, int kWidth>
-__device__ inline void issue_dot_products(float (&cells)[kCells], const Matrix<kWidth>& left, const Matrix<kWidth>& right) {
+__device__ inline void issue_dot_products(float (&cells)[kCells], const Matrix<kWidth>& left,
+                                          const Matrix<kWidth>& right) {
   multiply_shared<false, false>(cells, left.along_lines(0), right.along_lines(0));
 #pragma unroll
   for (int step = 1; step < ceil_div(kDepth, kDepthStep); step++)
@@ -84,7 +85,9 @@ __device__ inline void issue_transposed_sum(float (&sums)[kWidth / 2], const Mat
 
 // A thread's two rows of a product are `own_row(0)` and `own_row(1)`; it shares them with the rest of its quad.
 __device__ inline int lane_in_quad() { return threadIdx.x % 4; }
-__device__ inline int own_row(int side) { return threadIdx.x % kGroupSize / kWarpSize * 16 + lane_in_warp() / 4 + 8 * side; }
+__device__ inline int own_row(int side) {
+  return threadIdx.x % kGroupSize / kWarpSize * 16 + lane_in_warp() / 4 + 8 * side;
+}
 __device__ constexpr int side_of(int cell) { return cell / 2 % 2; }
 __device__ inline int column_of(int cell) { return cell / 4 * 8 + lane_in_quad() * 2 + cell % 2; }
 

@@ -37,9 +37,9 @@ using Lines = Matrix<kWidth>;
 
 // engines/tile/plan.py describes the format.
 struct Plan {
-  const int* lines;    // [window, kWindowLines]; -1 is padding
-  const int* columns;  // [tile, 64]
-  const u64* bits;     // [tile, kWindowLines]
+  const int* lines;     // [window, kWindowLines]; -1 is padding
+  const int* columns;   // [tile, 64]
+  const u64* bits;      // [tile, kWindowLines]
   const Piece* pieces;  // a segment is a window, and the range is of tiles
   alignas(8) u32 piece_count;
   alignas(8) u32 windows_per_pattern;
@@ -94,7 +94,8 @@ struct Cursor {
 };
 
 constexpr int kHeldMatrices = PASS == FORWARD_PASS ? 1 : 2;
-constexpr int kTaskSlots = kHeldStages + 2;  // a task is written before its held lines, and read after they are given up
+constexpr int kTaskSlots =
+    kHeldStages + 2;  // a task is written before its held lines, and read after they are given up
 constexpr int kScatterBytes = kScatter ? 2 * sizeof(Matrix<kTileSize>) : 0;
 constexpr int kFixedBytes = kHeldStages * (kBands * kHeldMatrices * sizeof(Lines) + sizeof(Ring<1>)) + kScatterBytes +
                             kTaskSlots * sizeof(Task) + 16;
@@ -133,8 +134,12 @@ struct TeamNotes {
 constexpr int kMatrixBytes = kTeams * sizeof(TeamMatrices);
 static_assert(kMatrixBytes + kTeams * sizeof(TeamNotes) <= kSharedMemoryBytes, "kStages must fit");
 
-__device__ inline TeamMatrices& matrices_of(int team) { return reinterpret_cast<TeamMatrices*>(dynamic_shared_memory())[team]; }
-__device__ inline TeamNotes& notes_of(int team) { return reinterpret_cast<TeamNotes*>(dynamic_shared_memory() + kMatrixBytes)[team]; }
+__device__ inline TeamMatrices& matrices_of(int team) {
+  return reinterpret_cast<TeamMatrices*>(dynamic_shared_memory())[team];
+}
+__device__ inline TeamNotes& notes_of(int team) {
+  return reinterpret_cast<TeamNotes*>(dynamic_shared_memory() + kMatrixBytes)[team];
+}
 
 // The same value, which the compiler now knows to be equal across the warp.
 __device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }

@@ -28,7 +28,10 @@ class Producer {
 
  public:
   __device__ Producer(const Problem& problem, const Gradients& grads, const Plan& plan, int warp)
-      : problem(problem), grads(grads), plan(plan), team(warp / kProducerWarps),
+      : problem(problem),
+        grads(grads),
+        plan(plan),
+        team(warp / kProducerWarps),
         first_line(warp % kProducerWarps * kWarpLines) {}
 
   __device__ void run() {
@@ -60,11 +63,13 @@ class Producer {
     const bool in_tail = number >= plan.first_tail_task;
     const u32 tail_task = number - plan.first_tail_task;
     u32 item, sharer;
-    plan.schedule.locate(in_tail ? plan.first_tail_task + tail_task / plan.tail_parts : number, plan.piece_count, item, sharer);
+    plan.schedule.locate(in_tail ? plan.first_tail_task + tail_task / plan.tail_parts : number, plan.piece_count, item,
+                         sharer);
     piece = plan.pieces[item];
     if (in_tail) {
       const u32 length = piece.end - piece.begin, step = tail_task % plan.tail_parts;
-      const int begin = piece.begin + length * step / plan.tail_parts, end = piece.begin + length * (step + 1) / plan.tail_parts;
+      const int begin = piece.begin + length * step / plan.tail_parts,
+                end = piece.begin + length * (step + 1) / plan.tail_parts;
       piece = {piece.segment, begin, end, int(tail_task)};
     }
     site = plan.schedule.site(piece.segment / plan.windows_per_pattern, sharer, 0);
@@ -141,7 +146,8 @@ class Producer {
 #if PASS == QUERY_PASS
     const Indices lines = lines_of(band);
     StageNotes& notes = open_stage();
-    copy(lines, transfer<kValueDim, kPack>(matrices_of(team).streamed[stage.slot][0], problem.out, head_of(site.unit, 0)));
+    copy(lines,
+         transfer<kValueDim, kPack>(matrices_of(team).streamed[stage.slot][0], problem.out, head_of(site.unit, 0)));
     for_own_lines(lines, [&](int line, int row) {
       const RowStats* stats = problem.stats.at(site.batch, head_of(site.unit, line), row);
       copy_word_async(shared_address(&notes.stats[0][line]), &stats->peak);
@@ -166,7 +172,8 @@ class Producer {
     copy_keys_and_values(to, columns);
 #endif
     copy_vectors<sizeof(notes.bits)>(notes.bits, plan.bits + i64(tile) * kWindowLines);
-    if constexpr (kNeedsColumns) copy_vectors<kTileSize * sizeof(int)>(notes.columns, plan.columns + i64(tile) * kTileSize);
+    if constexpr (kNeedsColumns)
+      copy_vectors<kTileSize * sizeof(int)>(notes.columns, plan.columns + i64(tile) * kTileSize);
     close_stage();
   }
 
@@ -187,7 +194,8 @@ class Producer {
   __device__ Indices columns_of(int tile) const {
     Indices indices;
 #pragma unroll
-    for (int i = 0; i < Indices::kCount; i++) indices.rows[i] = __ldg(plan.columns + i64(tile) * kTileSize + own_line(i));
+    for (int i = 0; i < Indices::kCount; i++)
+      indices.rows[i] = __ldg(plan.columns + i64(tile) * kTileSize + own_line(i));
     return indices;
   }
 
@@ -239,8 +247,10 @@ class Producer {
   template <int kDim, int kHeads = 1, typename Scalar>
   __device__ Transfer<kDim, kHeads, Scalar> transfer(Lines& to, const View<Scalar>& from, int first_head) const {
     const u32 lane_line = line_in_round();
-    return {{from, site.batch, first_head + int(lane_line % kHeads), own_vector() * kVector}, from.head_stride,
-            shared_address(&to) + first_line * Lines::kLineBytes + Lines::place(lane_line, own_vector()), first_line};
+    return {{from, site.batch, first_head + int(lane_line % kHeads), own_vector() * kVector},
+            from.head_stride,
+            shared_address(&to) + first_line * Lines::kLineBytes + Lines::place(lane_line, own_vector()),
+            first_line};
   }
 
   template <typename... Transfers>

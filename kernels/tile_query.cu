@@ -41,7 +41,8 @@ struct OwnTerms {
     deltas[side] = dot_rows(consumer.held_lines(1), consumer.streamed_lines(0), row);
     if (site.line < 0) return;
     if (grads.lse.data) deltas[side] -= *grads.lse.at(site.batch, site.unit, site.line);
-    if (!kScatter && lane_in_quad() == 0) *grads.terms.at(site.batch, site.unit, site.line) = {lse2s[side], deltas[side], stats};
+    if (!kScatter && lane_in_quad() == 0)
+      *grads.terms.at(site.batch, site.unit, site.line) = {lse2s[side], deltas[side], stats};
   }
 
   __device__ float lse2(int cell) const { return lse2s[side_of(cell)]; }
@@ -64,7 +65,8 @@ __device__ inline bool is_tainted(const Consumer& consumer, const OwnTerms& term
 __device__ inline void stash(Matrix<kTileSize>& to, const HalfWeights (&cells)[2]) {
 #pragma unroll
   for (int i = 0; i < kCells / 2; i++)
-    *reinterpret_cast<u32*>(to.bytes + to.place(own_row(i % 2), i / 2) + 4 * lane_in_quad()) = cells[i / 8].words[i % 8];
+    *reinterpret_cast<u32*>(to.bytes + to.place(own_row(i % 2), i / 2) + 4 * lane_in_quad()) =
+        cells[i / 8].words[i % 8];
 }
 
 // Adds factor * weights^T x lines to the rows `keys` of one head, four floats at a time.
@@ -84,7 +86,8 @@ __device__ inline void scatter(float* head, i64 row_stride, const int (&keys)[2]
       trade(x[0], x[4], 1), trade(x[1], x[5], 1);
       const int start = first + lane_in_quad() % 2 * 8 + lane_in_quad() / 2 * 4;
       if (start < kDim)
-        add_atomically(head + keys[side] * row_stride + start, {x[0] * factor, x[1] * factor, x[4] * factor, x[5] * factor});
+        add_atomically(head + keys[side] * row_stride + start,
+                       {x[0] * factor, x[1] * factor, x[4] * factor, x[5] * factor});
     }
   }
 }
@@ -97,18 +100,21 @@ __device__ inline void scatter_tile(const Problem& problem, const KeySums& to, c
   fence_for_tensor_cores();
   consumer.sync();
   const int batch = consumer.task().batch, key_head = consumer.task().unit * kPack / problem.heads_per_key;
-  scatter<kKeyDim>(to.key.at(batch, key_head), to.key.row_stride, keys, matrices.score_grads, consumer.held_lines(0), problem.scale);
+  scatter<kKeyDim>(to.key.at(batch, key_head), to.key.row_stride, keys, matrices.score_grads, consumer.held_lines(0),
+                   problem.scale);
   consumer.sync();  // and this keeps the compiler from holding both products at once
-  scatter<kValueDim>(to.value.at(batch, key_head), to.value.row_stride, keys, matrices.weights, consumer.held_lines(1), 1);
+  scatter<kValueDim>(to.value.at(batch, key_head), to.value.row_stride, keys, matrices.weights, consumer.held_lines(1),
+                     1);
 }
 #else
 __device__ inline bool is_tainted(const Consumer&, const OwnTerms&) { return false; }
-__device__ inline void scatter_tile(const Problem&, const KeySums&, const Consumer&, const TileGradients&, const int (&)[2]) {}
+__device__ inline void scatter_tile(const Problem&, const KeySums&, const Consumer&, const TileGradients&,
+                                    const int (&)[2]) {}
 #endif
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-tile_query(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
-           const __grid_constant__ Plan plan, const __grid_constant__ KeySums key_sums) {
+    tile_query(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
+               const __grid_constant__ Plan plan, const __grid_constant__ KeySums key_sums) {
   run_block(problem, grads, plan, [&](Consumer& consumer) {
     const OwnTerms terms(grads, consumer);
     const bool tainted = uniform(is_tainted(consumer, terms));

@@ -25,8 +25,8 @@ __device__ inline void sort(u32* keys, int size) {
 }
 
 // Leaves each row's distinct keys at its start in `sorted`, and their number in `counts`.
-extern "C" __global__ void __launch_bounds__(kWarps * kWarpSize)
-sort_rows(const INDEX_TYPE* table, i64 rows, i64 width, int* sorted, int* counts) {
+extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
+    sort_rows(const INDEX_TYPE* table, i64 rows, i64 width, int* sorted, int* counts) {
   __shared__ u32 buffers[kWarps][kWidestRow];
   u32* keys = buffers[threadIdx.x / kWarpSize];
   const i64 row = i64(blockIdx.x) * kWarps + threadIdx.x / kWarpSize;
@@ -50,9 +50,9 @@ sort_rows(const INDEX_TYPE* table, i64 rows, i64 width, int* sorted, int* counts
   if (lane_in_warp() == 0) counts[row] = count;
 }
 
-extern "C" __global__ void __launch_bounds__(kWarps * kWarpSize)
-pack_rows(const int* __restrict__ sorted, i64 rows, i64 rows_per_pattern, i64 width, const int* __restrict__ offset,
-          int* __restrict__ columns) {
+extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
+    pack_rows(const int* __restrict__ sorted, i64 rows, i64 rows_per_pattern, i64 width, const int* __restrict__ offset,
+              int* __restrict__ columns) {
   const i64 row = i64(blockIdx.x) * kWarps + threadIdx.x / kWarpSize;
   if (row >= rows) return;
   const i64 pattern = u32(row) / u32(rows_per_pattern);

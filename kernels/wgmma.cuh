@@ -20,9 +20,9 @@
 #define SUMS_64(use, i) SUMS_32(use, i), SUMS_32(use, i + 32)
 
 // The instruction for each N. `use` says whether the sums are read, and `tail_n` lists what follows them.
-#define MULTIPLY(use, tail_32, tail_64, tail_128, ...)                                                            \
-  if constexpr (kSums == 16) asm volatile(WGMMA(32) "{" NAMES_16 "}, " tail_32 : SUMS_16(use, 0) : __VA_ARGS__);  \
-  if constexpr (kSums == 32) asm volatile(WGMMA(64) "{" NAMES_32 "}, " tail_64 : SUMS_32(use, 0) : __VA_ARGS__);  \
+#define MULTIPLY(use, tail_32, tail_64, tail_128, ...)                                                           \
+  if constexpr (kSums == 16) asm volatile(WGMMA(32) "{" NAMES_16 "}, " tail_32 : SUMS_16(use, 0) : __VA_ARGS__); \
+  if constexpr (kSums == 32) asm volatile(WGMMA(64) "{" NAMES_32 "}, " tail_64 : SUMS_32(use, 0) : __VA_ARGS__); \
   if constexpr (kSums == 64) asm volatile(WGMMA(128) "{" NAMES_64 "}, " tail_128 : SUMS_64(use, 0) : __VA_ARGS__)
 
 // sums (+)= left x right, both in shared memory. The depth runs along both operands' lines, or, with kAcrossLines,
@@ -42,7 +42,8 @@ __device__ inline void multiply_shared(float (&sums)[kSums], u64 left, u64 right
 template <int kSums>
 __device__ inline void multiply_registers(float (&sums)[kSums], const u32* left, u64 right) {
   MULTIPLY("+f", "{%16, %17, %18, %19}, %20, 1, 1, 1, 1;", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;",
-           "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;", "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));
+           "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;", "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]),
+           "l"(right));
 }
 
 // Products run asynchronously: begin, issue some, commit them as a batch, and wait before touching their registers.
