@@ -23,6 +23,7 @@ FEW_ENTRIES = 100_000
 BUSY_ROWS = 4096
 """Rows are cut above four times the mean. Fewer rows count as this many, so that a few long ones fill the GPU."""
 RUN_LINES = 4096
+"""Uneven rows are sorted by length within runs of this many, as in the kernel."""
 
 BYTES_PER_SECOND = 8.5e12
 """How fast the keys and values of entries arrive, mostly from L2, on an H100."""

@@ -9,6 +9,7 @@ from .launch import Kernel, record
 
 THREADS, MOST_BLOCKS = 1024, 256
 LARGE_SORT = 4_000_000
+"""A sort of this many keys hides the host's work of starting the next."""
 TABLE_WARPS, WIDEST_TABLE = 4, 2048
 
 _TYPES = {torch.int16: "short", torch.int32: "int", torch.int64: "i64"}

@@ -25,6 +25,7 @@ SECONDS = {32: (10e-9, 14e-9), 64: (11.3e-9, 29e-9), 128: (16e-9, 58e-9)}
 BIAS_COST, DROPOUT_COST = 3.5, 2.3
 """Both need each cell's place among the entries, which slows tiles this much more than it does `gather`."""
 KEY_PASS_SHARE = 0.4
+"""The key pass's share of a tile's time."""
 SCATTER_TILES = 4
 """Scattering a tile's key and value gradients costs as much as this many tiles of the key pass."""
 LEAST_SCATTER_PACK = 8
