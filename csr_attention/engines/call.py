@@ -35,6 +35,10 @@ class Call(NamedTuple):
     scale: float
     dropout: Dropout | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return self.pattern.nnz == 0 or self.operands.query.numel() == 0 or self.operands.value.numel() == 0
+
 
 class Forward(NamedTuple):
     """What an engine's forward hands to its backward."""

@@ -55,7 +55,7 @@ def _decide(call: Call, name: str) -> tuple[ModuleType, str, bool]:
         return _check_named(call, name)
     if refusal := gather.refusal(call):
         return staged, f"no fused engine can serve the call: {refusal}", False
-    if _is_empty(call):
+    if call.is_empty:
         return staged, "there is nothing to compute", False
     if refusal := tile.refusal(call):
         return gather, f"tile cannot serve the call: {refusal}", False
@@ -75,12 +75,8 @@ def _check_named(call: Call, name: str) -> tuple[ModuleType, str, bool]:
         raise ValueError(f"engine must be 'auto', {', '.join(map(repr, ENGINES))}; got {name!r}")
     engine = ENGINES[name]
     refusal = engine.refusal(call)
-    if refusal is None and engine is not staged and _is_empty(call):
+    if refusal is None and engine is not staged and call.is_empty:
         return staged, "there is nothing to compute", False
     if refusal := refusal or (tile.plan_refusal(call) if engine is tile else None):
         raise ValueError(f"engine={name!r} cannot serve this call: {refusal}; use engine='auto'")
     return engine, "it was asked for by name", engine is tile
-
-
-def _is_empty(call: Call) -> bool:
-    return call.pattern.nnz == 0 or call.operands.query.numel() == 0 or call.operands.value.numel() == 0
