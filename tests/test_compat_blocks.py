@@ -114,6 +114,19 @@ def test_nan_stays_in_the_rows_that_store_its_block(device, grouping):
     assert out[:16].isnan().all() and (out[16:32] == 16).all() and (out[32:] == 0).all()
 
 
+@pytest.mark.parametrize("trans_a", [False, True])
+def test_padding_and_empty_rows_take_nothing_from_the_blocks_they_borrow(device, grouping, trans_a):
+    layout = torch.tensor([[[0, 0, 0], [1, 1, 1], [0, 1, 0], [0, 0, 0]]])
+    product = MatMul(layout.mT if trans_a else layout, 16, "dsd", trans_a=trans_a)
+    values, dense = torch.ones(1, 4, 16, 16, device=device), torch.ones(1, 1, 48, 8, device=device)
+    for out, listed in (
+        (product(values, dense * torch.inf), torch.inf),
+        (product(values * torch.nan, dense), torch.nan),
+    ):
+        expected = torch.tensor([0, listed, listed, 0], device=device).repeat_interleave(16)
+        torch.testing.assert_close(out[0, 0], expected[:, None].expand(-1, 8), equal_nan=True)
+
+
 def test_matmul_drops_the_leading_dimensions_that_its_operands_lack(device):
     layout, a = torch.tensor([[1, 0], [1, 1]]), torch.randn(32, 8, device=device, dtype=torch.float64)
     values = MatMul(layout, 16, "sdd", trans_b=True)(a, a)
@@ -232,6 +245,41 @@ def three_steps(layout, block):
     sdd, dsd = triton.matmul(layout, block, "sdd", trans_b=True), triton.matmul(layout, block, "dsd")
     softmax = triton.softmax(layout, block)
     return lambda q, k, v: dsd(softmax(sdd(q, k), scale=0.3), v)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_three_steps_under_any_grouping(device, seed, monkeypatch):
+    torch.manual_seed(seed)
+    block, cost = (1, 3, 4, 8)[seed % 4], (0, 1, 3, 10, 1000)[seed % 5]
+    monkeypatch.setattr(strips, "GROUP_COST", {device: cost * block**2})
+    layout = (torch.rand(2, 6, 7) < torch.rand(2, 6, 1) ** 2).long()
+    qkv = [torch.randn(2, 2, side * block, 6) for side in (6, 7, 7)]
+
+    def reference(q, k, v):
+        return masked_softmax(q @ k.mT * 0.3, element_mask(layout, block)) @ v
+
+    assert_matches(three_steps(layout, block), reference, qkv, device, torch.float32, stages=3)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_products_may_be_overwritten(device, grouping, mode):
+    layout = ragged_layout()
+    operands, reference = product_case(layout, 16, mode)
+    product = MatMul(layout, 16, mode)
+    assert_matches(lambda a, b: product(a, b).mul_(2), lambda a, b: reference(a, b) * 2, operands, device)
+
+
+def test_weights_may_be_overwritten(device):
+    layout = ragged_layout()
+    x = scores_for(layout).double()
+    doubled = triton.softmax(layout, 16)(x.to(device).requires_grad_()).mul_(2)
+    torch.testing.assert_close(doubled.cpu(), dense_softmax(x, layout) * 2)
+
+
+def test_a_batch_of_one_may_have_any_stride(device):
+    layout = ragged_layout()
+    softmax, x = triton.softmax(layout, 16), scores_for(layout, batch=1).to(device)
+    assert torch.equal(softmax(x.as_strided(x.shape, (1, *x.stride()[1:]))), softmax(x))
 
 
 def test_second_derivatives(device):

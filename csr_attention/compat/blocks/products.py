@@ -3,6 +3,7 @@
 Each backward is written with the same two products, so they differentiate any number of times.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ...functions import apply
 from ..eager import eager
 from .layout import BlockLayout
 from .strips import Strips, strips_of
+from .words import fill_rows
 
 SCRATCH = 1 << 28
 """A product gathers its dense operands in pieces of about this many elements, or the size of the values if larger."""
@@ -40,9 +42,10 @@ def matmul(
     a, b = checks.autocast(a, b)
     if a.dtype != b.dtype:
         raise ValueError(f"a is {a.dtype} but b is {b.dtype}; cast them to one dtype, or call under torch.autocast")
-    dtype = a.dtype
-    if a.is_cpu and dtype.itemsize == 2:  # few CPUs multiply half precision at speed
-        a, b = a.float(), b.float()
+    if a.is_cpu and a.itemsize == 2:  # few CPUs multiply half precision at speed
+        with torch.autocast("cpu", enabled=False):
+            wide = matmul(a.float(), b.float(), layout, mode, trans_a=trans_a, trans_b=trans_b, trans_c=trans_c)
+        return wide.to(a.dtype)
 
     _, rows, columns = layout.shape
     if mode == "sdd":
@@ -51,7 +54,7 @@ def matmul(
         if a.shape[3] != b.shape[3]:
             raise ValueError(f"a and b must have the same inner size, got {a.shape[3]} and {b.shape[3]}")
         a, b = _same_batch(a, b)
-        return apply(_Sampled, *((b, a) if trans_c else (a, b)), layout).to(dtype)
+        return apply(_Sampled, *((b, a) if trans_c else (a, b)), layout)
     if mode == "dsd":
         b = _dense("b", b, layout, rows if trans_a else columns, flip=trans_b)
         a, b = _same_batch(layout.check_values("a", a), b)
@@ -60,7 +63,7 @@ def matmul(
         a = _dense("a", a, layout, columns if trans_b else rows, flip=not trans_a)
         a, b = _same_batch(a, layout.check_values("b", b))
         product, flip = apply(_Product, b, a, layout, not trans_b), not trans_c
-    return (product.mT.contiguous() if flip else product).to(dtype)
+    return product.mT.contiguous() if flip else product
 
 
 def _dense(name: str, dense: Tensor, layout: BlockLayout, length: int, *, flip: bool) -> Tensor:
@@ -92,14 +95,10 @@ class _Sampled(torch.autograd.Function):
         if out.numel() == 0 or inner == 0:
             return out.zero_()
         rows, columns = layout.lines(a.device, batch)
-        a, b = (t.contiguous().view(-1, block * inner) for t in (a, b))
-        blocks = out.view(-1, block, block)
+        a, b = a.contiguous().view(-1, block, inner), b.contiguous().view(-1, block, inner)
         step = max(max(SCRATCH, out.numel()) // (block * inner), 1)
-        for start in range(0, len(blocks), step):
-            piece = slice(start, start + step)
-            left = a.index_select(0, rows[piece]).view(-1, block, inner)
-            right = b.index_select(0, columns[piece]).view(-1, block, inner)
-            torch.bmm(left, right.mT, out=blocks[piece])
+        for row, column, blocks in zip(*(_pieces(t, step, 0) for t in (rows, columns, out.view(-1, block, block)))):
+            torch.bmm(a.index_select(0, row), b.index_select(0, column).mT, out=blocks)
         return out
 
     @staticmethod
@@ -122,19 +121,17 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(values: Tensor, dense: Tensor, layout: BlockLayout, transposed: bool) -> Tensor:
         batch, block = values.shape[0], layout.block
-        shape = (batch, layout.heads, layout.shape[2 if transposed else 1], -1)
+        shape = (batch, layout.heads, layout.shape[2 if transposed else 1])
         if values.numel() == 0 or dense.numel() == 0:
-            return dense.new_zeros(*shape[:3], dense.shape[3])
-        strips = strips_of(layout, values.device, batch, transposed=transposed)
-        values = values.contiguous().view(-1, block, block)
+            return dense.new_zeros(*shape, dense.shape[3])
+        strips, values = strips_of(layout, values.device, batch, transposed=transposed), values.contiguous()
         if transposed:  # blocks stacked on each other are the transposed strip already
-            flat = values.flatten(1)
-            left = [flat.index_select(0, g.blocks.view(-1)).view(len(g.blocks), -1, block).mT for g in strips.groups]
+            left = [stack.mT for stack in strips.stacked(values.view(-1, block, block).index_select(0, strips.blocks))]
         else:
             left = [group.gather(values) for group in strips.groups]
-        step = max(SCRATCH // (len(strips.columns) * block * block), 1) * block
-        pieces = [_multiply(left, piece, strips, block).view(shape) for piece in dense.split(step, 3)]
-        return pieces[0].detach() if len(pieces) == 1 else torch.cat(pieces, 3)  # no view, so callers may overwrite it
+        step = max(SCRATCH // (strips.blocks.numel() * block * block), 1) * block
+        pieces = [_multiply(left, piece, strips, shape) for piece in _pieces(dense, step, 3)]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 3)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -151,15 +148,25 @@ class _Product(torch.autograd.Function):
         return grad_values, grad_dense, None, None
 
 
-def _multiply(left: list[Tensor], dense: Tensor, strips: Strips, block: int) -> Tensor:
-    """Each group's strips times the blocks of `dense` that they meet, as `[block rows, block * K]`."""
-    inner = dense.shape[3]
-    dense = dense.reshape(-1, block * inner)
-    zeros = dense.new_zeros(1, block * inner)  # what padding is multiplied by, and what an empty row gives
-    right = torch.cat([dense, zeros]).index_select(0, strips.columns)
-    sums = dense.new_empty(strips.total + 1, block, inner)
-    *outs, spare = sums.split_with_sizes([*(part.shape[0] for part in left), 1])
-    spare.zero_()
-    for part, met, out in zip(left, right.split_with_sizes([g.blocks.numel() for g in strips.groups]), outs):
-        torch.bmm(part, met.view(part.shape[0], -1, inner), out=out)
-    return sums.flatten(1).index_select(0, strips.places)
+def _multiply(left: list[Tensor], dense: Tensor, strips: Strips, shape: tuple[int, int, int]) -> Tensor:
+    """Each group's strips times the blocks of `dense` that they meet, as `[*shape, K]`."""
+    block, inner = left[0].shape[1], dense.shape[3]
+    met = dense.contiguous().view(-1, block, inner).index_select(0, strips.columns)
+    fill_rows(met, strips.padding, 0)
+    right = strips.stacked(met)
+    out = dense.new_empty(*shape, inner)  # no view, so callers may overwrite it
+    block_rows = out.view(-1, block, inner)
+    if strips.places is None:
+        torch.bmm(left[0], right[0], out=block_rows)
+    else:
+        counts = [part.shape[0] for part in left]
+        sums = dense.new_empty(sum(counts), block, inner)
+        for part, stack, result in zip(left, right, sums.split_with_sizes(counts)):
+            torch.bmm(part, stack, out=result)
+        torch.index_select(sums, 0, strips.places, out=block_rows)
+    fill_rows(block_rows, strips.empty, 0)
+    return out
+
+
+def _pieces(tensor: Tensor, size: int, dim: int) -> Sequence[Tensor]:
+    return tensor.split(size, dim) if tensor.shape[dim] > size else [tensor]

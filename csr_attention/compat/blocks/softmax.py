@@ -12,6 +12,7 @@ from ...functions import apply
 from ..eager import eager
 from .layout import BlockLayout
 from .strips import strips_of
+from .words import fill_rows
 
 
 def check_scale(scale: Any) -> float:
@@ -44,7 +45,8 @@ def softmax(
         scores = scores + term
     for hidden in hide:
         scores = torch.where(hidden, -torch.inf, scores)
-    return apply(_Softmax, scores, layout, scale).to(values.dtype)
+    weights = apply(_Softmax, scores, layout, scale)
+    return weights if weights.dtype == values.dtype else weights.to(values.dtype)
 
 
 class _Softmax(torch.autograd.Function):
@@ -52,14 +54,16 @@ class _Softmax(torch.autograd.Function):
     def forward(scores: Tensor, layout: BlockLayout, scale: float) -> Tensor:
         if scores.numel() == 0:
             return torch.empty_like(scores)
-        block = layout.block
-        blocks = scores.contiguous().view(-1, block, block)
-        weights = blocks.new_empty(blocks.shape[0] + 1, block, block)
-        for group in strips_of(layout, scores.device, scores.shape[0]).groups:
-            strips = group.gather(blocks)
-            strips.view(-1, block).index_fill_(0, group.padding, -torch.inf)
+        if scale < 1 and math.frexp(scale)[0] == 0.5:  # a power of two scales without rounding
+            scores, scale = scores * scale, 1.0
+        batch, blocks, block, _ = scores.shape
+        scores = scores.contiguous()
+        weights = scores.new_empty(batch * blocks + 1, block, block)
+        for group in strips_of(layout, scores.device, batch).groups:
+            strips = group.gather(scores)
+            fill_rows(strips.view(-1, block), group.padding, -torch.inf)
             group.scatter(_dense_softmax(strips, scale), weights)
-        return weights[:-1].view(scores.shape).detach()  # no view, so callers may overwrite it
+        return weights.resize_(scores.shape)  # drops the spare block, and is no view, so callers may overwrite it
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -70,11 +74,11 @@ class _Softmax(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         (weights,) = ctx.saved_tensors
         layout, batch = ctx.layout, weights.shape[0]
-        rows, _ = layout.lines(weights.device, batch)
+        rows, _ = layout.lines(weights.device, 1)
         weighted = grad * weights
-        sums = weighted.sum(3, dtype=torch.promote_types(weights.dtype, torch.float32)).flatten(0, 1)
-        totals = sums.new_zeros(batch * layout.heads * layout.rows, layout.block).index_add_(0, rows, sums)
-        delta = totals.to(weights.dtype).index_select(0, rows).view(*weights.shape[:3], 1)
+        sums = weighted.sum(3, keepdim=True, dtype=torch.promote_types(weights.dtype, torch.float32))
+        totals = sums.new_zeros(batch, layout.heads * layout.rows, layout.block, 1).index_add_(1, rows, sums)
+        delta = totals.to(weights.dtype).index_select(1, rows)
         grad_scores = torch.addcmul(weighted, weights, delta, value=-1)
         return grad_scores if ctx.scale == 1 else grad_scores.mul_(ctx.scale), None, None
 
@@ -84,11 +88,9 @@ def _dense_softmax(scores: Tensor, scale: float) -> Tensor:
     top = scores.amax(2, keepdim=True)
     empty = top.isneginf()
     if scale != 1:
-        # Only a power of two scales without rounding. Otherwise the scores that matter are brought near 0 first,
-        # where rounding is harmless even in half precision, and nothing can overflow upwards.
-        if scale > 1 or math.frexp(scale)[0] != 0.5:
-            scores.sub_(top.masked_fill_(empty, 0))
-        scores.mul_(scale)
+        # The scores that matter are brought near 0 first, where rounding is harmless even in half precision, and
+        # nothing can overflow upwards.
+        scores.sub_(top.masked_fill_(empty, 0)).mul_(scale)
     # An empty row puts all its weight on its first entry, and loses it again: this spares a pass over the strips.
     scores[..., :1].masked_fill_(empty, 0)
     weights = scores.softmax(2, dtype=scores.dtype)
