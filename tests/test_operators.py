@@ -6,6 +6,7 @@ from problems import BF16, F16, F32, F64, LAYOUTS, Variant, laid_out, make_count
 from reference import assert_agrees, attention
 
 from csr_attention import Pattern, sddmm, softmax, sparse_attention, spmm
+from csr_attention.backends.matrix import LAYOUTS_KEPT, block_diagonal, without_repeats
 
 
 def make_pattern(device, name="ragged", shape=(7, 9, 2, 2)):
@@ -41,6 +42,33 @@ def test_products_match_dense_ones(device, name, dtype):
         grad = torch.randn_like(found)
         gradients = torch.autograd.grad(expected, inputs, grad.double(), retain_graph=True)
         torch.testing.assert_close(torch.autograd.grad(found, inputs, grad), gradients)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize("dim", [3, 128, 256])
+@pytest.mark.parametrize("keys, per_row", [(2, 9), (64, 40), (64, 200)])
+def test_sddmm_gives_every_repeat_its_cell(device, keys, per_row, dim, dtype):
+    columns = torch.randint(keys, (32, per_row), device=device)
+    pattern = Pattern(torch.arange(33, device=device) * per_row, columns.flatten(), keys)
+    a, b = normal(device, 1, 2, 32, dim, dtype=dtype), normal(device, 1, 1, keys, dim, dtype=dtype)
+    expected = (a.double() @ b.double().mT).gather(3, columns.expand(1, 2, -1, -1)).flatten(2)
+    limit = dim * torch.finfo(dtype).eps * 8
+    torch.testing.assert_close(sddmm(a, b, pattern).double(), expected, rtol=0, atol=limit)
+
+
+def test_distinct_cells_are_kept_counted_and_dropped_with_their_matrix(device):
+    pattern = make_pattern(device, "repeats")
+    matrix = block_diagonal(pattern, 2, 2, 2)
+    before = pattern.nbytes
+    with torch.inference_mode():
+        cells = without_repeats(pattern, 2, 2, 2)
+    assert without_repeats(pattern, 2, 2, 2) is cells and block_diagonal(pattern, 2, 2, 2) is matrix
+    assert pattern.nbytes > before and not cells.places.is_inference()
+    assert len(cells.matrix.columns) == pattern.without_repeats().nnz < pattern.nnz
+    assert torch.equal(cells.matrix.columns[cells.places], matrix.columns)
+    for more in range(LAYOUTS_KEPT):
+        block_diagonal(pattern, 2, 4 + 2 * more, 2)
+    assert without_repeats(pattern, 2, 2, 2) is not cells
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

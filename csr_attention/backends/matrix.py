@@ -1,6 +1,6 @@
 """All heads of a call as one block-diagonal CSR matrix, so that a sparse library serves them in one product."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from ..pattern import Pattern
 from ..pattern.checks import MAX_SIZE
 from ..pattern.csr import per_head
+from ..pattern.store import lasting_tensors
 
 LAYOUTS_KEPT = 4
 """A matrix costs an index per entry and head, so a pattern keeps only its latest few batch and head counts."""
@@ -53,37 +54,58 @@ def avoiding_zeros(columns: Tensor, values: Tensor, dense: Tensor) -> tuple[Tens
     return torch.where(values.view(-1) == 0, row_count(dense), columns), with_zero_rows(dense, 1)
 
 
-def block_diagonal(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Matrix:
-    key = ("block diagonal", batch, heads, kv_heads)
+class Cells(NamedTuple):
+    """A matrix's entries without repeats."""
 
-    def build() -> Matrix:
-        kept: list[tuple[str, int, int, int]] = pattern.derived("block diagonal layouts", list)
-        kept.append(key)
-        if len(kept) > LAYOUTS_KEPT:
-            oldest = kept.pop(0)
-            pattern.store.discard(oldest)
-            pattern.store.discard(("without repeats", *oldest[1:]))
-        return _build(pattern, batch, heads, kv_heads)
+    matrix: Matrix
+    places: Tensor | None  # each entry's cell; None if entries and cells are the same
+
+
+class _Kept(NamedTuple):
+    """What a pattern's store holds for one batch and head count."""
+
+    matrix: Matrix
+    cells: Cells | None = None  # found on first need, which takes a host sync and may take a sort
+
+
+def block_diagonal(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Matrix:
+    return _kept(pattern, (batch, heads, kv_heads)).matrix
+
+
+def without_repeats(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Cells:
+    """The block diagonal with each cell once."""
+    sizes = (batch, heads, kv_heads)
+    matrix, cells = _kept(pattern, sizes)
+    if cells is None:
+        with lasting_tensors():
+            cells = _cells(matrix, batch * kv_heads * pattern.shape[3])
+        pattern.store.discard(("block diagonal", sizes))
+        pattern.derived(("block diagonal", sizes), lambda: _Kept(matrix, cells))
+    return cells
+
+
+def _kept(pattern: Pattern, sizes: tuple[int, int, int]) -> _Kept:
+    key = ("block diagonal", sizes)
+
+    def build() -> _Kept:
+        keys: list[Hashable] = pattern.derived("block diagonal layouts", list)
+        keys.append(key)
+        if len(keys) > LAYOUTS_KEPT:
+            pattern.store.discard(keys.pop(0))
+        return _Kept(_build(pattern, *sizes))
 
     return pattern.derived(key, build)
 
 
-def without_repeats(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> tuple[Matrix, Tensor] | None:
-    """The block diagonal with each cell once, and every entry's place in that; None if no column is repeated."""
-
-    def build() -> tuple[Matrix, Tensor] | None:
-        matrix = block_diagonal(pattern, batch, heads, kv_heads)
-        width = batch * kv_heads * pattern.shape[3]
-        cells = torch.repeat_interleave(matrix.offset.diff()).long() * width + matrix.columns
-        if (cells.diff() > 0).all():
-            return None
-        distinct, places = cells.unique(return_inverse=True)
-        if len(distinct) == len(cells):
-            return None
-        offset = torch.searchsorted(distinct, torch.arange(len(matrix.offset), device=cells.device) * width)
-        return Matrix(offset.to(matrix.offset.dtype), (distinct % width).to(matrix.columns.dtype), None, 0), places
-
-    return pattern.derived(("without repeats", batch, heads, kv_heads), build)
+def _cells(matrix: Matrix, width: int) -> Cells:
+    cells = torch.repeat_interleave(matrix.offset.diff()).long() * width + matrix.columns
+    if (cells.diff() > 0).all():
+        return Cells(matrix, None)
+    distinct, places = cells.unique(return_inverse=True)
+    if len(distinct) == len(cells):
+        return Cells(matrix, None)
+    offset = torch.searchsorted(distinct, torch.arange(len(matrix.offset), device=cells.device) * width)
+    return Cells(Matrix(offset.to(matrix.offset.dtype), (distinct % width).to(matrix.columns.dtype), None, 0), places)
 
 
 def _build(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Matrix:

@@ -26,17 +26,13 @@ class Products:
         self._per_row = (batch, heads, pattern.shape[2])
 
     def sample(self, a: Tensor, b: Tensor) -> Tensor:
-        """SDDMM. cuSPARSE miscomputes repeated cells of a wide, fairly full matrix, so each is computed once."""
-        matrix, distinct = self._matrix, without_repeats(*self._layout)
-        if distinct is None:
-            values = a.new_empty(self._per_entry if matrix.slots is None else matrix.slots.shape)
-            self._backend.sddmm(values, matrix, a.contiguous(), b.contiguous())
-        else:
-            cells, places = distinct
-            values = a.new_empty(cells.columns.shape)
-            self._backend.sddmm(values, cells, a.contiguous(), b.contiguous())
-            values = values[places.view(self._per_entry) if matrix.slots is None else places]
-        return matrix.unpack(values, self._per_entry)
+        """SDDMM. cuSPARSE miscomputes repeated cells of a wide, fairly full matrix, so it gets each cell once."""
+        matrix = self._matrix
+        cells, places = without_repeats(*self._layout) if a.is_cuda else (matrix, None)
+        shape = self._per_entry if matrix.slots is None else matrix.slots.shape
+        values = a.new_empty(shape if places is None else cells.columns.shape)
+        self._backend.sddmm(values, cells, a.contiguous(), cells.make_room(b))
+        return matrix.unpack(values if places is None else values[places.view(shape)], self._per_entry)
 
     def combine(self, values: Tensor, dense: Tensor, skip_zeros: bool) -> Tensor:
         """SpMM."""

@@ -61,12 +61,8 @@ def forward(call: Call, *, training: bool) -> Forward:
     return Forward(out, torch.stack([lse, torch.zeros_like(lse)], dim=3))
 
 
-def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+def backward(call: Call, saved: Forward | None, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
     """Runs the forward again, so it needs nothing saved and can itself be differentiated."""
-    return _pull_back(call, grad_out, grad_lse)
-
-
-def _pull_back(call: Call, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
     given = {name: operand for name, operand in zip(Operands._fields, call.operands) if operand is not None}
     (_, lse), pull_back, *_ = torch.func.vjp(lambda inputs: attend(call._replace(operands=Operands(**inputs))), given)
     (gradients,) = pull_back((grad_out, torch.zeros_like(lse) if grad_lse is None else grad_lse))
@@ -94,7 +90,7 @@ class _Pipeline(torch.autograd.Function):
         grad_out = value.new_zeros(batch, heads, rows, v.shape[3]) if grad_out is None else grad_out
         if torch.is_grad_enabled():
             call = Call(Operands(query, key, value), pattern, NO_MASKS, ctx.scale)
-            return None, *_pull_back(call, grad_out, grad_lse)[:3]
+            return None, *backward(call, None, grad_out, grad_lse)[:3]
 
         grad, transpose = _widened(grad_out), pattern.private_transpose(with_order=True)
         by_row, by_key = Products(pattern, batch, heads, kv_heads), Products(transpose, batch, heads, heads)
@@ -107,9 +103,8 @@ class _Pipeline(torch.autograd.Function):
 
 def _is_plain(call: Call) -> bool:
     """Whether there is work to do, and no option."""
-    query, _, value, bias, edge_key, edge_value = call.operands
-    no_options = bias is edge_key is edge_value is call.dropout is None and not call.masks.can_hide
-    return no_options and call.pattern.nnz > 0 and query.numel() > 0 and value.numel() > 0
+    *_, bias, edge_key, edge_value = call.operands
+    return bias is edge_key is edge_value is call.dropout is None and not call.masks.can_hide and not call.is_empty
 
 
 def _widened(tensor: Tensor) -> Tensor:
