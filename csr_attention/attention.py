@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import compiled, dtensor
+from . import compiled, dtensor, shortcut
 from .arguments import check_call
 from .checks import check_dense, check_probability
 from .engines import autograd
@@ -59,6 +59,12 @@ def sparse_attention(
     Returns:
         The output, `[B, H, M, Dv]`; or `(output, lse)` with `return_lse`.
     """
+    is_plain = key_padding_mask is attn_mask is bias is edge_key is edge_value is query_start is None
+    if is_plain and is_causal is return_lse is False and type(dropout_p) in (float, int) and dropout_p == 0:
+        out = shortcut.attend(query, key, value, offset, columns, scale, engine)
+        if out is not None:
+            return out
+
     block = dtensor.block_of(query, key, value)
     call = (check_call if block is None else block.check_call)(
         query, key, value, offset, columns, key_padding_mask, attn_mask,

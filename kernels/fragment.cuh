@@ -51,9 +51,7 @@ struct HeadRows {
       : origin(opaque(reinterpret_cast<const char*>(tensor.at(batch, head) + start))),
         row_bytes(tensor.row_stride * sizeof(Scalar)) {}
 
-  __device__ const Scalar* operator[](u32 row) const {
-    return reinterpret_cast<const Scalar*>(origin + u64(row) * row_bytes);
-  }
+  __device__ Scalar* operator[](u32 row) const { return (Scalar*)(origin + u64(row) * row_bytes); }
 };
 
 // A lane's share in float32.

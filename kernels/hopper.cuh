@@ -38,6 +38,11 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // The current phase also waits for this many bytes from the copy engine.
+  __device__ void expect_bytes(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
   // Arrives once this thread's asynchronous copies so far have landed.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
@@ -53,9 +58,42 @@ struct Barrier {
   }
 };
 
+// How the copy engine cuts boxes out of a [batch, head, row, channel] tensor: see backends/cuda/tensor_maps.py.
+struct alignas(64) TensorMap {
+  u64 words[16];
+};
+
+// Has the copy engine fetch the box with this corner, and count its bytes at `barrier`. One thread calls it.
+__device__ inline void copy_box_async(u32 to, const TensorMap& from, int batch, int head, int row, int channel,
+                                      Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      :
+      : "r"(to), "l"(&from), "r"(channel), "r"(row), "r"(head), "r"(batch), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// True in one lane of the warp, in a way that the compiler knows of.
+__device__ inline bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// The warp stores four 8 x 8 matrices of 16-bit values, held as a product's sums are. Each lane says where a row goes.
+__device__ inline void store_matrices(u32 row, const u32 (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // Named barriers, for `threads` threads of the block. Number 0 belongs to __syncthreads.
 __device__ inline void sync_threads(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+__device__ inline void arrive_at(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 __device__ inline bool sync_threads_any(int name, int threads, bool vote) {

@@ -27,6 +27,13 @@ __device__ inline Scalar* opaque(Scalar* pointer) {
   return pointer;
 }
 
+// The bits of `first` where `mask` is set, and of `second` elsewhere. The compiler cannot trace them back, so it tests
+// the result's bits seven at a time.
+__device__ inline u32 blend(u32 first, u32 second, u32 mask) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(first) : "r"(second), "r"(mask));
+  return first;
+}
+
 // Reads 16 bytes of read-only memory if `wanted`, and gives zeros otherwise. It never branches.
 __device__ inline uint4 load_vector_if(const void* from, bool wanted) {
   uint4 x = {0, 0, 0, 0};
@@ -34,6 +41,12 @@ __device__ inline uint4 load_vector_if(const void* from, bool wanted) {
       : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
       : "l"(from), "r"(int(wanted)));
   return x;
+}
+
+// Writes 16 bytes if `wanted`. It never branches.
+__device__ inline void store_vector_if(void* to, uint4 x, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4};}" ::"l"(to), "r"(x.x),
+               "r"(x.y), "r"(x.z), "r"(x.w), "r"(int(wanted)));
 }
 
 // Two 16-bit values in a word, the first in the low half.

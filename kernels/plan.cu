@@ -208,7 +208,7 @@ class Window {
 
 // Several ways to cut the same lines into windows, so that one launch can compare them.
 struct Candidates {
-  Windows ways[4];
+  Windows ways[6];
 };
 
 // Counts each candidate's sample in turn. One that asks for a grid where there is none counts no items.

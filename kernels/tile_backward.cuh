@@ -7,12 +7,14 @@ struct TileGradients {
   HalfWeights weights[2];      // after dropout
   HalfWeights score_grads[2];  // still to be multiplied by the scale
 
-  // `terms` gives the lse2(cell) and delta(cell) of each cell's query. In the key pass, all is transposed.
+  // `terms` gives the lse2s() and deltas() of the cells' queries. In the key pass, all is transposed.
   // `issue(half)` adds that half's products, which are left running.
   template <typename Terms, typename Issue>
   __device__ void find(const Problem& problem, const Gradients& grads, const Plan& plan, const Consumer& consumer,
                        const Tile& tile, const Terms& terms, Issue issue) {
     float scores[kCells], products[kCells];  // query . key, and grad_out . value
+    // Shared memory is slow to answer while products read it, so the terms are asked for early.
+    const auto lse2s = terms.lse2s();
     begin_products();
     issue_dot_products<kKeyDim>(scores, consumer.held_lines(0), consumer.streamed_lines(0));
     issue_dot_products<kValueDim>(products, consumer.held_lines(1), consumer.streamed_lines(1));
@@ -23,10 +25,13 @@ struct TileGradients {
     cells.add_bias(scores);
 #pragma unroll
     for (int cell = 0; cell < kCells; cell++)
-      scores[cell] = fmaf(scores[cell], cell_scale(problem) * kLog2E, -terms.lse2(cell));
+      scores[cell] = fmaf(scores[cell], cell_scale(problem) * kLog2E, -lse2s[cell]);
+    pin(scores);
+    const auto deltas = terms.deltas();
     cells.hide(scores, -infinity());
     wait_for_products();
     pin(products);
+    consumer.take_turn();
     if (!kScatter && tile.is_last) consumer.release_held();
 
     const auto bias_grads = cells.per_entry(grads.bias);
@@ -36,13 +41,14 @@ struct TileGradients {
       for (int cell = half * kHalfCells; cell < (half + 1) * kHalfCells; cell++) {
         const float probability = fast_exp2(scores[cell]);
         scores[cell] = probability * cells.dropout(cell);
-        products[cell] = probability * (products[cell] * cells.dropout(cell) - terms.delta(cell));
+        products[cell] = probability * (products[cell] * cells.dropout(cell) - deltas[cell]);
         // An atomic add cannot be repaired, so a hidden NaN must not get that far.
         if (kScatter && !cells.is_visible(cell)) products[cell] = 0;
         if (kIsQueryPass && kHasBias && cells.is_visible(cell)) *bias_grads[cell] = products[cell];
       }
       score_grads[half].pack(products + half * kHalfCells);
       if (kIsKeyPass || kScatter) weights[half].pack(scores + half * kHalfCells);
+      if (half == 1) consumer.pass_turn();
       begin_products();
       issue(half);
     }
@@ -54,11 +60,8 @@ struct TileGradients {
 template <int kDim>
 __device__ inline void store_gradient(const View<Element>& to, const float (&sums)[kSums], float factor,
                                       const Plan& plan, const Consumer& consumer, int start = 0) {
+  if (consumer.is_whole()) return consumer.store_rows<kDim>(to, sums, {factor, factor});
 #pragma unroll
-  for (int side = 0; side < 2; side++) {
-    const Site site = consumer.site(own_row(side));
-    const bool exists = site.line >= 0;
-    if (consumer.is_whole()) store_row<kDim>(to.at(site.batch, site.unit, site.line), sums, side, factor, exists);
-    else store_row<kDim>(consumer.own_part(plan, own_row(side)) + start, sums, side, factor, exists);
-  }
+  for (int side = 0; side < 2; side++)
+    store_sums<kDim>(consumer.own_part(plan, own_row(side)) + start, sums, side, factor);
 }

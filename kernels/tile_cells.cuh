@@ -75,12 +75,14 @@ class Cells {
   }
 
  private:
-  // A thread's cells are two bits from each byte of its rows' words. Four shifts interleave them in one register.
+  // A thread's cells are two bits from each byte of its rows' words. Four rotations interleave them in one register.
   __device__ static constexpr u32 bit_of(int cell) { return 1u << (cell / 4 % 4 * 8 + cell / 16 * 4 + cell % 4); }
 
   __device__ static u32 own_bits(u64 first_row, u64 second_row) {
-    const auto pairs = [](u32 half) { return half >> 2 * lane_in_quad() & 0x03030303u; };
-    return pairs(first_row) | pairs(second_row) << 2 | pairs(first_row >> 32) << 4 | pairs(second_row >> 32) << 6;
+    const auto pairs = [](u32 half, int place) { return __funnelshift_r(half, half, 2 * lane_in_quad() - place); };
+    const u32 early = blend(pairs(first_row, 0), pairs(second_row, 2), 0x33333333);
+    const u32 late = blend(pairs(first_row >> 32, 4), pairs(second_row >> 32, 6), 0x33333333);
+    return blend(early, late, 0x0f0f0f0f);
   }
 
   __device__ int line(int side) const { return max(consumer.site(own_row(side)).line, 0); }

@@ -32,6 +32,32 @@ class Consumer {
 
   __device__ bool is_whole() const { return uniform(task().piece.part) == kWhole; }
 
+  // Stores the first kDim sums of the band's rows, each times its side's factor.
+  template <int kDim>
+  __device__ void store_rows(const View<Element>& to, const float (&sums)[kSums], const float (&factors)[2]) const {
+    constexpr int kRounds = Exit<kWidth>::kRounds;
+    Exit<kWidth>& exit = matrices_of(team).workspace.exits[band][own_row(0) / 16];
+    const HeadRows<Element> first_head(to, task().batch, head_of(task().unit, 0), exit.channel());
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+      Element* rows[kRounds];
+      bool exists[kRounds];
+#pragma unroll
+      for (int round = 0; round < kRounds; round++) {
+        const int row = own_row(side) / 8 * 8 + exit.line(round), line = site(row).line;
+        rows[round] = first_head[line] + row % kPack * to.head_stride, exists[round] = line >= 0;
+      }
+#pragma unroll
+      for (int first = 0; first < kDim; first += Lines::kPanelWidth) {
+        exit.write(sums, side, first / Lines::kPanelWidth, factors[side]);
+        const bool present = kDim == kWidth || first + exit.channel() < kDim;
+#pragma unroll
+        for (int round = 0; round < kRounds; round++)
+          store_vector_if(rows[round] + first, exit.read(round), exists[round] && present);
+      }
+    }
+  }
+
   // Where this band lies in the part buffers, for part number `part` of the task's sharer.
   __device__ i64 part_slot(const Plan& plan, int part) const {
     return (i64(task().sharer) * plan.part_count + part) * kBands + band;
@@ -65,14 +91,17 @@ class Consumer {
 
   template <typename Body>
   __device__ void for_each_task(Body body) {
+    if (band == kBands - 1) pass_turn();
     for (;; held.advance(), task_slot.advance()) {
       notes_of(team).held_ring.filled[held.slot].wait(held.parity);
-      if (uniform(task().piece.segment) < 0) return;
+      if (uniform(task().piece.segment) < 0) break;
       body();
     }
+    if (band == 0) take_turn();  // leaves no barrier half full
   }
 
-  // `body` must release the stage, and on the last tile the held lines. Tiles with no bit in this band may be skipped.
+  // `body` must take and pass its turn, and release the stage, and on the last tile the held lines. Tiles with no bit
+  // in this band may be skipped.
   template <typename Body>
   __device__ void for_each_tile(Body body) {
     const int begin = uniform(task().piece.begin), end = uniform(task().piece.end);
@@ -86,7 +115,7 @@ class Consumer {
         const Tile tile = {index, repeat, index == end - 1 && repeat == repeats - 1};
         wait_for_stage();
         // A band's own columns usually start late or end early, so only those tiles are looked at.
-        const bool may_be_empty = kBands > 1 && (skipped || index == begin || end - index < kBands);
+        const bool may_be_empty = kIsTall && (skipped || index == begin || end - index < kBands);
         skipped = may_be_empty && !band_has_bits();
         if (skipped) skip(tile);
         else body(tile);
@@ -107,12 +136,25 @@ class Consumer {
   __device__ void release_held() const { notes_of(team).held_ring.emptied[held.slot].arrive(); }
 
   __device__ void skip(const Tile& tile) {
+    take_turn(), pass_turn();
     if (tile.is_last) release_held();
     release_stage();
   }
 
-  __device__ void sync() const { sync_threads(1 + number, kGroupSize); }
-  __device__ bool sync_any(bool vote) const { return sync_threads_any(1 + number, kGroupSize, vote); }
+  // Bands that share a stream fall into step: all want the tensor cores, then all want the exponential unit. Taking
+  // turns at each tile's exponentials keeps them apart.
+  __device__ void take_turn() const {
+    if (kIsTall) sync_threads(kFirstTurnBarrier + band, 2 * kGroupSize);
+  }
+
+  __device__ void pass_turn() const {
+    if (kIsTall) arrive_at(kFirstTurnBarrier + (band == kBands - 1 ? 0 : band + 1), 2 * kGroupSize);
+  }
+
+  __device__ void sync() const { sync_threads(kFirstConsumerBarrier + number, kGroupSize); }
+  __device__ bool sync_any(bool vote) const {
+    return sync_threads_any(kFirstConsumerBarrier + number, kGroupSize, vote);
+  }
 
  private:
   // Every warp reads all the band's words, so the four agree without talking.

@@ -22,6 +22,7 @@ struct OutputBand {
     cells.hide(scores, -infinity());
     raise_peaks(scores, cell_scale(problem));
     pin(sums);
+    consumer.take_turn();
     HalfWeights weights[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -29,6 +30,7 @@ struct OutputBand {
       for (int cell = half * kHalfCells; cell < (half + 1) * kHalfCells; cell++)
         scores[cell] = add_weight(scores[cell], cell_scale(problem), states[side_of(cell)]) * cells.dropout(cell);
       weights[half].pack(scores + half * kHalfCells);
+      if (half == 1) consumer.pass_turn();
       begin_products();
       issue_weighted_half(sums, weights[half], consumer.streamed_lines(1), half);
     }
@@ -63,20 +65,24 @@ struct OutputBand {
   }
 
   __device__ void store(const Problem& problem, const Plan& plan, const Consumer& consumer) {
+    for (SoftmaxState<float>& state : states) state.total = lane_sum<4>(state.total);
+    if (!consumer.is_whole()) return store_part(plan, consumer);
+    consumer.store_rows<kValueDim>(problem.out, sums, {states[0].normaliser(), states[1].normaliser()});
+
+    const int side = lane_in_quad() % 2;  // two threads of the quad take a row each
+    const SoftmaxState<float> state = {side ? states[1].peak : states[0].peak,
+                                       side ? states[1].total : states[0].total};
+    const Site site = consumer.site(own_row(side));
+    if (site.line >= 0 && lane_in_quad() < 2)
+      *problem.stats.at(site.batch, site.unit, site.line) = {state.peak, logf(state.total)};
+  }
+
+  __device__ void store_part(const Plan& plan, const Consumer& consumer) const {
 #pragma unroll
     for (int side = 0; side < 2; side++) {
-      SoftmaxState<float>& state = states[side];
-      state.total = lane_sum<4>(state.total);
-      const Site site = consumer.site(own_row(side));
-      const bool exists = site.line >= 0, writes_state = exists && lane_in_quad() == 0;
-      if (consumer.is_whole()) {
-        store_row<kValueDim>(problem.out.at(site.batch, site.unit, site.line), sums, side, state.normaliser(), exists);
-        if (writes_state) *problem.stats.at(site.batch, site.unit, site.line) = {state.peak, logf(state.total)};
-      } else {
-        float* part = consumer.own_part(plan, own_row(side));
-        store_row<kValueDim>(part, sums, side, 1, exists);
-        if (writes_state) part[kValueDim] = state.peak, part[kValueDim + 1] = state.total;
-      }
+      float* part = consumer.own_part(plan, own_row(side));
+      store_sums<kValueDim>(part, sums, side, 1);
+      if (lane_in_quad() == 0) part[kValueDim] = states[side].peak, part[kValueDim + 1] = states[side].total;
     }
   }
 };

@@ -1,15 +1,23 @@
 // The tile engine's key pass, over the transposed plan: grad_key += score_grads^T Q and grad_value += weights^T dO.
 #include "tile_backward.cuh"
 
+// The values of this thread's columns, by cell.
+struct PerColumn {
+  float2 pairs[kCells / 4];
+
+  __device__ explicit PerColumn(const float* values) {
+#pragma unroll
+    for (int i = 0; i < kCells / 4; i++) pairs[i] = *reinterpret_cast<const float2*>(values + column_of(4 * i));
+  }
+
+  __device__ float operator[](int cell) const { return cell % 2 ? pairs[cell / 4].y : pairs[cell / 4].x; }
+};
+
 struct ColumnTerms {
   const StageNotes& notes;
 
-  __device__ static float pick(const float* per_column, int cell) {
-    const float2 pair = *reinterpret_cast<const float2*>(per_column + column_of(cell / 2 * 2));
-    return cell % 2 ? pair.y : pair.x;
-  }
-  __device__ float lse2(int cell) const { return pick(notes.lse2, cell); }
-  __device__ float delta(int cell) const { return pick(notes.delta, cell); }
+  __device__ PerColumn lse2s() const { return PerColumn(notes.lse2); }
+  __device__ PerColumn deltas() const { return PerColumn(notes.delta); }
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

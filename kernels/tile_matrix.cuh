@@ -13,7 +13,8 @@ constexpr int kHalfCells = kCells / 2;
 template <int kWidth>
 struct alignas(1024) Matrix {
   static_assert(kWidth == 32 || kWidth == 64 || kWidth == 128, "swizzles exist for lines of 64 and 128 bytes");
-  static constexpr int kLineVectors = (kWidth < 64 ? kWidth : 64) / kVector;
+  static constexpr int kPanelWidth = kWidth < 64 ? kWidth : 64, kPanels = kWidth / kPanelWidth;
+  static constexpr int kLineVectors = kPanelWidth / kVector;
   static constexpr int kLineBytes = kLineVectors * kVectorBytes;
   static constexpr int kPanelBytes = kTileSize * kLineBytes;
 
@@ -91,38 +92,44 @@ __device__ inline int own_row(int side) {
 __device__ constexpr int side_of(int cell) { return cell / 2 % 2; }
 __device__ inline int column_of(int cell) { return cell / 4 * 8 + lane_in_quad() * 2 + cell % 2; }
 
-// Lanes `distance` apart trade: the lower one's `second` for the higher one's `first`.
-template <typename Word>
-__device__ inline void trade(Word& first, Word& second, int distance) {
-  const bool higher = threadIdx.x & distance;
-  const Word received = __shfl_xor_sync(kWholeWarp, higher ? first : second, distance);
-  first = higher ? received : first;
-  second = higher ? second : received;
-}
+// Eight lines of a panel, through which a warp passes its sums so as to store whole cache lines.
+template <int kWidth>
+struct alignas(128) Exit {
+  using Lines = Matrix<kWidth>;
+  static constexpr int kLinesAtOnce = kWarpSize / Lines::kLineVectors, kRounds = 8 / kLinesAtOnce;
 
-// Writes the first kDim sums of one row, times `factor`, 16 bytes a thread. The whole warp calls it.
-template <int kDim, int kSums>
-__device__ inline void store_row(Element* row, const float (&sums)[kSums], int side, float factor, bool wanted) {
+  char bytes[8 * Lines::kLineBytes];
+
+  // Which of the eight lines this lane reads in a round, and the channel within the panel that it starts at.
+  __device__ static int line(int round) { return round * kLinesAtOnce + lane_in_warp() / Lines::kLineVectors; }
+  __device__ static int channel() { return lane_in_warp() % Lines::kLineVectors * kVector; }
+
+  __device__ void write(const float (&sums)[kWidth / 2], int side, int panel, float factor) {
+    __syncwarp();
 #pragma unroll
-  for (int first = 0; first < kDim / kVector; first += 4) {
-    u32 words[4];
+    for (int first = 0; first < Lines::kLineVectors; first += 4) {
+      u32 words[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const float* pair = sums + 4 * (first + i) + 2 * side;
-      words[i] = pack_pair<Element>(pair[0] * factor, pair[1] * factor);
+      for (int i = 0; i < 4; i++) {
+        const float* pair = sums + 4 * (panel * Lines::kLineVectors + first + i) + 2 * side;
+        words[i] = pack_pair<Element>(pair[0] * factor, pair[1] * factor);
+      }
+      store_matrices(shared_address(bytes) + Lines::place(lane_in_warp() % 8, first + lane_in_warp() / 8), words);
     }
-    trade(words[0], words[1], 1), trade(words[2], words[3], 1);
-    trade(words[0], words[2], 2), trade(words[1], words[3], 2);
-    const int start = (first + lane_in_quad()) * kVector;
-    if (wanted && start < kDim) *reinterpret_cast<uint4*>(row + start) = {words[0], words[1], words[2], words[3]};
+    __syncwarp();
   }
-}
 
+  __device__ uint4 read(int round) const {
+    return *reinterpret_cast<const uint4*>(bytes + Lines::place(line(round), channel() / kVector));
+  }
+};
+
+// Writes the first kDim sums of one row in float32, times `factor`.
 template <int kDim, int kSums>
-__device__ inline void store_row(float* row, const float (&sums)[kSums], int side, float factor, bool wanted) {
+__device__ inline void store_sums(float* row, const float (&sums)[kSums], int side, float factor) {
 #pragma unroll
   for (int cell = 2 * side; cell < kDim / 2; cell += 4)
-    if (wanted) *reinterpret_cast<float2*>(row + column_of(cell)) = {sums[cell] * factor, sums[cell + 1] * factor};
+    *reinterpret_cast<float2*>(row + column_of(cell)) = {sums[cell] * factor, sums[cell + 1] * factor};
 }
 
 // Not finite if any of the values is not.

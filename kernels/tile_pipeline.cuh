@@ -25,6 +25,9 @@ static_assert(kConsumers >= 2 && kConsumers <= 4, "register budgets exist for tw
 constexpr int kProducerRegisters = kConsumers == 2 ? 56 : 32;
 constexpr int kConsumerRegisters = kConsumers == 2 ? 224 : kConsumers == 3 ? 160 : 112;
 
+// Named barriers: one for each consumer, one for each band's turn, and one for each team's producer warps.
+constexpr int kFirstConsumerBarrier = 1, kFirstTurnBarrier = 5, kFirstProducerBarrier = 8;
+
 constexpr int kBandLines = kTileSize / kPack;  // lines of the pattern in a band
 constexpr int kWindowLines = kBands * kBandLines;
 static_assert(kBandLines >= 2, "a band's bits are copied 16 bytes at a time");
@@ -32,11 +35,14 @@ static_assert(kBandLines >= 2, "a band's bits are copied 16 bytes at a time");
 constexpr int kWidestDim = kKeyDim > kValueDim ? kKeyDim : kValueDim;
 constexpr int kWidth = kWidestDim <= 32 ? 32 : kWidestDim <= 64 ? 64 : 128;  // narrower lines are filled with zeros
 constexpr int kSums = kWidth / 2;
+constexpr bool kIsTall = kBands > 1;
 constexpr bool kNeedsColumns = kHasMasks || kScatter;
 using Lines = Matrix<kWidth>;
 
 // engines/tile/plan.py describes the format.
 struct Plan {
+  TensorMap streamed[2];  // present if `has_maps`
+  alignas(8) bool has_maps;
   const int* lines;     // [window, kWindowLines]; -1 is padding
   const int* columns;   // [tile, 64]
   const u64* bits;      // [tile, kWindowLines]
@@ -94,11 +100,19 @@ struct Cursor {
 };
 
 constexpr int kHeldMatrices = PASS == FORWARD_PASS ? 1 : 2;
-constexpr int kTaskSlots =
-    kHeldStages + 2;  // a task is written before its held lines, and read after they are given up
-constexpr int kScatterBytes = kScatter ? 2 * sizeof(Matrix<kTileSize>) : 0;
-constexpr int kFixedBytes = kHeldStages * (kBands * kHeldMatrices * sizeof(Lines) + sizeof(Ring<1>)) + kScatterBytes +
-                            kTaskSlots * sizeof(Task) + 16;
+// A task is written before its held lines, and read after they are given up.
+constexpr int kTaskSlots = kHeldStages + 2;
+
+// Where consumers rearrange what they have computed.
+union Workspace {
+  Exit<kWidth> exits[kBands][4];  // for each warp
+#if SCATTER
+  Matrix<kTileSize> transposed[2];  // a tile's score gradients, then its weights
+#endif
+};
+
+constexpr int kFixedBytes = kHeldStages * (kBands * kHeldMatrices * sizeof(Lines) + sizeof(Ring<1>)) +
+                            sizeof(Workspace) + kTaskSlots * sizeof(Task) + 16;
 constexpr int kStageBytes = 2 * sizeof(Lines) + sizeof(StageNotes) + sizeof(Ring<1>);
 constexpr int kStages = (kSharedMemoryBytes / kTeams - kFixedBytes) / kStageBytes;
 static_assert(kStages >= 2, "copies overlap products only if two stages fit");
@@ -107,9 +121,7 @@ static_assert(!kScatter || kBands == 1, "a team has room to transpose one band's
 struct TeamMatrices {
   Lines held[kHeldStages][kBands][kHeldMatrices];
   Lines streamed[kStages][2];
-#if SCATTER
-  Matrix<kTileSize> score_grads, weights;
-#endif
+  Workspace workspace;
 };
 
 struct TeamNotes {

@@ -7,7 +7,6 @@ class Producer {
   static constexpr int kLinesAtOnce = kWarpSize / Lines::kLineVectors;
   static constexpr int kRounds = kWarpLines / kLinesAtOnce;
   static constexpr int kPreludes = kIsQueryPass ? kBands : 0;
-  static constexpr int kFirstNamedBarrier = 8;
 
   // The tensor rows that this warp's lines come from. The lanes that copy a line together hold a round's row each.
   struct Indices {
@@ -44,7 +43,7 @@ class Producer {
       u32& mailbox = notes_of(team).drawn[round % 2];
       if (is_leader()) mailbox = drawn;
       send_task();
-      sync_threads(kFirstNamedBarrier + team, kProducerThreads);
+      sync_threads(kFirstProducerBarrier + team, kProducerThreads);
       task = kTeams * gridDim.x + uniform(mailbox);
     }
     if (is_leader()) notes_of(team).tasks[task_slot.slot].piece.segment = -1;
@@ -162,20 +161,44 @@ class Producer {
     Lines* to = matrices_of(team).streamed[stage.slot];
 #if PASS == KEY_PASS
     const int head = site.unit * grads.heads_per_unit + repeat;
-    copy(columns, transfer<kKeyDim>(to[0], problem.query, head), transfer<kValueDim>(to[1], grads.out, head));
+    if (!copy_run(to, columns, head))
+      copy(columns, transfer<kKeyDim>(to[0], problem.query, head), transfer<kValueDim>(to[1], grads.out, head));
     for_own_lines(columns, [&](int line, int row) {
       const RowTerms* terms = grads.terms.at(site.batch, head, row);
       copy_word_async(shared_address(&notes.lse2[line]), &terms->lse2);
       copy_word_async(shared_address(&notes.delta[line]), &terms->delta);
     });
 #else
-    copy_keys_and_values(to, columns);
+    if (!copy_run(to, columns, key_head)) copy_keys_and_values(to, columns);
 #endif
     copy_vectors<sizeof(notes.bits)>(notes.bits, plan.bits + i64(tile) * kWindowLines);
     if constexpr (kNeedsColumns)
       copy_vectors<kTileSize * sizeof(int)>(notes.columns, plan.columns + i64(tile) * kTileSize);
     close_stage();
   }
+
+  // If this warp's lines are consecutive rows, leaves them to the copy engine, which disturbs the consumers less.
+  // Only tall windows have enough such runs to pay for the test.
+  __device__ bool copy_run(Lines* to, const Indices& indices, int head) const {
+    if (!kIsTall || !plan.has_maps) return false;
+    const int first_row = uniform(indices.rows[0]);
+    if (!__all_sync(kWholeWarp, indices.rows[0] - first_row == own_line(0) - first_line)) return false;
+    if (is_elected()) {
+      Barrier& filled = notes_of(team).stage_ring.filled[stage.slot];
+      filled.expect_bytes(2 * kWarpLines * kWidth * sizeof(Element));
+#pragma unroll
+      for (int which = 0; which < 2; which++) {
+        const u32 lines = shared_address(to + which) + first_line * Lines::kLineBytes;
+#pragma unroll
+        for (int panel = 0; panel < Lines::kPanels; panel++)
+          copy_box_async(lines + panel * Lines::kPanelBytes, plan.streamed[which], site.batch, head, first_row,
+                         panel * Lines::kPanelWidth, filled);
+      }
+    }
+    __syncwarp();
+    return true;
+  }
+  static_assert(!kIsTall || (Indices::kCount == 1 && kWarpLines == 16), "a box is a warp's 16 lines");
 
   __device__ void copy_keys_and_values(Lines* to, const Indices& keys) const {
     copy(keys, transfer<kKeyDim>(to[0], problem.key, key_head), transfer<kValueDim>(to[1], problem.value, key_head));
@@ -237,9 +260,9 @@ class Producer {
       // Moving down by fewer than 8 lines changes the swizzle by just those bits.
       const u32 line = (target ^ done % 8 * kVectorBytes) + done * Lines::kLineBytes;
 #pragma unroll
-      for (int panel = 0; panel < ceil_div(kWidth, 64); panel++) {
-        const bool present = kDim == kWidth || panel * 64 + own_vector() * kVector < kDim;
-        copy_vector_async(line + panel * Lines::kPanelBytes, source + panel * 64, present);
+      for (int panel = 0; panel < Lines::kPanels; panel++) {
+        const bool present = kDim == kWidth || panel * Lines::kPanelWidth + own_vector() * kVector < kDim;
+        copy_vector_async(line + panel * Lines::kPanelBytes, source + panel * Lines::kPanelWidth, present);
       }
     }
   };

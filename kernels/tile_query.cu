@@ -19,8 +19,15 @@ __device__ inline float dot_rows(const Lines& a, const Lines& b, int row) {
   return lane_sum<4>(sum);
 }
 
+// The values of this thread's two rows, by cell.
+struct PerRow {
+  float sides[2];
+
+  __device__ float operator[](int cell) const { return sides[side_of(cell)]; }
+};
+
 struct OwnTerms {
-  float lse2s[2], deltas[2];
+  float lse2[2], delta[2];
 
   // The stream starts with each band's outputs.
   __device__ OwnTerms(const Gradients& grads, Consumer& consumer) {
@@ -37,16 +44,16 @@ struct OwnTerms {
     const Site site = consumer.site(row);
     const RowStats stats = {consumer.notes().stats[0][row], consumer.notes().stats[1][row]};
     // A NaN sends this row, and the keys that it lists, to the repair.
-    lse2s[side] = is_trusted(stats.peak) ? (stats.peak + stats.log_total) * kLog2E : not_a_number();
-    deltas[side] = dot_rows(consumer.held_lines(1), consumer.streamed_lines(0), row);
+    lse2[side] = is_trusted(stats.peak) ? (stats.peak + stats.log_total) * kLog2E : not_a_number();
+    delta[side] = dot_rows(consumer.held_lines(1), consumer.streamed_lines(0), row);
     if (site.line < 0) return;
-    if (grads.lse.data) deltas[side] -= *grads.lse.at(site.batch, site.unit, site.line);
+    if (grads.lse.data) delta[side] -= *grads.lse.at(site.batch, site.unit, site.line);
     if (!kScatter && lane_in_quad() == 0)
-      *grads.terms.at(site.batch, site.unit, site.line) = {lse2s[side], deltas[side], stats};
+      *grads.terms.at(site.batch, site.unit, site.line) = {lse2[side], delta[side], stats};
   }
 
-  __device__ float lse2(int cell) const { return lse2s[side_of(cell)]; }
-  __device__ float delta(int cell) const { return deltas[side_of(cell)]; }
+  __device__ PerRow lse2s() const { return {lse2[0], lse2[1]}; }
+  __device__ PerRow deltas() const { return {delta[0], delta[1]}; }
 };
 
 #if SCATTER
@@ -56,8 +63,8 @@ __device__ inline bool is_tainted(const Consumer& consumer, const OwnTerms& term
 #pragma unroll
   for (int side = 0; side < 2; side++) {
     const Lines& queries = consumer.held_lines(0);
-    sum += dot_rows(queries, queries, own_row(side)) + terms.deltas[side];
-    if (terms.lse2s[side] != -infinity()) sum += terms.lse2s[side];
+    sum += dot_rows(queries, queries, own_row(side)) + terms.delta[side];
+    if (terms.lse2[side] != -infinity()) sum += terms.lse2[side];
   }
   return consumer.sync_any(!is_finite(sum));
 }
@@ -69,7 +76,16 @@ __device__ inline void stash(Matrix<kTileSize>& to, const HalfWeights (&cells)[2
         cells[i / 8].words[i % 8];
 }
 
-// Adds factor * weights^T x lines to the rows `keys` of one head, four floats at a time.
+// Lanes `distance` apart trade: the lower one's `second` for the higher one's `first`.
+__device__ inline void trade(float& first, float& second, int distance) {
+  const bool higher = threadIdx.x & distance;
+  const float received = __shfl_xor_sync(kWholeWarp, higher ? first : second, distance);
+  first = higher ? received : first;
+  second = higher ? second : received;
+}
+
+// Adds factor * weights^T x lines to the rows `keys` of one head. Atomics are served a cache line at a time, so two
+// quads trade until, in each instruction, their eight lanes cover 32 consecutive floats of one row.
 template <int kDim>
 __device__ inline void scatter(float* head, i64 row_stride, const int (&keys)[2], const Matrix<kTileSize>& weights,
                                const Lines& lines, float factor) {
@@ -78,33 +94,37 @@ __device__ inline void scatter(float* head, i64 row_stride, const int (&keys)[2]
   issue_transposed_sum(sums, weights, lines);
   wait_for_products();
   pin(sums);
+  const int own_start = lane_in_warp() / 4 % 2 * 16 + lane_in_quad() % 2 * 8 + lane_in_quad() / 2 * 4;
 #pragma unroll
   for (int side = 0; side < 2; side++) {
+    const int rows[2] = {__shfl_sync(kWholeWarp, keys[side], 0, 8), __shfl_sync(kWholeWarp, keys[side], 4, 8)};
 #pragma unroll
-    for (int first = 0; first < kDim; first += 16) {
+    for (int first = 0; first < kDim; first += 32) {
       float* x = sums + first / 2 + 2 * side;
-      trade(x[0], x[4], 1), trade(x[1], x[5], 1);
-      const int start = first + lane_in_quad() % 2 * 8 + lane_in_quad() / 2 * 4;
-      if (start < kDim)
-        add_atomically(head + keys[side] * row_stride + start,
-                       {x[0] * factor, x[1] * factor, x[4] * factor, x[5] * factor});
+      trade(x[0], x[4], 1), trade(x[1], x[5], 1), trade(x[8], x[12], 1), trade(x[9], x[13], 1);
+      trade(x[0], x[8], 4), trade(x[1], x[9], 4), trade(x[4], x[12], 4), trade(x[5], x[13], 4);
+      const int start = first + own_start;
+#pragma unroll
+      for (int i = 0; i < 2; i++, x += 8) {
+        const float4 scaled = {x[0] * factor, x[1] * factor, x[4] * factor, x[5] * factor};
+        if (start < kDim) add_atomically(head + rows[i] * row_stride + start, scaled);
+      }
     }
   }
 }
 
 __device__ inline void scatter_tile(const Problem& problem, const KeySums& to, const Consumer& consumer,
                                     const TileGradients& found, const int (&keys)[2]) {
-  TeamMatrices& matrices = matrices_of(consumer.team);
-  consumer.sync();  // the last tile's products have read these buffers
-  stash(matrices.score_grads, found.score_grads), stash(matrices.weights, found.weights);
+  auto& [score_grads, weights] = matrices_of(consumer.team).workspace.transposed;
+  consumer.sync();  // every warp is done with the workspace
+  stash(score_grads, found.score_grads), stash(weights, found.weights);
   fence_for_tensor_cores();
   consumer.sync();
   const int batch = consumer.task().batch, key_head = consumer.task().unit * kPack / problem.heads_per_key;
-  scatter<kKeyDim>(to.key.at(batch, key_head), to.key.row_stride, keys, matrices.score_grads, consumer.held_lines(0),
+  scatter<kKeyDim>(to.key.at(batch, key_head), to.key.row_stride, keys, score_grads, consumer.held_lines(0),
                    problem.scale);
   consumer.sync();  // and this keeps the compiler from holding both products at once
-  scatter<kValueDim>(to.value.at(batch, key_head), to.value.row_stride, keys, matrices.weights, consumer.held_lines(1),
-                     1);
+  scatter<kValueDim>(to.value.at(batch, key_head), to.value.row_stride, keys, weights, consumer.held_lines(1), 1);
 }
 #else
 __device__ inline bool is_tainted(const Consumer&, const OwnTerms&) { return false; }

@@ -60,12 +60,13 @@ class Outcome(NamedTuple):
 
 
 def tile_kernels(variant: Variant, *, tall: bool = False, pack: int = 1, scatter: bool = False) -> Iterator[Kernel]:
-    """The kernels of one step."""
-    bands = launch.consumers(variant.key_dim, variant.value_dim) if tall else 1
-    yield launch.kernel(Pass.FORWARD, variant, bands, pack, False)[0]
-    yield launch.kernel(Pass.QUERY, variant, bands, pack, scatter)[0]
+    """The kernels of one step, at each height of a tall window."""
+    most = launch.most_bands(max(variant.key_dim, variant.value_dim), needs_positions=variant.needs_positions)
+    for bands in set(most) if tall else {1}:
+        yield launch.kernel(Pass.FORWARD, variant, bands, pack, False)[0]
+        yield launch.kernel(Pass.QUERY, variant, bands, pack, scatter)[0]
     if not scatter:
-        yield launch.kernel(Pass.KEY, variant._replace(groups=pack > 1), bands, 1, False)[0]
+        yield launch.kernel(Pass.KEY, variant._replace(groups=pack > 1), most[1] if tall else 1, 1, False)[0]
 
 
 def tile_builds() -> Iterator[Build]:

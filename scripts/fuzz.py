@@ -35,7 +35,7 @@ def fuzz(targets: list[Target], seeds: range, deadline: float) -> tuple[int, int
             problem, description = random_problem(seed, target)
             ran += 1
             try:
-                target.check(problem, few_elements=True)
+                target.check_repeated(problem, few_elements=True)
             except Exception as error:
                 failed += 1
                 print(f"FAILED {target.engine} seed {seed}: {description}\n    {error!r}", flush=True)

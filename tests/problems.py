@@ -64,6 +64,11 @@ class Target(NamedTuple):
     def attend_with_lse(self, *args, **kwargs):
         return self.attend(*args, **kwargs, return_lse=True)
 
+    def attend_twice(self, *args, **kwargs):
+        """The output of a repeated call, which may take the shortcut, and the log-sum-exp of a first one."""
+        out, lse = self.attend_with_lse(*args, **kwargs)
+        return out if kwargs.get("dropout_p") else self.attend(*args, **kwargs), lse
+
     def problem(self, counts, options="", **kwargs):
         """A problem in this target's usual dtype."""
         return make_problem(Variant(self.dtype, options=options), counts, self.device, **kwargs)
@@ -73,6 +78,9 @@ class Target(NamedTuple):
 
     def check(self, problem, **kwargs):
         assert_agrees(self.attend_with_lse, *problem, **kwargs)
+
+    def check_repeated(self, problem, **kwargs):
+        assert_agrees(self.attend_twice, *problem, **kwargs)
 
 
 # Patterns are `[M, N]` counts of how often each row lists each key. `i` is a column of row numbers, `j` a row of keys.

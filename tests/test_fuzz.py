@@ -14,7 +14,7 @@ SCRIPT = Path(__file__).parents[1] / "scripts" / "fuzz.py"
 def test_random_problem(target, seed):
     problem, description = random_problem(seed, target)
     print(description)
-    target.check(problem, few_elements=True)
+    target.check_repeated(problem, few_elements=True)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ LAYERS = [
     "merge stages",
     "engines",
     "arguments compiled",
-    "dtensor ops",
+    "dtensor ops shortcut",
     "attention",
     "compat diagnostics distributed integrations nn",
     "__init__ __main__",

@@ -211,7 +211,7 @@ def checked_plans(pattern, geometry):
 
 
 @on_hopper
-@pytest.mark.parametrize("geometry", [USUAL, Geometry(16, 2)], ids=["unpacked", "packed"])
+@pytest.mark.parametrize("geometry", [USUAL, Geometry(1, 3, 2), Geometry(16, 3, 2)], ids=["narrow", "wide", "packed"])
 @pytest.mark.parametrize("name", [*SMALL, *LARGE])
 def test_the_gpu_planner_agrees_with_the_plain_one(name, geometry):
     checked_plans((SMALL | LARGE)[name](), geometry)

@@ -9,6 +9,7 @@ from reference import assert_agrees, attention, differentiate
 
 from csr_attention import Pattern, patterns
 from csr_attention.backends.cuda import launch as cuda_launch
+from csr_attention.backends.cuda import tensor_maps
 from csr_attention.engines import tile
 from csr_attention.engines.fused import Pass
 from csr_attention.engines.tile import launch
@@ -113,6 +114,52 @@ def test_bands_of_tall_windows_skip_tiles(launches, rows):
         is_idle = ~plan.bits.view(-1, plan.bands, TILE).any(2)
         first, end = plan.first_tiles[:-1], plan.first_tiles[1:]
         assert is_idle[first].any() and is_idle[end - 1].any()
+
+
+@pytest.mark.parametrize(
+    "name, options, bands",
+    [("causal", "", [3, 3, 2]), ("blocks", "", [2, 2, 2]), ("causal", SCORE_OPTIONS, [2, 2, 2])],
+    ids=["causal", "blocks", "options"],
+)
+def test_wide_heads_in_tall_windows(launches, use_multiprocessors, name, options, bands):
+    use_multiprocessors(5)
+    blocks = torch.eye(9, dtype=torch.int8).kron(torch.ones(128, 128, dtype=torch.int8))[None, None]
+    counts = blocks if name == "blocks" else make_counts(name, 1150, 1150)
+    TARGET.check(make_problem(Variant(BF16, 128, 128, options), counts, TARGET.device, heads=2))
+    assert [each.plan.bands for each in launches] == bands
+
+
+@pytest.fixture
+def maps(monkeypatch):
+    """Every tensor map that is asked for."""
+    found, encode = [], tensor_maps.tensor_map
+    monkeypatch.setattr(tensor_maps, "tensor_map", lambda *args: found.append(encode(*args)) or found[-1])
+    return found
+
+
+def runs_and_holes():
+    """Most of a tall window's columns are consecutive, from any start."""
+    counts = scattered(570, 570, 0.9)
+    counts[..., [3, 100, 101, 290]], counts[:, :, [50, 333]] = 0, 0
+    return counts
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "packed", "shared by the batch"])
+@pytest.mark.parametrize(
+    "variant", [Variant(F16), Variant(F16, 17, 17), Variant(BF16, 64, 64), Variant(BF16, 72, 24)], ids=str
+)
+def test_the_copy_engine_fetches_runs_of_lines(maps, variant, layout):
+    problem = make_problem(variant, runs_and_holes(), TARGET.device, batch=2, heads=6, kv_heads=2)
+    if layout == "shared by the batch":
+        problem = problem.having(key=problem.arguments["key"][:1], value=problem.arguments["value"][:1])
+    TARGET.check(problem.laid_out(lambda: layout))
+    assert len(maps) == 6 and all(maps)
+
+
+def test_tall_windows_without_the_copy_engine(launches, monkeypatch):
+    monkeypatch.setattr(tensor_maps, "tensor_map", lambda *args: None)
+    TARGET.check(TARGET.problem(runs_and_holes(), heads=2))
+    assert [each.plan.bands for each in launches] == [3, 3, 3]
 
 
 @pytest.mark.parametrize("name, bands", [("hubs", 1), ("causal", 3)])

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-FEWEST_RUNS, MOST_RUNS = 3, 40
+FEWEST_RUNS, MOST_RUNS = 3, 300
 
 
 def median_ms(

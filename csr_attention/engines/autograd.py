@@ -9,7 +9,7 @@ from torch import Tensor
 from ..functions import apply, transforms_active
 from ..masks import Masks
 from . import staged
-from .call import Call, Forward, Operands
+from .call import Call, Forward, Gradients, Operands
 
 
 def attend(engine: ModuleType, call: Call, *, with_lse: bool) -> tuple[Tensor, Tensor | None]:
@@ -21,6 +21,11 @@ def attend(engine: ModuleType, call: Call, *, with_lse: bool) -> tuple[Tensor, T
         return apply(_Fused, engine, call, with_lse, *call.operands)
     result = engine.forward(call, training=False)
     return result.out, result.lse if with_lse else None
+
+
+def backward(engine: ModuleType, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+    """A backward that is itself to be differentiated goes through `staged`."""
+    return (staged if torch.is_grad_enabled() else engine).backward(call, saved, grad_out, grad_lse)
 
 
 class _Fused(torch.autograd.Function):
@@ -39,6 +44,5 @@ class _Fused(torch.autograd.Function):
         *operands, out, stats, residual, key_padding, attention, query_start = ctx.saved_tensors
         masks = Masks(key_padding, attention, ctx.masks[2] if query_start is None else query_start)
         call = Call(Operands(*operands), ctx.pattern, masks, ctx.scale, ctx.dropout)
-        engine = staged if torch.is_grad_enabled() else ctx.engine
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        return None, None, None, *engine.backward(call, Forward(out, stats, residual), grad_out, grad_lse)
+        return None, None, None, *backward(ctx.engine, call, Forward(out, stats, residual), grad_out, grad_lse)

@@ -9,6 +9,9 @@ from torch import Tensor
 from ..masks import Masks
 from ..pattern import Pattern
 
+MAX_ROW_STRIDE = 2**30
+"""Kernels hold a row's stride in 32 bits, as bytes."""
+
 
 class Operands(NamedTuple):
     """The differentiable inputs of a call. Per-entry ones may have size 1 along any dimension but the last two."""
@@ -78,7 +81,7 @@ def is_node_major(tensor: Tensor) -> bool:
 def row_strides(like: Layout | None, shape: Sequence[int]) -> tuple[int, int, int, int]:
     """The strides for a new tensor: node-major if `like` is, so that the caller's transpose back is free."""
     _, heads, length, dim = shape
-    if like is not None and swaps_heads_and_rows(like):
+    if like is not None and swaps_heads_and_rows(like) and heads * dim < MAX_ROW_STRIDE:
         return length * heads * dim, dim, heads * dim, 1
     return heads * length * dim, length * dim, dim, 1
 

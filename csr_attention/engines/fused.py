@@ -16,6 +16,8 @@ from .call import Call, Forward, Gradients, empty_rows, row_strides
 ELEMENTS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 VECTOR_BYTES = 16
 ABSENT = (0, 0, 0, 0)
+NO_OPTIONS = (None,) * 7
+"""What follows query, key and value among the inputs of a `Run`, in a call without options."""
 
 
 class Pass(enum.IntEnum):
@@ -70,7 +72,7 @@ class Job:
     def __init__(self, call: Call, inputs: Sequence[Tensor | None]) -> None:
         self.call, self.pattern = call, call.pattern
         self.recipe = Recipe(call.pattern.device, inputs, numbers=4)
-        self._stubs = cast(list[Any], self.recipe.inputs)  # in the order of `_run`'s
+        self._stubs = cast(list[Any], self.recipe.inputs)  # in the order of `prepare`'s
         self.query, self.key, self.value, *self._per_entry = self._stubs[:6]
         self.batch, self.heads, _, key_dim = self.query.shape
         self.heads_per_unit = heads_per_unit(call)
@@ -107,7 +109,7 @@ class Job:
             else:
                 grads.append(self._rows(None, like.shape, torch.float32, zeroed=True))
         grads += [None if like is None else self._per_entry_gradient(like) for like in self._per_entry]
-        self.key_sums = [*view(grads[1]), *view(grads[2])]
+        self.key_sums, self.grad_out = [*view(grads[1]), *view(grads[2])], grad_out
 
         rows = self.query.shape[:3]
         terms = (self.recipe.scratch(16 * math.prod(rows)), *row_strides(self.query[1:], (*rows, 1))[:3])
@@ -140,8 +142,23 @@ class Job:
         return self._rows(like, (batch, heads, *like.shape[2:]), self._variant.dtype, zeroed=zeroed)
 
 
-def run_forward(call: Call, add_launches: Callable[[Job], None]) -> Forward:
-    results = _run(call, (), add_launches)
+AddLaunches = Callable[[Job], None]
+
+
+class Run(NamedTuple):
+    """A recipe and its arguments."""
+
+    recipe: Recipe
+    inputs: Sequence[Tensor | None]
+    numbers: Sequence[int]
+    stream: int
+
+    def launch(self) -> list[Tensor]:
+        return self.recipe.run(self.inputs, self.numbers, self.stream)
+
+
+def run_forward(call: Call, add_launches: AddLaunches) -> Forward:
+    results = prepare(call, (), add_launches).launch()
     query, _, value = call.operands[:3]
     dim = value.shape[3]
     if results[0].shape[3] != dim:
@@ -150,12 +167,12 @@ def run_forward(call: Call, add_launches: Callable[[Job], None]) -> Forward:
 
 
 def run_backward(
-    call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None, add_launches: Callable[[Job], None]
+    call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None, add_launches: AddLaunches
 ) -> Gradients:
     """Each gradient in its operand's shape and dtype."""
     more = (vectorised(saved.out), saved.stats, vectorised(saved.residual), vectorised(grad_out), grad_lse)
-    results = iter(_run(call, more, add_launches))
-    return tuple([None if like is None else _fitted(next(results), like) for like in call.operands])
+    results = iter(prepare(call, more, add_launches).launch())
+    return tuple([None if like is None else fitted(next(results), like) for like in call.operands])
 
 
 def heads_per_unit(call: Call) -> int:
@@ -194,8 +211,8 @@ def vectorised(tensor: Tensor | None) -> Tensor | None:
     return copy
 
 
-def _run(call: Call, more: tuple[Tensor | None, ...], add_launches: Callable[[Job], None]) -> list[Tensor]:
-    """Runs the recipe for tensors of these shapes and strides, which is kept on the pattern."""
+def prepare(call: Call, more: tuple[Tensor | None, ...], add_launches: AddLaunches) -> Run:
+    """Finds the recipe for tensors of these shapes and strides, which is kept on the pattern."""
     query, key, value, bias, edge_key, edge_value = call.operands
     key_padding, attention, start = call.masks
     starts, first = (start, 0) if isinstance(start, Tensor) else (None, start or 0)
@@ -215,10 +232,10 @@ def _run(call: Call, more: tuple[Tensor | None, ...], add_launches: Callable[[Jo
     layouts: list[Hashable] = [None if t is None else (t.shape, t.stride()) for t in inputs]
     stream = stream_handle(query.device)
     signature = (add_launches, query.dtype, start is None, stream, *layouts)
-    return call.pattern.store.recent(signature, build).run(inputs, (float_slot(call.scale), first, *chances), stream)
+    return Run(call.pattern.store.recent(signature, build), inputs, (float_slot(call.scale), first, *chances), stream)
 
 
-def _fitted(grad: Tensor, like: Tensor) -> Tensor:
+def fitted(grad: Tensor, like: Tensor) -> Tensor:
     """Drops padded channels, and sums over the batch elements and heads that shared the operand."""
     shape = like.shape
     if grad.shape == shape and grad.dtype == like.dtype:

@@ -10,7 +10,7 @@ from ..backends.cuda.launch import Kernel, describe, pointer
 from ..pattern import Pattern
 from . import fused
 from .call import Call, Forward, Gradients, swaps_heads_and_rows
-from .fused import Job, Pass, Variant
+from .fused import AddLaunches, Job, Pass, Variant
 
 NAME = "gather"
 MAX_DIM = 512
@@ -80,12 +80,20 @@ def cost(call: Call) -> float:
 
 
 def forward(call: Call, *, training: bool) -> Forward:
-    keeps_residual = training and call.operands.query.dtype != torch.float32
-    return fused.run_forward(call, _add_forward_with_residual if keeps_residual else _add_forward)
+    return fused.run_forward(call, forward_launches(call, training=training))
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    return fused.run_backward(call, saved, grad_out, grad_lse, _add_backward)
+    return fused.run_backward(call, saved, grad_out, grad_lse, backward_launches())
+
+
+def forward_launches(call: Call, *, training: bool) -> AddLaunches:
+    keeps_residual = training and call.operands.query.dtype != torch.float32
+    return _add_forward_with_residual if keeps_residual else _add_forward
+
+
+def backward_launches() -> AddLaunches:
+    return _add_backward
 
 
 def shape_of(which: Pass, variant: Variant) -> Shape:

@@ -28,15 +28,13 @@ _lock = threading.RLock()
 def cached_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Pattern:
     """The pattern for these tensors. Fresh views of the same memory, such as `offset[None, None]`, find it too."""
     offset, columns = torch.func.debug_unwrap(offset), torch.func.debug_unwrap(columns)
-    if offset.is_inference() or columns.is_inference():  # no version counter, so changes cannot be seen
-        return uncached_pattern(offset, columns, num_keys)
-    key = (_identity(offset), _identity(columns))
-    state = (offset._version, columns._version, num_keys)
-    entry = _entries.get(key)
-    if entry and entry.state == state and (offset.is_cuda or _holds(entry.pattern, offset, columns)):
-        return entry.pattern
-
+    if (pattern := known_pattern(offset, columns, num_keys)) is not None:
+        return pattern
     pattern = uncached_pattern(offset, columns, num_keys)
+    if not _has_versions(offset, columns):
+        return pattern
+
+    key, state = (_identity(offset), _identity(columns)), (offset._version, columns._version, num_keys)
     forget = _entries.pop  # bound now, since module globals may be gone when a tensor dies at exit
     owners = tuple(weakref.ref(_owner(t), lambda _: forget(key, None)) for t in (offset, columns))
     with _lock:
@@ -44,6 +42,14 @@ def cached_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Pattern:
         for oldest in list(_entries)[:-CAPACITY]:
             _entries.pop(oldest, None)
     return pattern
+
+
+def known_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Pattern | None:
+    """What `cached_pattern` would return, if that needs no work."""
+    entry = _entries.get((_identity(offset), _identity(columns))) if _has_versions(offset, columns) else None
+    if entry is None or entry.state != (offset._version, columns._version, num_keys):
+        return None
+    return entry.pattern if offset.is_cuda or _holds(entry.pattern, offset, columns) else None
 
 
 def uncached_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Pattern:
@@ -57,6 +63,11 @@ def _shared(offset: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         if offset.shape[dim] > 1 and offset.stride(dim) == columns.stride(dim) == 0:
             offset, columns = offset.narrow(dim, 0, 1), columns.narrow(dim, 0, 1)
     return offset, columns
+
+
+def _has_versions(offset: Tensor, columns: Tensor) -> bool:
+    """Without a version counter, changes cannot be seen."""
+    return not (offset.is_inference() or columns.is_inference())
 
 
 def _owner(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ Value = TypeVar("Value")
 RECENT_CAPACITY = 64
 
 _NO_CHANGE = contextlib.nullcontext()
+_UNKNOWN: Any = object()
 
 
 def lasting_tensors() -> contextlib.AbstractContextManager[None]:
@@ -53,8 +54,8 @@ class Store:
 
     def recent(self, key: Hashable, build: Callable[[], Value]) -> Value:
         """For small values that hold no tensor and vary with the call. Only the latest few are kept."""
-        value = self._recent.get(key)
-        if value is None:
+        value = self._recent.get(key, _UNKNOWN)
+        if value is _UNKNOWN:
             if len(self._recent) >= RECENT_CAPACITY:
                 self._recent = {}
             value = self._recent[key] = build()

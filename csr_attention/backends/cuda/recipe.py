@@ -13,6 +13,8 @@ _DEFAULT_STREAM = 0  # which cannot be captured
 _SCRATCH_ALIGNMENT = 256
 _SCRATCH, _COUNTERS, _SLOTS = -3, -2, -1  # their places in the list of a run's values
 
+# `torch.empty_strided` on the current device, in half the time. Inductor's generated code allocates through it too.
+_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _zeroed_counters: dict[tuple[int, int], Tensor] = {}
 
 
@@ -51,7 +53,7 @@ class Recipe:
 
     def output(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False) -> Stub:
         """A new tensor in each run."""
-        self._outputs.append((shape, strides, dtype, zeroed))
+        self._outputs.append((tuple(shape), tuple(strides), dtype, zeroed))
         return Stub(Late(len(self.numbers) + len(self.inputs) + len(self._outputs) - 1), shape, strides)
 
     def scratch(self, nbytes: int) -> Late:
@@ -84,9 +86,9 @@ class Recipe:
         with on_device(device):
             outputs = []
             for shape, strides, dtype, zeroed in self._outputs:
-                output = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                output = _empty(shape, strides, dtype)
                 outputs.append(output.zero_() if zeroed else output)
-            scratch = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device) if size else None
+            scratch = _empty((size,), (1,), torch.uint8) if size else None
             counters = _counters(device, stream, self._counter_count) if self._counter_count else None
 
             slots = self._template[:]

@@ -9,9 +9,9 @@ from ...backends.cuda.launch import describe
 from ...pattern import Pattern
 from .. import fused
 from ..call import Call, Forward, Gradients
-from ..fused import Job, Pass
+from ..fused import AddLaunches, Job, Pass
 from . import planner
-from .launch import add_pass, consumers
+from .launch import add_pass, most_bands
 from .plan import TILE, Plan, Positions
 from .planner import Geometry
 
@@ -56,8 +56,11 @@ def plan_refusal(call: Call) -> str | None:
 
 
 def geometry_of(call: Call) -> Geometry:
-    query, _, value = call.operands[:3]
-    return Geometry(math.gcd(fused.heads_per_unit(call), MAX_PACK), consumers(query.shape[3], value.shape[3]))
+    query, _, value, bias = call.operands[:4]
+    bands = most_bands(
+        max(query.shape[3], value.shape[3]), needs_positions=bias is not None or call.dropout is not None
+    )
+    return Geometry(math.gcd(fused.heads_per_unit(call), MAX_PACK), *bands)
 
 
 def fill(call: Call) -> float:
@@ -83,12 +86,19 @@ def cost(call: Call) -> float:
 
 
 def forward(call: Call, *, training: bool) -> Forward:
-    return fused.run_forward(call, _add_forward)
+    return fused.run_forward(call, forward_launches(call, training=training))
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    add_launches = _add_two_passes if torch.are_deterministic_algorithms_enabled() else _add_quickest_backward
-    return fused.run_backward(call, Forward(saved.out, saved.stats), grad_out, grad_lse, add_launches)
+    return fused.run_backward(call, Forward(saved.out, saved.stats), grad_out, grad_lse, backward_launches())
+
+
+def forward_launches(call: Call, *, training: bool) -> AddLaunches:
+    return _add_forward
+
+
+def backward_launches() -> AddLaunches:
+    return _add_two_passes if torch.are_deterministic_algorithms_enabled() else _add_quickest_backward
 
 
 def _add_forward(job: Job) -> None:

@@ -3,13 +3,18 @@
 import functools
 from typing import NamedTuple
 
+from ...backends.cuda import tensor_maps
 from ...backends.cuda.launch import Kernel, describe, pointer
+from ...backends.cuda.recipe import Slots
 from ..call import swaps_heads_and_rows
 from ..fused import ABSENT, Job, Pass, Sharing, Variant, part_buffers
 from .plan import TILE, Plan, Positions
 
 SHARED_BYTES = 227 * 1024
 WARPGROUP = 128
+PANEL = 64
+"""Wider lines are stored, and copied, this many channels at a time."""
+BOX_LINES = 16
 
 CACHED_BYTES = 20e6
 """Heads run side by side, so that long windows start early, as long as all that they stream fits in this much L2."""
@@ -27,18 +32,19 @@ class Shape(NamedTuple):
     held_stages: int
 
 
-def consumers(key_dim: int, value_dim: int) -> int:
-    """How many warpgroups of the backward fit in a multiprocessor's registers."""
-    return 3 if max(key_dim, value_dim) <= 64 else 2
+def most_bands(dim: int, *, needs_positions: bool) -> tuple[int, int]:
+    """How many warpgroups fit in a multiprocessor's registers: in the forward and query pass, and in the key pass."""
+    return (3, 3) if dim <= PANEL else (2, 2) if needs_positions else (3, 2)
 
 
 def shape_of(which: Pass, variant: Variant, bands: int, scatter: bool) -> Shape:
-    count = consumers(variant.key_dim, variant.value_dim)
+    """Wide lines leave shared memory for two teams, and one held stage in the backward."""
+    is_wide = max(variant.key_dim, variant.value_dim) > PANEL
     if bands > 1:
-        return Shape(1, 2 if count == 3 or which == Pass.FORWARD else 1)
-    if which == Pass.FORWARD and count == 3 and not variant.needs_positions:
-        return Shape(4, 1)
-    return Shape(2 if scatter else count, 1)
+        return Shape(1, 1 if is_wide and which != Pass.FORWARD else 2)
+    if is_wide or scatter:
+        return Shape(2, 1)
+    return Shape(4 if which == Pass.FORWARD and not variant.needs_positions else 3, 1)
 
 
 @functools.cache
@@ -66,16 +72,28 @@ def add_pass(
     part_bands = (plan.part_count * sharing.sharers + tail * tail_parts) * plan.bands
 
     slots = [
+        *_maps(job, which, plan),
         *[t.data_ptr() for t in (plan.lines, plan.columns, plan.bits, plan.pieces)],
         *(plan.piece_count, plan.windows_per_pattern, *map(pointer, positions or (None, None))),
         *(tasks, whole_tasks - tail, tail_parts, plan.part_count),
         *part_buffers(job, which, plan.siblings.data_ptr(), TILE * part_bands, 4 * part_bands),
         *(job.recipe.counters(1), *sharing, _interleave(job, which, plan, sharing)),
     ]
-    structs += (job.recipe.struct(slots),)
+    structs += (job.recipe.struct([*slots, *[0] * (-len(slots) % tensor_maps.ALIGNMENT)]),)
     if which == Pass.QUERY:
         structs += (job.recipe.struct(job.key_sums if scatter else ABSENT * 2),)
     job.recipe.launch(launch, min(tasks, multiprocessors), (1 + teams * plan.bands) * WARPGROUP, *structs)
+
+
+def _maps(job: Job, which: Pass, plan: Plan) -> Slots:
+    """The maps of the two streamed tensors, and whether there are any. Only tall windows use them."""
+    if plan.bands > 1:
+        channels = PANEL if max(job.key.shape[3], job.value.shape[3]) > PANEL // 2 else PANEL // 2
+        streamed = (job.query, job.grad_out) if which == Pass.KEY else (job.key, job.value)
+        first, second = (tensor_maps.tensor_map(job.recipe.device, stub, BOX_LINES, channels) for stub in streamed)
+        if first and second:
+            return (*first, *second, True)
+    return (0,) * 2 * tensor_maps.SLOTS + (False,)
 
 
 def _tail(plan: Plan, tasks: int, teams: int) -> tuple[int, int]:

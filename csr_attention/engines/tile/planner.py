@@ -1,7 +1,7 @@
 """Chooses how to arrange a pattern into tiles, by counting samples of windows, and builds its plans."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -33,7 +33,13 @@ class Geometry(NamedTuple):
     """What a call's shapes decide about its plan."""
 
     pack: int  # heads that become rows of one band
-    tall_bands: int  # the bands in a tall window
+    tall_bands: int  # the most bands in a window
+    key_bands: int = 3  # and in a window of the key pass, if fewer
+
+    @property
+    def for_keys(self) -> "Geometry":
+        """The key pass cannot pack heads."""
+        return Geometry(1, min(self.tall_bands, self.key_bands))
 
     def height(self, bands: int) -> int:
         return bands * TILE // self.pack
@@ -75,14 +81,15 @@ def transposed_plan(pattern: Pattern, geometry: Geometry, forward: Plan) -> Plan
 
     def build() -> Plan:
         _, _, rows, keys = pattern.shape
-        source, layout, unpacked = sources.keys_of(forward, keys), survey(pattern, geometry), geometry._replace(pack=1)
-        same = layout.order if rows == keys else Order()
-        layout = layout._replace(order=same)
-        plan = allocate_plan(source, unpacked, layout)[0] if geometry.pack == 1 else None
-        if plan is None or plan.tile_count > TRANSPOSE_SLACK * forward.tile_count:
-            enough = TRANSPOSE_SLACK * layout.band_tiles
-            layout = _choose_layout(source, unpacked, enough, same, partial(orders.by_middle_slot, source))
-            plan, _ = allocate_plan(source, unpacked, layout)
+        source, layout, for_keys = sources.keys_of(forward, keys), survey(pattern, geometry), geometry.for_keys
+        layout = layout._replace(
+            order=layout.order if rows == keys else Order(), bands=min(layout.bands, for_keys.tall_bands)
+        )
+        plan = allocate_plan(source, for_keys, layout)[0] if geometry.pack == 1 else None
+        if plan is None or plan.tile_count * plan.bands > TRANSPOSE_SLACK * forward.tile_count * forward.bands:
+            enough = TRANSPOSE_SLACK * unpacked_tiles(pattern, geometry)
+            layout = _choose_layout(source, for_keys, enough, layout.order, partial(orders.by_middle_slot, source))
+            plan, _ = allocate_plan(source, for_keys, layout)
         source.write_tiles(layout.order, plan)
         return plan
 
@@ -135,16 +142,16 @@ def _choose_layout(
     source: Source, geometry: Geometry, enough: float, likely: Order, last_resort: Callable[[], Order]
 ) -> Layout:
     """Keeps the given order if it needs no more than `enough` tiles, or unless another clearly helps."""
-    bands = geometry.tall_bands
+    heights = sorted({1, geometry.for_keys.tall_bands, geometry.tall_bands})
 
-    def measure(*tried: Order) -> list[Layout]:
-        tiles = estimate_tiles(source, [(order, geometry.height(count)) for order in tried for count in (1, bands)])
-        return [
-            Layout(order, bands if tall * bands <= TALL_WASTE * short else 1, short)
-            for order, short, tall in zip(tried, tiles[::2], tiles[1::2])
-        ]
+    def measure(*tried: Order) -> Iterator[Layout]:
+        tiles = estimate_tiles(source, [(order, geometry.height(bands)) for order in tried for bands in heights])
+        for order, counts in zip(tried, np.reshape(tiles, (len(tried), -1)).tolist()):
+            fitting = [bands for bands, count in zip(heights, counts) if count * bands <= TALL_WASTE * counts[0]]
+            yield Layout(order, fitting[-1], counts[0])
 
-    given, other = measure(Order(), likely)
+    given, *others = measure(Order()) if likely.is_given else measure(Order(), likely)
+    other = others[0] if others else given
     if given.band_tiles <= enough or source.lines <= geometry.height(1):
         return given
     if other.band_tiles > REORDER_GAIN * given.band_tiles:

@@ -12,7 +12,7 @@ from ...pattern import Pattern
 from .plan import TILE, Plan
 
 THREADS = 512
-MOST_CANDIDATES = 4
+MOST_CANDIDATES = 6
 TRANSPOSE_THREADS = 256
 
 COUNT_TILES = [Kernel("plan.cu", "count_tiles", {"FROM_SLOTS": from_slots}) for from_slots in (0, 1)]
@@ -27,6 +27,10 @@ class Order(NamedTuple):
     name: str = "as given"
     table: Tensor | None = None  # [patterns, lines] int64
     grid: Tensor | None = None  # [2] int32: its side, or 0 if none was found, and the width of a strip
+
+    @property
+    def is_given(self) -> bool:
+        return self.table is None and self.grid is None
 
 
 class Candidate(NamedTuple):
