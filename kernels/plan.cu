@@ -7,7 +7,8 @@
 #include "scan.cuh"
 
 constexpr int kThreads = 512;
-constexpr int kTallestWindow = 256;
+constexpr int kMostBands = 3, kTallestWindow = kMostBands * kTileSize;
+constexpr int kFewestLanes = 8;    // that read one line
 constexpr int kSweepWords = 2048;  // the bitmap; a wider window takes several sweeps
 constexpr int kLongLine = 4096;    // lines longer than this are read by the whole block
 constexpr int kNoWord = 0x7fffffff;
@@ -31,10 +32,15 @@ struct Source {
   template <typename Visit>
   __device__ bool read(int pattern, int item, int begin, int end, Visit visit) const {
     const i64 tile = slots[item] / kTileSize, slot = slots[item] % kTileSize;
-    for (int band = 0; band < bands; band++) {
-      const u64 mask = masks[(tile * bands + band) * kTileSize + slot];
-      const int position = first_positions[tile] + band * band_lines;
-      if (mask) visit(position / 64, mask << position % 64);
+    const int first_position = __ldg(first_positions + tile);
+    u64 found[kMostBands];  // all asked for before any is visited
+#pragma unroll
+    for (int band = 0; band < kMostBands; band++)
+      found[band] = band < bands ? __ldg(masks + (tile * bands + band) * kTileSize + slot) : 0;
+#pragma unroll
+    for (int band = 0; band < kMostBands; band++) {
+      const int position = first_position + band * band_lines;
+      if (found[band]) visit(position / 64, found[band] << position % 64);
     }
     return true;
   }
@@ -148,8 +154,9 @@ class Window {
   // Calls `visit(line of the window, word, mask)` for all the window's columns, in any sweep.
   template <typename Visit>
   __device__ void for_each_mask(Visit visit) {
-    const int lanes = kThreads / all.height, own = threadIdx.x / lanes;
-    if (own < all.height && length(own) <= kLongLine) read_line(own, threadIdx.x % lanes, lanes, visit);
+    const int lanes = max(kThreads / all.height, kFewestLanes), lines_at_once = kThreads / lanes;
+    for (int own = threadIdx.x / lanes; own < all.height; own += lines_at_once)
+      if (length(own) <= kLongLine) read_line(own, threadIdx.x % lanes, lanes, visit);
     for (int i = 0; has_long_lines && i < all.height; i++)
       if (length(i) > kLongLine) read_line(i, threadIdx.x, kThreads, visit);
   }
@@ -212,7 +219,7 @@ struct Candidates {
 };
 
 // Counts each candidate's sample in turn. One that asks for a grid where there is none counts no items.
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 4)
     count_tiles(const __grid_constant__ Source source, const __grid_constant__ Candidates candidates, Count* counts) {
   __shared__ Scratch scratch;
   const Windows* way = candidates.ways;
@@ -239,7 +246,7 @@ __device__ inline u64 compress(u64 mask, u64 kept) {
   return compressed;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 3)
     write_tiles(const __grid_constant__ Source source, const __grid_constant__ Windows all, const int* first_tiles,
                 int* lines, int* columns, u64* bits) {
   __shared__ Scratch scratch;

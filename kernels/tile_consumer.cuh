@@ -10,6 +10,8 @@ struct Tile {
 };
 
 class Consumer {
+  static constexpr bool kTakesTurns = kIsTall && !kNeedsPositions;  // a turn should not wait for global memory
+
   Cursor<kStages> stage;
   Cursor<kHeldStages> held;
   Cursor<kTaskSlots> task_slot;
@@ -144,11 +146,11 @@ class Consumer {
   // Bands that share a stream fall into step: all want the tensor cores, then all want the exponential unit. Taking
   // turns at each tile's exponentials keeps them apart.
   __device__ void take_turn() const {
-    if (kIsTall) sync_threads(kFirstTurnBarrier + band, 2 * kGroupSize);
+    if (kTakesTurns) sync_threads(kFirstTurnBarrier + band, 2 * kGroupSize);
   }
 
   __device__ void pass_turn() const {
-    if (kIsTall) arrive_at(kFirstTurnBarrier + (band == kBands - 1 ? 0 : band + 1), 2 * kGroupSize);
+    if (kTakesTurns) arrive_at(kFirstTurnBarrier + (band == kBands - 1 ? 0 : band + 1), 2 * kGroupSize);
   }
 
   __device__ void sync() const { sync_threads(kFirstConsumerBarrier + number, kGroupSize); }

@@ -1,16 +1,24 @@
 // The tile engine's key pass, over the transposed plan: grad_key += score_grads^T Q and grad_value += weights^T dO.
 #include "tile_backward.cuh"
 
-// The values of this thread's columns, by cell.
-struct PerColumn {
+// The values of this thread's columns, by cell. They are read at once, unless options need the registers.
+class PerColumn {
+  static constexpr bool kReadsAhead = !kHasMasks && !kNeedsPositions;
+  const float* values;
   float2 pairs[kCells / 4];
 
-  __device__ explicit PerColumn(const float* values) {
+  __device__ float2 read(int pair) const { return *reinterpret_cast<const float2*>(values + column_of(4 * pair)); }
+
+ public:
+  __device__ explicit PerColumn(const float* values) : values(values) {
 #pragma unroll
-    for (int i = 0; i < kCells / 4; i++) pairs[i] = *reinterpret_cast<const float2*>(values + column_of(4 * i));
+    for (int pair = 0; kReadsAhead && pair < kCells / 4; pair++) pairs[pair] = read(pair);
   }
 
-  __device__ float operator[](int cell) const { return cell % 2 ? pairs[cell / 4].y : pairs[cell / 4].x; }
+  __device__ float operator[](int cell) const {
+    const float2 pair = kReadsAhead ? pairs[cell / 4] : read(cell / 4);
+    return cell % 2 ? pair.y : pair.x;
+  }
 };
 
 struct ColumnTerms {

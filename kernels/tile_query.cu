@@ -27,7 +27,7 @@ struct PerRow {
 };
 
 struct OwnTerms {
-  float lse2[2], delta[2];
+  PerRow lse2, delta;
 
   // The stream starts with each band's outputs.
   __device__ OwnTerms(const Gradients& grads, Consumer& consumer) {
@@ -44,16 +44,16 @@ struct OwnTerms {
     const Site site = consumer.site(row);
     const RowStats stats = {consumer.notes().stats[0][row], consumer.notes().stats[1][row]};
     // A NaN sends this row, and the keys that it lists, to the repair.
-    lse2[side] = is_trusted(stats.peak) ? (stats.peak + stats.log_total) * kLog2E : not_a_number();
-    delta[side] = dot_rows(consumer.held_lines(1), consumer.streamed_lines(0), row);
+    lse2.sides[side] = is_trusted(stats.peak) ? (stats.peak + stats.log_total) * kLog2E : not_a_number();
+    delta.sides[side] = dot_rows(consumer.held_lines(1), consumer.streamed_lines(0), row);
     if (site.line < 0) return;
-    if (grads.lse.data) delta[side] -= *grads.lse.at(site.batch, site.unit, site.line);
+    if (grads.lse.data) delta.sides[side] -= *grads.lse.at(site.batch, site.unit, site.line);
     if (!kScatter && lane_in_quad() == 0)
-      *grads.terms.at(site.batch, site.unit, site.line) = {lse2[side], delta[side], stats};
+      *grads.terms.at(site.batch, site.unit, site.line) = {lse2.sides[side], delta.sides[side], stats};
   }
 
-  __device__ PerRow lse2s() const { return {lse2[0], lse2[1]}; }
-  __device__ PerRow deltas() const { return {delta[0], delta[1]}; }
+  __device__ PerRow lse2s() const { return lse2; }
+  __device__ PerRow deltas() const { return delta; }
 };
 
 #if SCATTER
@@ -63,8 +63,8 @@ __device__ inline bool is_tainted(const Consumer& consumer, const OwnTerms& term
 #pragma unroll
   for (int side = 0; side < 2; side++) {
     const Lines& queries = consumer.held_lines(0);
-    sum += dot_rows(queries, queries, own_row(side)) + terms.delta[side];
-    if (terms.lse2[side] != -infinity()) sum += terms.lse2[side];
+    sum += dot_rows(queries, queries, own_row(side)) + terms.delta.sides[side];
+    if (terms.lse2.sides[side] != -infinity()) sum += terms.lse2.sides[side];
   }
   return consumer.sync_any(!is_finite(sum));
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..pattern import Pattern
 from ..pattern.checks import MAX_SIZE
 from ..pattern.csr import per_head
-from ..pattern.store import lasting_tensors
+from ..pattern.store import Store
 
 LAYOUTS_KEPT = 4
 """A matrix costs an index per entry and head, so a pattern keeps only its latest few batch and head counts."""
@@ -61,38 +61,29 @@ class Cells(NamedTuple):
     places: Tensor | None  # each entry's cell; None if entries and cells are the same
 
 
-class _Kept(NamedTuple):
-    """What a pattern's store holds for one batch and head count."""
-
-    matrix: Matrix
-    cells: Cells | None = None  # found on first need, which takes a host sync and may take a sort
-
-
 def block_diagonal(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Matrix:
-    return _kept(pattern, (batch, heads, kv_heads)).matrix
+    return _store_for(pattern, batch, heads, kv_heads).get("matrix", lambda: _build(pattern, batch, heads, kv_heads))
 
 
 def without_repeats(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Cells:
-    """The block diagonal with each cell once."""
-    sizes = (batch, heads, kv_heads)
-    matrix, cells = _kept(pattern, sizes)
-    if cells is None:
-        with lasting_tensors():
-            cells = _cells(matrix, batch * kv_heads * pattern.shape[3])
-        pattern.store.discard(("block diagonal", sizes))
-        pattern.derived(("block diagonal", sizes), lambda: _Kept(matrix, cells))
-    return cells
+    """The block diagonal with each cell once. Finding it takes a host sync, and may take a sort."""
+
+    def build() -> Cells:
+        return _cells(block_diagonal(pattern, batch, heads, kv_heads), batch * kv_heads * pattern.shape[3])
+
+    return _store_for(pattern, batch, heads, kv_heads).get("cells", build)
 
 
-def _kept(pattern: Pattern, sizes: tuple[int, int, int]) -> _Kept:
+def _store_for(pattern: Pattern, *sizes: int) -> Store:
+    """The home of all that belongs to one batch and head count."""
     key = ("block diagonal", sizes)
 
-    def build() -> _Kept:
+    def build() -> Store:
         keys: list[Hashable] = pattern.derived("block diagonal layouts", list)
         keys.append(key)
         if len(keys) > LAYOUTS_KEPT:
             pattern.store.discard(keys.pop(0))
-        return _Kept(_build(pattern, *sizes))
+        return Store(pattern.device)
 
     return pattern.derived(key, build)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-FEWEST_RUNS, MOST_RUNS = 3, 300
+FEWEST_RUNS, MOST_RUNS = 3, 40
 
 
 def median_ms(

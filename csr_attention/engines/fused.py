@@ -101,6 +101,7 @@ class Job:
         Returns the `Problem` and the `Gradients`.
         """
         *saved, grad_out, grad_lse = self._stubs[10:]
+        self.grad_out: Stub = grad_out
         dtype = self._variant.dtype
         grads: list[Stub | None] = [self._rows(self.query, self.query.shape, dtype)]
         for like in (self.key, self.value):
@@ -109,7 +110,7 @@ class Job:
             else:
                 grads.append(self._rows(None, like.shape, torch.float32, zeroed=True))
         grads += [None if like is None else self._per_entry_gradient(like) for like in self._per_entry]
-        self.key_sums, self.grad_out = [*view(grads[1]), *view(grads[2])], grad_out
+        self.key_sums = [*view(grads[1]), *view(grads[2])]
 
         rows = self.query.shape[:3]
         terms = (self.recipe.scratch(16 * math.prod(rows)), *row_strides(self.query[1:], (*rows, 1))[:3])

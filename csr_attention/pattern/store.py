@@ -65,7 +65,7 @@ class Store:
         self._items.pop(key, None)
 
     def values(self) -> list[Any]:
-        return [item.value for item in self._items.values()]
+        return [item.value for item in list(self._items.values())]
 
 
 class _Item:
@@ -88,9 +88,9 @@ class _Item:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in a value, at any depth of tuples."""
+    """The tensors in a value, at any depth of tuples and stores."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, tuple):
-        for part in value:
+    elif isinstance(value, tuple | Store):
+        for part in value.values() if isinstance(value, Store) else value:
             yield from tensors_in(part)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...pattern.checks import MAX_SIZE
 from ..matrix import Matrix, avoiding_zeros, row_count
 from .dependencies import require
-from .launch import current_stream, on_device, stream_handle, to_cupy
+from .launch import current_stream, empty_strided, on_device, stream_handle, to_cupy
 
 _PLAIN, _TRANSPOSED = 0, 1
 _ROW_MAJOR = 2
@@ -112,7 +112,7 @@ class _Product:
         api.spMatSetValues(sparse, addresses[0])
         api.dnMatSetValues(by_row, addresses[1])
         api.dnMatSetValues(by_key, addresses[2])
-        workspace = torch.empty_strided((self._workspace_bytes,), (1,), dtype=torch.uint8, device=device)
+        workspace = empty_strided((self._workspace_bytes,), (1,), torch.uint8)
         if self._is_spmm:  # CuPy's bindings put the handle on CuPy's current stream
             with current_stream(device):
                 self._function(*self._args, workspace.data_ptr())

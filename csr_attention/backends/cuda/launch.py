@@ -17,6 +17,9 @@ from .dependencies import require
 
 _NO_CHANGE = contextlib.nullcontext()
 
+empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+"""`(shape, strides, dtype)` on the current device, in half torch's usual time. Inductor's code allocates this way."""
+
 
 class Gpu(NamedTuple):
     capability: tuple[int, int]

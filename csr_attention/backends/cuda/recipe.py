@@ -7,14 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .launch import Kernel, enter_context, on_device
+from .launch import Kernel, empty_strided, enter_context, on_device
 
 _DEFAULT_STREAM = 0  # which cannot be captured
 _SCRATCH_ALIGNMENT = 256
 _SCRATCH, _COUNTERS, _SLOTS = -3, -2, -1  # their places in the list of a run's values
 
-# `torch.empty_strided` on the current device, in half the time. Inductor's generated code allocates through it too.
-_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _zeroed_counters: dict[tuple[int, int], Tensor] = {}
 
 
@@ -70,11 +68,8 @@ class Recipe:
     def struct(self, slots: Slots) -> int:
         """A kernel argument made of 8-byte slots. Returns where it starts among the recipe's, in bytes."""
         start = len(self._template)
-        for place, slot in enumerate(slots, start):
-            if isinstance(slot, Late):
-                self._late.append((place, slot.source))
-                slot = slot.offset
-            self._template.append(slot)
+        self._late += [(place, slot.source) for place, slot in enumerate(slots, start) if type(slot) is Late]
+        self._template.fromlist([slot.offset if type(slot) is Late else slot for slot in slots])  # type: ignore[misc]
         return 8 * start
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, *structs: int) -> None:
@@ -86,9 +81,9 @@ class Recipe:
         with on_device(device):
             outputs = []
             for shape, strides, dtype, zeroed in self._outputs:
-                output = _empty(shape, strides, dtype)
+                output = empty_strided(shape, strides, dtype)
                 outputs.append(output.zero_() if zeroed else output)
-            scratch = _empty((size,), (1,), torch.uint8) if size else None
+            scratch = empty_strided((size,), (1,), torch.uint8) if size else None
             counters = _counters(device, stream, self._counter_count) if self._counter_count else None
 
             slots = self._template[:]

@@ -57,10 +57,8 @@ def plan_refusal(call: Call) -> str | None:
 
 def geometry_of(call: Call) -> Geometry:
     query, _, value, bias = call.operands[:4]
-    bands = most_bands(
-        max(query.shape[3], value.shape[3]), needs_positions=bias is not None or call.dropout is not None
-    )
-    return Geometry(math.gcd(fused.heads_per_unit(call), MAX_PACK), *bands)
+    dim, needs_positions = max(query.shape[3], value.shape[3]), bias is not None or call.dropout is not None
+    return Geometry(math.gcd(fused.heads_per_unit(call), MAX_PACK), *most_bands(dim, needs_positions=needs_positions))
 
 
 def fill(call: Call) -> float:

@@ -15,6 +15,7 @@ WARPGROUP = 128
 PANEL = 64
 """Wider lines are stored, and copied, this many channels at a time."""
 BOX_LINES = 16
+"""A producer warp's share of a tile, which the copy engine fetches as one box."""
 
 CACHED_BYTES = 20e6
 """Heads run side by side, so that long windows start early, as long as all that they stream fits in this much L2."""

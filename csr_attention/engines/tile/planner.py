@@ -24,7 +24,8 @@ WELL_FILLED = 0.6
 REORDER_GAIN = 0.9
 """Another order scatters memory accesses, so it must leave at most this share of the tiles."""
 TALL_WASTE = 1.15
-"""Tall windows load each tile once for all their bands, and are taken unless they hold this many times the cells."""
+"""Tall windows load each tile once for all their bands, so the tallest are taken that hold at most this many times
+the cells."""
 TRANSPOSE_SLACK = 1.2
 """A transpose with at most this many times the forward's tiles is not worth rearranging."""
 
@@ -82,13 +83,12 @@ def transposed_plan(pattern: Pattern, geometry: Geometry, forward: Plan) -> Plan
     def build() -> Plan:
         _, _, rows, keys = pattern.shape
         source, layout, for_keys = sources.keys_of(forward, keys), survey(pattern, geometry), geometry.for_keys
-        layout = layout._replace(
-            order=layout.order if rows == keys else Order(), bands=min(layout.bands, for_keys.tall_bands)
-        )
+        same = layout.order if rows == keys else Order()
+        layout = layout._replace(order=same, bands=min(layout.bands, for_keys.tall_bands))
         plan = allocate_plan(source, for_keys, layout)[0] if geometry.pack == 1 else None
         if plan is None or plan.tile_count * plan.bands > TRANSPOSE_SLACK * forward.tile_count * forward.bands:
             enough = TRANSPOSE_SLACK * unpacked_tiles(pattern, geometry)
-            layout = _choose_layout(source, for_keys, enough, layout.order, partial(orders.by_middle_slot, source))
+            layout = _choose_layout(source, for_keys, enough, same, partial(orders.by_middle_slot, source))
             plan, _ = allocate_plan(source, for_keys, layout)
         source.write_tiles(layout.order, plan)
         return plan
@@ -142,16 +142,16 @@ def _choose_layout(
     source: Source, geometry: Geometry, enough: float, likely: Order, last_resort: Callable[[], Order]
 ) -> Layout:
     """Keeps the given order if it needs no more than `enough` tiles, or unless another clearly helps."""
-    heights = sorted({1, geometry.for_keys.tall_bands, geometry.tall_bands})
+    choices = sorted({1, geometry.for_keys.tall_bands, geometry.tall_bands})
 
     def measure(*tried: Order) -> Iterator[Layout]:
-        tiles = estimate_tiles(source, [(order, geometry.height(bands)) for order in tried for bands in heights])
+        tiles = estimate_tiles(source, [(order, geometry.height(bands)) for order in tried for bands in choices])
         for order, counts in zip(tried, np.reshape(tiles, (len(tried), -1)).tolist()):
-            fitting = [bands for bands, count in zip(heights, counts) if count * bands <= TALL_WASTE * counts[0]]
+            fitting = [bands for bands, count in zip(choices, counts) if count * bands <= TALL_WASTE * counts[0]]
             yield Layout(order, fitting[-1], counts[0])
 
-    given, *others = measure(Order()) if likely.is_given else measure(Order(), likely)
-    other = others[0] if others else given
+    layouts = list(measure(Order()) if likely.is_given else measure(Order(), likely))
+    given, other = layouts[0], layouts[-1]
     if given.band_tiles <= enough or source.lines <= geometry.height(1):
         return given
     if other.band_tiles > REORDER_GAIN * given.band_tiles:
