@@ -15,9 +15,11 @@ struct TileGradients {
     float scores[kCells], products[kCells];  // query . key, and grad_out . value
     // Shared memory is slow to answer while products read it, so the terms are asked for early.
     const auto lse2s = terms.lse2s();
+    if (kIsQueryPass) consumer.take_turn();  // this pass gains more from turns at its first products
     begin_products();
     issue_dot_products<kKeyDim>(scores, consumer.held_lines(0), consumer.streamed_lines(0));
     issue_dot_products<kValueDim>(products, consumer.held_lines(1), consumer.streamed_lines(1));
+    if (kIsQueryPass) consumer.pass_turn();
     Cells cells(problem, plan, consumer, tile);
     wait_for_products<1>();
     pin(scores);
@@ -31,7 +33,7 @@ struct TileGradients {
     cells.hide(scores, -infinity());
     wait_for_products();
     pin(products);
-    consumer.take_turn();
+    if (kIsKeyPass) consumer.take_turn();
     if (!kScatter && tile.is_last) consumer.release_held();
 
     const auto bias_grads = cells.per_entry(grads.bias);
@@ -48,7 +50,7 @@ struct TileGradients {
       }
       score_grads[half].pack(products + half * kHalfCells);
       if (kIsKeyPass || kScatter) weights[half].pack(scores + half * kHalfCells);
-      if (half == 1) consumer.pass_turn();
+      if (kIsKeyPass && half == 1) consumer.pass_turn();
       begin_products();
       issue(half);
     }

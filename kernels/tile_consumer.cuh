@@ -144,7 +144,7 @@ class Consumer {
   }
 
   // Bands that share a stream fall into step: all want the tensor cores, then all want the exponential unit. Taking
-  // turns at each tile's exponentials keeps them apart.
+  // turns at one phase of each tile keeps them apart.
   __device__ void take_turn() const {
     if (kTakesTurns) sync_threads(kFirstTurnBarrier + band, 2 * kGroupSize);
   }

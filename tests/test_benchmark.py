@@ -170,6 +170,17 @@ def test_the_fastest_peer_is_right_and_no_specialist():
     assert "on these 2: 2.83×" in text and "pyg on a: WRONG" in text
 
 
+def test_each_condition_has_its_own_fastest_peer():
+    times = {"auto": (2, 4, 5), "flex": (8, 12, 20), "paddle": (10, 16, 10), "flash": (1, 1, 1)}
+    rows = [
+        {"problem": "a", "contestant": name, "status": "ok"}
+        | dict(zip(("step_ms", "sustained_step_ms", "threaded_step_ms"), ms))
+        for name, ms in times.items()
+    ]
+    (standing,) = report.standings({"problems": {"a": {}}, "rows": rows})
+    assert (standing.speedup, standing.speedups_when) == (4, {"sustained": 3, "threaded": 2})
+
+
 def test_from_a_file_to_json_tables_and_a_chart(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     file, results, chart = (os.fspath(tmp_path / name) for name in ("wide.npz", "results.json", "chart.png"))

@@ -5,7 +5,7 @@ import torch
 from problems import BF16, F16, F32, F64
 
 from csr_attention import Pattern, explain, patterns, sparse_attention
-from csr_attention.backends.cuda.launch import Gpu
+from csr_attention.backends.cuda.launch import Gpu, Kernel
 from csr_attention.engines import gather, staged, tile
 from csr_attention.engines.tile.plan import Plan
 
@@ -35,14 +35,15 @@ def plans(pattern):
 @pytest.fixture
 def engines_run(monkeypatch):
     """The name of the engine behind each call."""
-    names = []
+    names, attend, launch = [], staged.attend, Kernel.launch_packed
 
-    def watch(engine, function):
-        original = getattr(engine, function)
-        monkeypatch.setattr(engine, function, lambda *a, **k: names.append(engine.NAME) or original(*a, **k))
+    def watched_launch(kernel, *args):
+        if kernel.name.endswith("_forward"):
+            names.append(kernel.name.removesuffix("_forward"))
+        launch(kernel, *args)
 
-    for engine, function in ((staged, "attend"), (gather, "forward"), (tile, "forward")):
-        watch(engine, function)
+    monkeypatch.setattr(staged, "attend", lambda call: names.append(staged.NAME) or attend(call))
+    monkeypatch.setattr(Kernel, "launch_packed", watched_launch)
     return names
 
 

@@ -11,6 +11,9 @@ from .trial import ENGINES, Row
 
 Results = dict[str, Any]
 
+CONDITIONS = ("sustained", "threaded")
+"""The other ways in which a step is timed on a GPU: see trial.py."""
+
 
 class Standing(NamedTuple):
     """The rows that matter on one problem. Only right results count."""
@@ -20,7 +23,7 @@ class Standing(NamedTuple):
     ours: Row  # "auto" if it was run, else the fastest engine
     peer: Row | None  # the one with the fastest step
     specialist: Row | None
-    threaded_speedup: float | None  # with every backward on torch's worker thread
+    speedups_when: dict[str, float]  # under those of CONDITIONS that were timed
 
     @property
     def speedup(self) -> float | None:
@@ -47,14 +50,17 @@ def standings(results: Results) -> list[Standing]:
         peer = next((row for row in rows if row["contestant"] not in ENGINES + SPECIALISTS), None)
         specialist = next((row for row in rows if row["contestant"] in SPECIALISTS), None)
         if ours:
-            found.append(Standing(Path(name).name, facts, ours, peer, specialist, _threaded_speedup(ours, rows)))
+            found.append(Standing(Path(name).name, facts, ours, peer, specialist, _speedups_when(ours, rows)))
     return found
 
 
-def _threaded_speedup(ours: Row, rows: list[Row]) -> float | None:
-    peers = [row.get("threaded_step_ms") for row in rows if row["contestant"] not in ENGINES + SPECIALISTS]
-    fastest = min(filter(None, peers), default=None)
-    return fastest / ours["threaded_step_ms"] if fastest and "threaded_step_ms" in ours else None
+def _speedups_when(ours: Row, rows: list[Row]) -> dict[str, float]:
+    peers, found = [row for row in rows if row["contestant"] not in ENGINES + SPECIALISTS], {}
+    for condition in CONDITIONS:
+        key = f"{condition}_step_ms"
+        if key in ours and (times := [row[key] for row in peers if key in row]):
+            found[condition] = min(times) / ours[key]
+    return found
 
 
 def progress(row: Row, seconds: float) -> str:
@@ -91,19 +97,19 @@ def _summary(results: Results) -> str:
     found = [standing for standing in standings(results) if standing.peer]
     if not found:
         return ""
-    header = ["Workload", "Engine", "Step", "Fastest peer", "Its step", "Speed-up", "Threaded", "Specialist's step"]
+    header = ["Workload", "Engine", "Step", "Fastest peer", "Its step", "Speed-up", *map(str.title, CONDITIONS)]
     lines = [
         [s.name, s.ours["engine"], number(s.ours["step_ms"]), s.peer["contestant"], number(s.peer["step_ms"])]
-        + [f"{s.speedup:.2f}×", f"{s.threaded_speedup:.2f}×" if s.threaded_speedup else ""]
+        + [f"{speedup:.2f}×" if speedup else "" for speedup in (s.speedup, *map(s.speedups_when.get, CONDITIONS))]
         + [number(s.specialist["step_ms"]) if s.specialist else ""]
         for s in found
         if s.peer
     ]
     mean = statistics.geometric_mean([s.speedup for s in found if s.speedup])
-    threaded = [s.threaded_speedup for s in found if s.threaded_speedup]
-    also = f" ({statistics.geometric_mean(threaded):.2f}× threaded)" if threaded else ""
+    others = {when: [s.speedups_when[when] for s in found if when in s.speedups_when] for when in CONDITIONS}
+    also = "".join(f", {statistics.geometric_mean(ratios):.2f}× {when}" for when, ratios in others.items() if ratios)
     verdict = f"Geometric mean speed-up over the fastest peer on these {len(found)}: {mean:.2f}×{also}."
-    return f"{table(header, lines)}\n\n{verdict}"
+    return "\n\n".join([table([*header, "Specialist's step"], lines), verdict])
 
 
 def _all_times(results: Results) -> str:

@@ -1,5 +1,6 @@
 """One contestant on one problem: check it, then time it. Figures go into a row as they come, so a failure loses few."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,6 +20,9 @@ ENGINES = ("auto", "staged", "gather", "tile")
 
 PEER_TOLERANCE = 0.1
 """Some peers sum in bfloat16, so their check asks only whether they compute the same attention."""
+
+POWER_SECONDS = 0.15
+"""A GPU limits its power over less than this time. An H100 slows down after some 40 ms of dense products."""
 
 Row = dict[str, Any]
 
@@ -66,10 +70,29 @@ def _check_and_time(contestant: Contestant, problem: Problem, row: Row, seconds:
     row["errors"] = problem.reference.errors(contestant.results(problem.reference.grad_out()))
     row["status"] = "ok" if max(row["errors"].values()) <= tolerance else "wrong"
     row["forward_ms"] = median_ms(contestant.forward, problem.device, seconds=seconds)
+    _rest(problem.device)
     row["step_ms"] = median_ms(contestant.step, problem.device, seconds=seconds)
     if problem.device.type == "cuda":
+        row["sustained_step_ms"] = _sustained_ms(contestant.step, row["step_ms"], problem.device, seconds / 2)
+        _rest(problem.device)
         with torch.autograd.set_multithreading_enabled(True):
             row["threaded_step_ms"] = median_ms(contestant.step, problem.device, seconds=seconds / 2)
+
+
+def _rest(device: torch.device) -> None:
+    """Lets the GPU's power limit forget what ran before. The host spins, since a sleep would slow its next steps."""
+    end = time.perf_counter() + (POWER_SECONDS if device.type == "cuda" else 0)
+    while time.perf_counter() < end:
+        pass
+
+
+def _sustained_ms(step: Callable[[], Any], rested_ms: float, device: torch.device, seconds: float) -> float:
+    """The step once the power limit has set in. A long one was timed that way already."""
+    if rested_ms > POWER_SECONDS * 1e3 / 2:
+        return rested_ms
+    for _ in range(int(POWER_SECONDS * 1e3 / rested_ms)):
+        step()
+    return median_ms(step, device, seconds=seconds)
 
 
 def _explained(name: str, problem: Problem, pattern: Pattern) -> tuple[str, str]:

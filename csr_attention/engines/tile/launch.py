@@ -19,7 +19,7 @@ BOX_LINES = 16
 
 CACHED_BYTES = 20e6
 """Heads run side by side, so that long windows start early, as long as all that they stream fits in this much L2."""
-TALL_CACHED_BYTES = 160e6
+TALL_CACHED_BYTES = 300e6
 """Tall windows stream so little for their work that they can afford misses."""
 FEW_ROUNDS = 16
 """With fewer rounds of tasks than this, a last one that leaves most teams idle is worth cutting finer."""
