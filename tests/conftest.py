@@ -6,6 +6,7 @@ from problems import Target
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 TARGETS = [
     pytest.param(Target("cpu", "staged"), id="cpu-staged"),
