@@ -10,6 +10,7 @@ from conftest import TARGETS
 from problems import SCORE_OPTIONS, make_counts
 
 from csr_attention import Pattern
+from csr_attention.backends.cuda import cusparse, launch, recipe
 
 ON_CUDA = [t for t in TARGETS if t.id.startswith("cuda")]
 on_cuda = pytest.mark.parametrize("target", ON_CUDA)
@@ -142,3 +143,10 @@ def test_a_gpu_that_is_not_the_current_one(target):
     with pytest.raises(ValueError, match="columns is on cuda:0.*cuda:1"):
         other.run(problem.having(columns=problem.arguments["columns"].to("cuda:0")))
     assert torch.cuda.current_device() == 0
+
+
+@on_cuda
+def test_a_torch_without_its_private_allocator(target, monkeypatch):
+    for module in (cusparse, recipe):
+        monkeypatch.setattr(module, "empty_strided", launch._public_empty_strided)
+    target.check(target.problem(make_counts("hubs", 600, 600), heads=2))

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..masks import Masks
 from ..pattern import Pattern
 
-MAX_ROW_STRIDE = 2**30
+ROW_BYTES_LIMIT = 2**32
 """Kernels hold a row's stride in 32 bits, as bytes."""
 
 
@@ -81,7 +81,7 @@ def is_node_major(tensor: Tensor) -> bool:
 def row_strides(like: Layout | None, shape: Sequence[int]) -> tuple[int, int, int, int]:
     """The strides for a new tensor: node-major if `like` is, so that the caller's transpose back is free."""
     _, heads, length, dim = shape
-    if like is not None and swaps_heads_and_rows(like) and heads * dim < MAX_ROW_STRIDE:
+    if like is not None and swaps_heads_and_rows(like) and heads * dim * torch.float32.itemsize < ROW_BYTES_LIMIT:
         return length * heads * dim, dim, heads * dim, 1
     return heads * length * dim, length * dim, dim, 1
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..backends.cuda.launch import broadcast_strides, float_slot, mask_slots, stream_handle
 from ..backends.cuda.recipe import Late, Recipe, Slots, Stub
 from . import dropout
-from .call import Call, Forward, Gradients, empty_rows, row_strides
+from .call import ROW_BYTES_LIMIT, Call, Forward, Gradients, empty_rows, row_strides
 
 ELEMENTS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 VECTOR_BYTES = 16
@@ -202,7 +202,7 @@ def vectorised(tensor: Tensor | None) -> Tensor | None:
     size, dim = tensor.itemsize, tensor.shape[3]
     batch, head, row, channel = tensor.stride()
     aligned = (tensor.data_ptr() | (batch | head | row | dim) * size) % VECTOR_BYTES == 0
-    if aligned and channel == 1 and row * size < 2**32:
+    if aligned and channel == 1 and row * size < ROW_BYTES_LIMIT:
         return tensor
     padding = -dim % (VECTOR_BYTES // size)
     copy = empty_rows(tensor, (*tensor.shape[:3], dim + padding), tensor.dtype)

@@ -17,8 +17,13 @@ from .dependencies import require
 
 _NO_CHANGE = contextlib.nullcontext()
 
-empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-"""`(shape, strides, dtype)` on the current device, in half torch's usual time. Inductor's code allocates this way."""
+
+def _public_empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
+empty_strided = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", _public_empty_strided)
+"""A new tensor on the current device. Inductor's private allocator takes half the time of the public one."""
 
 
 class Gpu(NamedTuple):
