@@ -1,9 +1,7 @@
 """Attention over any CSR pattern for PyTorch, forward and backward."""
 
 from . import nn, patterns
-from .attention import attention_weights, explain, sparse_attention
-from .merge import merge_attention
-from .ops import sddmm, softmax, spmm
+from .functional import attention_weights, explain, merge_attention, sddmm, softmax, sparse_attention, spmm
 from .pattern import Pattern
 
 __version__ = "0.1.0"

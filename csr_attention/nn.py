@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import checks
-from .attention import attention_weights, sparse_attention
+from .call import checks
+from .functional import attention_weights, sparse_attention
 from .pattern import Pattern
 from .pattern.checks import check_positive
 

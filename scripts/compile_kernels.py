@@ -19,12 +19,13 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from csr_attention.backends.cuda import indices, warp_softmax
-from csr_attention.backends.cuda.compiler import SOURCES, compile_source
-from csr_attention.backends.cuda.launch import Kernel
-from csr_attention.engines import gather
-from csr_attention.engines.fused import Pass, Variant
-from csr_attention.engines.tile import launch, orders, planner, sources
+from csr_attention.engines.fused import gather
+from csr_attention.engines.fused.job import Pass, Variant
+from csr_attention.engines.fused.tile import launch, orders, planner, sources
+from csr_attention.engines.staged import warp_softmax
+from csr_attention.pattern.storage import cuda as indices
+from csr_attention.runtime.compiler import SOURCES, compile_source
+from csr_attention.runtime.launch import Kernel
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 HOPPER, AMPERE = "sm_90a", "sm_80"
@@ -136,11 +137,12 @@ def uncovered(builds: Sequence[Build]) -> list[str]:
     """The source files and kernels that no build reaches."""
     reached = {(build.kernel.source, build.kernel.name) for build in builds}
     missing = []
-    for path in sorted(SOURCES.glob("*.cu")):
+    for path in sorted(SOURCES.rglob("*.cu")):
+        source = path.relative_to(SOURCES).as_posix()
         names = re.findall(r'extern "C" __global__ void\s+(?:__launch_bounds__.*?\)\s+)?(\w+)\(', path.read_text())
-        missing += [f"{name} in {path.name}" for name in names if (path.name, name) not in reached]
+        missing += [f"{name} in {source}" for name in names if (source, name) not in reached]
         if not names or len(names) != path.read_text().count("__global__"):
-            missing.append(f'{path.name}, whose kernels do not all read `extern "C" __global__ void`')
+            missing.append(f'{source}, whose kernels do not all read `extern "C" __global__ void`')
     return missing
 
 
@@ -165,7 +167,7 @@ def table(outcomes: Iterable[Outcome]) -> str:
         flags = [(o.build.is_hot, o.spilled_bytes > 0, o.is_serialised, o.has_failed) for o in group]
         hot, *faults = map(sum, zip(*flags))
         rows.append((source, len(group), hot, max(o.registers for o in group), *faults))
-    return "\n".join(f"{source:<18}" + "".join(f"{cell:>11}" for cell in cells) for source, *cells in rows)
+    return "\n".join(f"{source:<22}" + "".join(f"{cell:>11}" for cell in cells) for source, *cells in rows)
 
 
 def main() -> int:

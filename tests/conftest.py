@@ -2,19 +2,11 @@ import os
 
 import pytest
 import torch
-from problems import Target
+from problems import TARGETS
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
-
-TARGETS = [
-    pytest.param(Target("cpu", "staged"), id="cpu-staged"),
-    pytest.param(Target("cuda", "staged"), id="cuda-staged", marks=pytest.mark.gpu),
-    pytest.param(Target("cuda", "gather"), id="cuda-gather", marks=pytest.mark.gpu),
-    pytest.param(Target("cuda", "tile"), id="cuda-tile", marks=[pytest.mark.gpu, pytest.mark.hopper]),
-    pytest.param(Target("cuda", "auto"), id="cuda-auto", marks=pytest.mark.gpu),
-]
 
 
 def pytest_configure(config):

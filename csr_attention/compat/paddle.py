@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .. import checks
-from ..attention import sparse_attention as attend
+from ..call import checks
+from ..functional import sparse_attention as attend
 from ..pattern import Pattern
-from ..pattern.csr import unexpanded
+from ..pattern.storage.csr import unexpanded
 from .eager import eager
 
 __all__ = ["attention", "sparse_attention"]

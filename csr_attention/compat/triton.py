@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import checks
+from ..call import checks
 from . import blocks
 
 __all__ = ["matmul", "softmax"]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..attention import explain, sparse_attention
+from ..functional import explain, sparse_attention
 from ..pattern import Pattern
 from .measure import median_ms, peak_bytes
 from .reference import TOLERANCE, SampledReference

@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import checks
-from ..arguments import check_call
-from ..engines import autograd
-from ..engines.call import Call, Operands, working_dtype
+from ..call import checks
+from ..call.arguments import check_call
+from ..call.core import Call, Operands, working_dtype
+from ..call.dropout import forked
+from ..call.masks import Masks
+from ..dispatch import autograd
 from ..engines.choice import choose
-from ..engines.dropout import forked
-from ..masks import Masks
-from ..merge import merge_attention
+from ..functional import merge_attention
 from ..pattern.checks import MAX_SIZE
-from ..pattern.csr import per_head
+from ..pattern.storage.csr import per_head
 from .agreement import check_alike, failing_together
 from .exchange import Transfer
 from .parts import Part

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..engines.call import working_dtype
+from ..call.core import working_dtype
 
 
 class Route(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..pattern import Pattern
-from ..pattern.csr import per_head
+from ..pattern.storage.csr import per_head
 
 
 class Part(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..pattern import Pattern
 from ..pattern.checks import check_count, check_layout
-from ..pattern.store import lasting_tensors
+from ..runtime.private import unobserved
 from . import parts
 from .agreement import check_alike, failing_together, from_every_rank
 from .exchange import Route, all_to_all
@@ -47,7 +47,7 @@ class ShardedPattern:
         row_runs, key_runs = map(runs, zip(*from_every_rank((num_rows, num_keys), group)))
         self.rows, self.keys = row_runs[rank], key_runs[rank]
 
-        with failing_together(group), lasting_tensors():
+        with failing_together(group), unobserved():
             pattern = _check_pattern(local_pattern, key_runs[-1].stop, group)
             self.outline = parts.outline(pattern, self.keys)
             self.own = parts.own_part(pattern, self.keys)
@@ -59,7 +59,7 @@ class ShardedPattern:
         received = count_by_owner(self.halo.keys, key_runs)
         requests = from_every_rank(received, group)
         sent = [request[rank] for request in requests]
-        with lasting_tensors():
+        with unobserved():
             requested = all_to_all(self.halo.keys, received, sent, group) - self.keys.start
             self.exported, rows = requested.unique(return_inverse=True)  # the owned keys that any other rank lists
         self.route = Route(rows, sent, received, group)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from types import ModuleType
 
-from . import gather, staged, tile
-from .call import Call
+from ..call.core import Call
+from .fused import gather, tile
+from .staged import engine as staged
 
 ENGINES = {engine.NAME: engine for engine in (staged, gather, tile)}
 

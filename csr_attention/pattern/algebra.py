@@ -6,7 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .entries import Entries, check_array, check_below, check_integers, check_total, copied_runs, from_cells, runs
+from .storage.entries import (
+    Entries,
+    check_array,
+    check_below,
+    check_integers,
+    check_total,
+    copied_runs,
+    from_cells,
+    runs,
+)
 
 
 def union(*parts: Entries) -> Entries:

@@ -1,15 +1,16 @@
 """The part of `Pattern` that owns the indices: it checks them once, and keeps what is derived from them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ..functions import is_traced
-from . import csr, owners
+from ..runtime.private import is_traced, unobserved, version_of
+from ..runtime.store import Store
+from . import owners
 from .checks import Summary, check_count, check_layout, check_size, checked_copies, checked_when_run, listed
-from .store import Store, lasting_tensors, tensors_in
+from .storage import csr
 
 Value = TypeVar("Value")
 
@@ -30,14 +31,14 @@ class PatternBase:
 
     def _check_and_own(self, offset: Tensor, columns: Tensor) -> None:
         check_size(offset, columns, self._num_keys)
-        with lasting_tensors():
+        with unobserved():
             offset, columns = torch.func.debug_unwrap(offset), torch.func.debug_unwrap(columns)
             self._adopt(*checked_copies(offset, columns, self._num_keys))
 
     def _adopt(self, offset: Tensor, columns: Tensor, summary: Summary) -> None:
         self._offset, self._columns = owned(offset, torch.int32), owned(columns, torch.int32)
         self._summary = summary
-        self._versions = (self._offset._version, self._columns._version)
+        self._versions = (version_of(self._offset), version_of(self._columns))
         self._store = Store(offset.device)
         self.indices()
         owners.register(self, self._offset, self._columns, self._num_keys)
@@ -70,7 +71,7 @@ class PatternBase:
             if self._offset.is_meta:
                 raise ValueError("this needs the pattern's values, but it is on the meta device; use the CPU or a GPU")
             self._check_and_own(self._offset, self._columns)
-        if self._versions != (self._offset._version, self._columns._version):
+        if self._versions != (version_of(self._offset), version_of(self._columns)):
             raise ValueError(
                 "this Pattern's offset or columns was changed in place, but a Pattern is immutable; "
                 "edit a clone and build a new Pattern from it"
@@ -124,6 +125,11 @@ class PatternBase:
         return self._summary.nnz
 
     @property
+    def num_slots(self) -> int:
+        """`E`: the size of per-entry tensors. A head with fewer entries is padded."""
+        return self._columns.shape[2]
+
+    @property
     def longest_row(self) -> int:
         self.indices()
         return self._summary.longest_row
@@ -136,9 +142,13 @@ class PatternBase:
     @property
     def nbytes(self) -> int:
         """The memory held by the indices and by everything derived from them so far."""
-        values = tuple(self.store.values())
-        own = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors_in((values, self._order))}
-        return sum(own.values()) + sum(value.nbytes for value in values if isinstance(value, PatternBase))
+        return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in self.tensors()}.values())
+
+    def tensors(self) -> Iterator[Tensor]:
+        """The indices, and all that is derived from them so far."""
+        yield from self.store.tensors()
+        if self._order is not None:
+            yield self._order
 
 
 def owned(tensor: Tensor, dtype: torch.dtype) -> Tensor:

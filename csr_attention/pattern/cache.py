@@ -1,6 +1,5 @@
 """Turns raw `offset, columns` into a `Pattern`, remembering it for as long as both tensors live unchanged."""
 
-import threading
 import weakref
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -8,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..runtime.cache import Cache
+from ..runtime.private import base_of, unobserved, version_of
 from .checks import check_layout
 from .core import Pattern
 
@@ -17,39 +18,27 @@ CAPACITY = 256
 
 class _Entry(NamedTuple):
     pattern: Pattern
-    state: tuple[int, int, int]  # both version counters and the number of keys
+    state: tuple[int | None, ...]  # both version counters and the number of keys
     owners: tuple[weakref.ref[Tensor], ...]  # their callbacks drop the entry
 
 
-_entries: dict[Hashable, _Entry] = {}
-_lock = threading.RLock()
+_entries: Cache[_Entry] = Cache(CAPACITY)
 
 
 def cached_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Pattern:
     """The pattern for these tensors. Fresh views of the same memory, such as `offset[None, None]`, find it too."""
     offset, columns = torch.func.debug_unwrap(offset), torch.func.debug_unwrap(columns)
-    if (pattern := known_pattern(offset, columns, num_keys)) is not None:
-        return pattern
-    pattern = uncached_pattern(offset, columns, num_keys)
-    if not _has_versions(offset, columns):
-        return pattern
-
-    key, state = (_identity(offset), _identity(columns)), (offset._version, columns._version, num_keys)
-    forget = _entries.pop  # bound now, since module globals may be gone when a tensor dies at exit
-    owners = tuple(weakref.ref(_owner(t), lambda _: forget(key, None)) for t in (offset, columns))
-    with _lock:
-        _entries[key] = _Entry(pattern, state, owners)
-        for oldest in list(_entries)[:-CAPACITY]:
-            _entries.pop(oldest, None)
+    key, state = (_identity(offset), _identity(columns)), (version_of(offset), version_of(columns), num_keys)
+    entry = _entries.find(key)
+    with unobserved():
+        if entry and entry.state == state and (offset.is_cuda or _holds(entry.pattern, offset, columns)):
+            return entry.pattern
+        pattern = uncached_pattern(offset, columns, num_keys)
+    if None not in state:  # without a version counter, changes cannot be seen
+        forget = _entries.discard  # bound now, since module globals may be gone when a tensor dies at exit
+        owners = tuple(weakref.ref(base_of(t), lambda _: forget(key)) for t in (offset, columns))
+        _entries.put(key, _Entry(pattern, state, owners))
     return pattern
-
-
-def known_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Pattern | None:
-    """What `cached_pattern` would return, if that needs no work."""
-    entry = _entries.get((_identity(offset), _identity(columns))) if _has_versions(offset, columns) else None
-    if entry is None or entry.state != (offset._version, columns._version, num_keys):
-        return None
-    return entry.pattern if offset.is_cuda or _holds(entry.pattern, offset, columns) else None
 
 
 def uncached_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Pattern:
@@ -65,17 +54,8 @@ def _shared(offset: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     return offset, columns
 
 
-def _has_versions(offset: Tensor, columns: Tensor) -> bool:
-    """Without a version counter, changes cannot be seen."""
-    return not (offset.is_inference() or columns.is_inference())
-
-
-def _owner(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
-
-
 def _identity(tensor: Tensor) -> Hashable:
-    return id(_owner(tensor)), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return id(base_of(tensor)), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _holds(pattern: Pattern, offset: Tensor, columns: Tensor) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.cuda.indices import copy_checked
+from .storage.cuda import copy_checked
 
 MAX_SIZE = 2_000_000_000
 """The most rows, keys or entries in a pattern, over all its heads. It leaves int32 arithmetic room to round up."""

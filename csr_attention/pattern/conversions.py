@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .checks import check_count
-from .csr import unexpanded
-from .entries import (
+from .storage.csr import unexpanded
+from .storage.entries import (
     Entries,
     check_array,
     check_below,

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..backends.cuda import indices as cuda_indices
-from ..functions import is_traced
-from . import algebra, conversions, csr, files, lookup, matrices, picture, rules
+from ..runtime.private import is_traced, unobserved
+from . import algebra, conversions, files, lookup, matrices, picture, rules
 from .base import PatternBase, owned
 from .checks import Summary, check_size
-from .entries import Entries, from_csr
-from .store import lasting_tensors
+from .storage import csr
+from .storage import cuda as cuda_indices
+from .storage.entries import Entries, from_csr
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -44,7 +44,7 @@ class Pattern(PatternBase):
         check_size(offset, columns, num_keys)
         pattern = cls.__new__(cls)
         pattern._num_keys = num_keys
-        with lasting_tensors():
+        with unobserved():
             pattern._order = order if order is None else owned(order, torch.int64)
             pattern._adopt(offset, columns, summary or _summarise(offset))
         return pattern

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .checks import listed
-from .csr import per_head, rows_of
+from .storage.csr import per_head, rows_of
 
 
 def gather(dense: Tensor, offset: Tensor, columns: Tensor, num_keys: int, *, may_be_padded: bool) -> Tensor:

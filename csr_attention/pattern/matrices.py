@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..runtime.private import uncoalesced
 from .checks import check_count, check_size, check_values
 from .conversions import check_single
-from .entries import Entries, check_below, check_total, from_cells, from_csr
 from .optional import require
+from .storage.entries import Entries, check_below, check_total, from_cells, from_csr
 
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
@@ -40,11 +41,12 @@ def from_sparse(matrix: Any, drop_zeros: bool) -> Entries:
 
 def _coordinates(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The cells and values of a COO tensor."""
-    cells = matrix._indices().new_zeros(matrix._nnz())
-    for indices, size in zip(matrix._indices(), matrix.shape):
+    coordinates, values = uncoalesced(matrix)
+    cells = coordinates.new_zeros(len(values))
+    for indices, size in zip(coordinates, matrix.shape):
         check_below("matrix.indices()", indices, size, "the size of their dimension")
         cells = cells * size + indices
-    return cells, matrix._values()
+    return cells, values
 
 
 def _blocks(matrix: Tensor) -> tuple[Tensor, Tensor]:

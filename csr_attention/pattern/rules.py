@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import conversions
-from .entries import Entries, check_below, check_total, from_cells
+from .storage.entries import Entries, check_below, check_total, from_cells
 
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 

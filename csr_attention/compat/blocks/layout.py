@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ... import checks
+from ...call import checks
 from ...pattern.checks import check_positive
-from ...pattern.store import Store, lasting_tensors
+from ...runtime.private import unobserved
+from ...runtime.store import Store
 from ..eager import eager
 
 Value = TypeVar("Value")
@@ -29,7 +30,7 @@ class BlockLayout:
         if checks.check_tensor("layout", layout).dim() not in (2, 3):
             raise ValueError(f"layout must be [heads, rows, columns] or [rows, columns], got {list(layout.shape)}")
         self.block = check_positive("block", block)
-        with lasting_tensors():
+        with unobserved():
             self.stored = (layout if layout.dim() == 3 else layout[None]).cpu() != 0
         self.heads, self.rows, self.columns = self.stored.shape
         self.nnz = int(self.stored.sum())

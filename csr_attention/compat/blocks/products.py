@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import checks
-from ...functions import apply
+from ...call import checks
+from ...runtime.private import apply
 from ..eager import eager
 from .layout import BlockLayout
 from .strips import Strips, strips_of

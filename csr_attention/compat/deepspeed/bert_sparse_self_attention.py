@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import checks
+from ...call import checks
 from .sparse_self_attention import DEFAULT_LENGTH, SparseSelfAttention
 from .sparsity_config import SparsityConfig
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import checks
-from ...pattern.csr import unexpanded
+from ...call import checks
+from ...pattern.storage.csr import unexpanded
 from ..eager import eager
 
 NEGLIGIBLE = -9000.0

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ... import checks
+from ...call import checks
 from .. import blocks
 
 

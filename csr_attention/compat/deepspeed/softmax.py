@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ... import checks
+from ...call import checks
 from .. import blocks
 from .masks import as_attn_mask, as_key_padding, as_rpe, check_mode
 

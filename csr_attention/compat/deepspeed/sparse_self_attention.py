@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ... import checks
-from ...attention import sparse_attention
+from ...call import checks
+from ...functional import sparse_attention
 from ...pattern import Pattern
-from ...pattern.csr import unexpanded
-from ...pattern.store import lasting_tensors
+from ...pattern.storage.csr import unexpanded
+from ...runtime.private import unobserved
 from ..eager import eager
 from .masks import as_attn_mask, as_key_padding, as_rpe, check_mode, only_hides
 from .matmul import MatMul
@@ -55,7 +55,7 @@ class SparseSelfAttention(nn.Module):
         self.sparsity_config = FixedSparsityConfig(num_heads=4) if sparsity_config is None else sparsity_config
         self.key_padding_mask_mode = check_mode("key_padding_mask_mode", key_padding_mask_mode)
         self.attn_mask_mode = check_mode("attn_mask_mode", attn_mask_mode)
-        with lasting_tensors():
+        with unobserved():
             self.register_buffer("master_layout", self.sparsity_config.make_layout(max_seq_length))
         self._is_broadcast = False
         self._derived = _Derived()
@@ -165,7 +165,7 @@ class SparseSelfAttention(nn.Module):
         """Gives every process rank 0's layout, since each drew its own random blocks."""
         dist = torch.distributed
         if not self._is_broadcast and dist.is_available() and dist.is_initialized():
-            with lasting_tensors():
+            with unobserved():
                 layout = self.master_layout.to("cuda" if dist.get_backend() == "nccl" else self.master_layout.device)
                 layout = layout.clone()
                 dist.broadcast(layout, src=0)
@@ -202,7 +202,7 @@ class _Derived:
             self._source, self._version = layout, version
         value = self._values.pop(key, None)
         if value is None:
-            with lasting_tensors():
+            with unobserved():
                 value = build()
         self._values[key] = value
         if len(self._values) > CAPACITY:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import checks
+from ...call import checks
 from ..blocks import BlockLayout, check_positive
 from .sparsity_config import (
     BigBirdSparsityConfig,

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ... import checks
+from ...call import checks
+from ...runtime.private import without_subclasses
 
 Self = TypeVar("Self", bound="SparseTensor")
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -67,7 +68,7 @@ class SparseTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return func(*args, **(kwargs or {}))
         if func not in _handlers:
             return cls.__torch_dispatch__(func, types, args, kwargs)

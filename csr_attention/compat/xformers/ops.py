@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ... import checks
+from ...call import checks
 from .base import SparseTensor
 
 __all__ = ["masked_matmul"]

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import checks, ops
+from ... import functional
+from ...call import checks
 from ...pattern import Pattern
 from ...pattern.checks import check_count
 from .. import blocks
@@ -135,16 +136,16 @@ class SparseCSRTensor(SparseTensor):
             raise ValueError(
                 f"a and b must be [batch, {rows}, k] and [batch, k, {columns}], got {list(a.shape)} and {list(b.shape)}"
             )
-        return self._with(ops.sddmm(a[None], b.mT[None], self._structure)[0])
+        return self._with(functional.sddmm(a[None], b.mT[None], self._structure)[0])
 
     def _times(self, dense: Tensor) -> Tensor:
         batch, _, columns = self.shape
         if dense.dim() != 3 or dense.shape[1] != columns or (batch != 1 and len(dense) not in (1, batch)):
             raise ValueError(f"the dense operand must be [{batch}, {columns}, any], got {list(dense.shape)}")
-        return ops.spmm(self._data[None], self._structure, dense[None])[0]
+        return functional.spmm(self._data[None], self._structure, dense[None])[0]
 
     def _softmax(self, values: Tensor) -> Tensor:
-        return ops.softmax(values[None], self._structure)[0]
+        return functional.softmax(values[None], self._structure)[0]
 
 
 _METHODS: dict[Any, Any] = {

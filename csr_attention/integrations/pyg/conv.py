@@ -6,8 +6,8 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 
-from ... import checks
-from ...attention import attention_weights, sparse_attention
+from ...call import checks
+from ...functional import attention_weights, sparse_attention
 from ...pattern import Pattern
 from .edges import Edges, attend_in_stages
 from .graphs import pattern_of

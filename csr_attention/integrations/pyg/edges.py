@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...engines.call import working_dtype
-from ...ops import sddmm, softmax, spmm
+from ...call.core import working_dtype
+from ...functional import sddmm, softmax, spmm
 from ...pattern import Pattern
 
 

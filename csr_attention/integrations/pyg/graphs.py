@@ -12,7 +12,7 @@ from torch_geometric.utils import to_edge_index
 
 from ...pattern import Pattern
 from ...pattern.cache import CAPACITY
-from ...pattern.store import lasting_tensors
+from ...runtime.private import unobserved
 
 
 class _Entry(NamedTuple):
@@ -41,7 +41,7 @@ def pattern_of(graph: Tensor, targets: int, sources: int, *, flipped: bool, comp
         entry = known.get(flipped)
         if entry and entry.state == state and (trusted or torch.equal(entry.copy, edges)):
             return entry.pattern
-        with lasting_tensors():
+        with unobserved():
             pattern = Pattern.from_edge_index(edges.flip(0) if flipped else edges, targets, sources)
             known[flipped] = _Entry(pattern, state, None if trusted else edges.clone())
         for oldest in list(_entries)[:-CAPACITY]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
-from ...attention import sparse_attention
+from ...functional import sparse_attention
 from ...pattern import Pattern
 from .context import Context, PatternCache
 from .rule import MaskRule, RuleTensor, make_mask

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from transformers import masking_utils
 
 from ...pattern import Pattern
+from ...runtime.private import indexing_by_scalars, no_torch_function
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class MaskRule:
         if not self.needs_vmap:
             return torch.broadcast_tensors(self.function(batch, head, queries, keys), keys)[0]
         positions = torch.broadcast_tensors(batch, head, queries, keys)
-        with TransformGetItemToIndex():
+        with indexing_by_scalars():
             return torch.vmap(self.function)(*(t.flatten() for t in positions)).view(positions[0].shape)
 
     def restrict(self, pattern: Pattern) -> Pattern:
@@ -91,7 +91,7 @@ class RuleTensor(Tensor):
     """
 
     rule: MaskRule
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @staticmethod
     def __new__(cls: type["RuleTensor"], rule: MaskRule, device: torch.device | str) -> "RuleTensor":

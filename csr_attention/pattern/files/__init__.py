@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ..checks import check_count
-from ..entries import Entries
+from ..storage.entries import Entries
 from . import edge_list, matrix_market, npz
 from .npz import Indices, save
 from .options import Options

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..checks import MAX_SIZE
 from ..conversions import from_edge_index
-from ..entries import Entries
+from ..storage.entries import Entries
 from .options import Options
 
 _SOURCE = re.compile(r"(node)?(source|src|from|key|sender)(node)?(id|index)?")

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from ..conversions import from_dense
-from ..entries import Entries
 from ..matrices import from_scipy
 from ..optional import require
+from ..storage.entries import Entries
 from .options import Options
 
 BANNER = re.compile(r"^[ \t]*%+[ \t]*MatrixMarket[ \t]+(?=matrix|vector)(.*)", re.IGNORECASE | re.MULTILINE)

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from ..checks import check_layout, check_size, check_values
-from ..entries import Entries, check_below
 from ..matrices import from_scipy
 from ..optional import require
+from ..storage.entries import Entries, check_below
 from .options import Options
 
 VERSION = 1

@@ -1,0 +1,1 @@
+"""How a call reaches an engine: the prepared call, autograd, `torch.compile` and DTensor."""

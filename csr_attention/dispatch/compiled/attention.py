@@ -1,0 +1,99 @@
+"""The forward and the backward of every engine, as two operators."""
+
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...call.core import Call, Forward, Operands, empty_rows, is_node_major, working_dtype
+from ...engines.choice import choose
+from ...engines.staged import engine as staged
+from . import tickets
+from .backward import by_running_again, in_place_of_inputs, save, saved
+from .setting import SCHEMA, TAGS, Setting, flatten
+
+_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? edge_key, Tensor? edge_value"
+_COUNT = len(Operands._fields)
+
+
+def attend(engine: str, call: Call, *, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+    """The output and, if asked for, each row's log-sum-exp."""
+    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in call.operands)
+    setting = flatten(call.pattern, call.masks, call.scale, call.dropout)
+    out, stats, _ = forward(engine, training, *call.operands, *setting)
+    return out, Forward(out, stats).lse if with_lse else None
+
+
+@torch.library.custom_op(
+    "csr_attention::attention",
+    mutates_args=(),
+    tags=TAGS,
+    schema=f"(str engine, bool training, {_OPERANDS}, {SCHEMA}) -> (Tensor, Tensor, Tensor)",
+)
+def forward(engine: str, training: bool, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """`out`, `stats`, and a ticket for the residual: whether there is one depends on the engine, and so on values."""
+    call = Setting(*arguments[_COUNT:]).call(arguments[:_COUNT])
+    out, stats, residual = choose(call, engine).forward(call, training=training)
+    query = call.operands.query
+    return _laid_out(out, query), _laid_out(stats, query), tickets.issue([residual])
+
+
+@forward.register_fake
+def _forward_shapes(engine: str, training: bool, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Any:
+    out = empty_rows(query, (*query.shape[:3], value.shape[3]), query.dtype)
+    return out, empty_rows(query, (*query.shape[:3], 2), working_dtype(query.dtype)), tickets.blank()
+
+
+@torch.library.custom_op(
+    "csr_attention::attention_backward",
+    mutates_args=(),
+    tags=TAGS,
+    schema=(
+        "(bool[] needed, Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor stats, Tensor residual_ticket, "
+        f"str engine, {_OPERANDS}, {SCHEMA}) -> Tensor[]"
+    ),
+)
+def backward(needed: list[bool], grad_out: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
+    """The gradients of the `needed` operands."""
+    out, stats, ticket, name, *arguments = rest
+    call = Setting(*arguments[_COUNT:]).call(arguments[:_COUNT])
+    engine = choose(call, name)
+    if engine is staged:
+        gradients = by_running_again(
+            lambda operands: staged.attend(call._replace(operands=Operands(*operands))),
+            call.operands, needed, (grad_out, grad_lse),
+        )  # fmt: skip
+    else:
+        (residual,) = tickets.redeem(ticket) or [engine.forward(call, training=True).residual]
+        gradients = compress(engine.backward(call, Forward(out, stats, residual), grad_out, grad_lse), needed)
+    return [_laid_out(gradient, operand) for gradient, operand in zip(gradients, compress(arguments, needed))]
+
+
+@backward.register_fake
+def _backward_shapes(needed: list[bool], *rest: Any) -> list[Tensor]:
+    operands = compress(rest[-len(Setting._fields) - _COUNT :], needed)
+    return [empty_rows(t, t.shape, t.dtype) if t.dim() == 4 else t.new_empty(t.shape) for t in operands]
+
+
+def _laid_out(tensor: Tensor, like: Tensor) -> Tensor:
+    """`tensor` with the strides that the graph was promised. The fused engines' results already have them."""
+    if tensor.dim() == 4 and is_node_major(like):
+        return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+    return tensor.contiguous()
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    engine, _, *arguments = inputs
+    save(ctx, (*output, engine, *arguments))
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_stats: Tensor | None, _: Any) -> tuple[Any, ...]:
+    out, *rest = saved(ctx)
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    grad_lse = None if grad_stats is None else grad_stats[..., 1]  # the other half is a constant shift
+    return in_place_of_inputs(ctx, backward(ctx.needs_input_grad[2 : 2 + _COUNT], grad_out, grad_lse, out, *rest))
+
+
+forward.register_autograd(_differentiate, setup_context=_setup_context)

@@ -1,0 +1,74 @@
+"""All of a call but its differentiable operands, as the flat arguments that an operator can take."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...call.core import Call, Dropout, Operands
+from ...call.masks import Masks
+from ...pattern import Pattern
+from ...pattern.owners import owner_of
+from ...runtime.private import graph_break, transforms_active
+from . import tickets
+
+TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
+"""Inductor's CUDA graphs refill fixed buffers, and would replay one pattern's plans on another's indices."""
+
+SCHEMA = (
+    "Tensor offset, Tensor columns, SymInt num_keys, Tensor? ticket, Tensor? key_padding, Tensor? attention, "
+    "Tensor? query_starts, SymInt? query_start, float scale, float dropout_p, Tensor? seed"
+)
+
+
+class Setting(NamedTuple):
+    """The arguments that `SCHEMA` declares."""
+
+    offset: Tensor
+    columns: Tensor
+    num_keys: int
+    ticket: Tensor | None  # for the checked pattern; None if a live one owns `offset` and `columns`
+    key_padding: Tensor | None
+    attention: Tensor | None
+    query_starts: Tensor | None
+    query_start: int | None
+    scale: float
+    dropout_p: float
+    seed: Tensor | None
+
+    def pattern(self) -> Pattern:
+        indices = self.offset, self.columns, self.num_keys
+        found = owner_of(*indices) if self.ticket is None else tickets.redeem(self.ticket)
+        return Pattern(*indices) if found is None else found
+
+    def masks(self) -> Masks:
+        start = self.query_start if self.query_starts is None else self.query_starts
+        return Masks(self.key_padding, self.attention, start)
+
+    def call(self, operands: Sequence[Any]) -> Call:
+        dropout = None if self.seed is None else Dropout(self.dropout_p, self.seed)
+        return Call(Operands(*operands), self.pattern(), self.masks(), self.scale, dropout)
+
+
+def flatten(pattern: Pattern, masks: Masks, scale: float, dropout: Dropout | None = None) -> tuple[Any, ...]:
+    """The fields of a `Setting`."""
+    if torch.compiler.is_compiling() and transforms_active():
+        graph_break("torch.func cannot differentiate csr_attention's operators, so this runs eagerly")
+    indices = pattern.offset, pattern.columns, pattern.shape[3]
+    ticket = None if pattern.is_checked else check_pattern(*indices)
+    start = masks.query_start
+    starts = (start, None) if isinstance(start, Tensor) else (None, start)
+    return *indices, ticket, masks.key_padding, masks.attention, *starts, scale, *(dropout or (0.0, None))
+
+
+@torch.library.custom_op("csr_attention::check_pattern", mutates_args=(), tags=TAGS)
+def check_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Tensor:
+    """A ticket for the checked pattern, so that the forward and the backward share its plans.
+
+    The cache of raw tensors is no use here, because Inductor refills a buffer without changing its version.
+    """
+    return tickets.issue(Pattern(offset, columns, num_keys))
+
+
+check_pattern.register_fake(lambda *_: tickets.blank())

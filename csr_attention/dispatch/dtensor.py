@@ -1,0 +1,185 @@
+"""Runs `sparse_attention` on DTensors sharded by batch or head: each rank attends over its own block of both.
+
+Nothing here imports `torch.distributed.tensor` until a DTensor arrives, by which time the caller has.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..call import arguments, checks
+from ..call.core import Call, is_node_major, working_dtype
+from ..call.dropout import forked
+from ..pattern import Pattern
+
+LEADING = {
+    "query": (4, 2),
+    "key": (4, 2),
+    "value": (4, 2),
+    "offset": (3, 2),
+    "columns": (3, 2),
+    "key_padding_mask": (2, 1),
+    "attn_mask": (4, 2),
+    "bias": (3, 2),
+    "edge_key": (4, 2),
+    "edge_value": (4, 2),
+    "query_start": (1, 1),
+}
+"""The tensor arguments in order, each with its full rank and how many of `[batch, heads]` lead at that rank."""
+
+
+def block_of(query: Any, key: Any, value: Any) -> "Block | None":
+    """This rank's share of the call; None unless an operand is a DTensor."""
+    plain = type(query) is Tensor and type(key) is Tensor and type(value) is Tensor
+    if plain or not (_is_dtensor(query) or _is_dtensor(key) or _is_dtensor(value)):
+        return None
+    return Block(query, key, value)
+
+
+def _is_dtensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def empty_results(call: Call) -> tuple[Tensor, Tensor]:
+    """Empty results that depend on every operand, so that this rank's backward joins the sums of their gradients."""
+    query, _, value = call.operands[:3]
+    tie = torch.stack([t.sum(dtype=working_dtype(query.dtype)) for t in call.operands if t is not None]).sum()
+    return tie.to(value.dtype).expand(*query.shape[:3], value.shape[3]), tie.expand(query.shape[:3])
+
+
+class Block:
+    """The batch elements and heads that this rank computes, which the query's placements decide."""
+
+    def __init__(self, query: Any, key: Any, value: Any) -> None:
+        for name, tensor in (("query", query), ("key", key), ("value", value)):
+            _check_operand(name, tensor, query)
+        self.mesh, self.placements = query.device_mesh, query.placements
+        self.node_major = is_node_major(query)
+        batch = checks.common_size("batch sizes", query=query.shape[0], key=key.shape[0], value=value.shape[0])
+        self.sizes = (batch, query.shape[1])
+        self.starts, self.stops, self.shards = [0, 0], list(self.sizes), [1, 1]
+        self.number = 0  # equal on ranks that compute the same block
+        for axis, placement in enumerate(self.placements):
+            if placement.is_shard():
+                dim, count, index = placement.dim, self.mesh.size(axis), self.mesh.get_local_rank(axis)
+                start, stop = self.starts[dim], self.stops[dim]
+                chunk = (stop - start + count - 1) // count  # as torch.chunk cuts
+                self.starts[dim] = min(start + index * chunk, stop)
+                self.stops[dim] = min(self.starts[dim] + chunk, stop)
+                self.shards[dim] *= count
+                self.number = self.number * count + index
+        self.is_empty = self.starts[0] == self.stops[0] or self.starts[1] == self.stops[1]
+
+    def check_call(self, *positional: Any, **options: Any) -> Call:
+        """As `arguments.check_call`, on this block's share of each argument."""
+        given = {**dict(zip(LEADING, positional)), **options}
+        local = {name: self._local(name, x) if name in LEADING else x for name, x in given.items()}
+        call = arguments.check_call(**local)
+        return call._replace(dropout=forked(call.dropout, self.number))
+
+    def assemble(self, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Every rank's results, as DTensors."""
+        return self._whole(out, node_major=self.node_major), None if lse is None else self._whole(lse, node_major=False)
+
+    def _local(self, name: str, argument: Any) -> Any:
+        """What this block needs of one argument. One that is not a DTensor describes the whole call."""
+        if isinstance(argument, Pattern):
+            return self._local_pattern(argument)
+        if not isinstance(argument, Tensor):
+            return argument
+        rank, leading = LEADING[name]
+        sizes = argument.shape[:leading] if argument.dim() == rank else ()
+        self._check_sizes(name, sizes)
+        cut: list[int] = []
+        if _is_dtensor(argument) or argument.requires_grad:
+            cut = [dim for dim, size in enumerate(sizes) if self._cuts_alike(dim, size)]
+            argument = self._to_local(name, argument, cut)
+        for dim, size in enumerate(sizes):
+            if dim not in cut and size != 1:
+                argument = argument[(slice(None),) * dim + (self._needed(dim, size),)]
+        return argument
+
+    def _whole(self, result: Tensor, *, node_major: bool) -> Tensor:
+        """The DTensor of every rank's `result`. Its shards may be uneven, so its layout has to be spelled out."""
+        from torch.distributed.tensor import DTensor
+
+        shape = torch.Size([*self.sizes, *result.shape[2:]])
+        stride = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        if node_major:
+            result = result.transpose(1, 2).contiguous().transpose(1, 2)
+            stride[1:3] = shape[3], shape[1] * shape[3]
+        else:
+            result = result.contiguous()
+        return DTensor.from_local(result, self.mesh, self.placements, shape=shape, stride=tuple(stride))
+
+    def _check_sizes(self, name: str, sizes: Any) -> None:
+        if len(sizes) > 0 and sizes[0] not in (1, self.sizes[0]):
+            raise ValueError(
+                f"{name} has batch size {sizes[0]} but the call has {self.sizes[0]} over all ranks; pass it whole, "
+                "or as a DTensor"
+            )
+        if len(sizes) > 1:
+            checks.check_divides(name, sizes[1], self.sizes[1])
+
+    def _cuts_alike(self, dim: int, size: int) -> bool:
+        """Whether sharding `size` batch elements or heads like the query gives every rank just those that it needs."""
+        return size == self.sizes[dim] or size % self.shards[dim] == 0
+
+    def _to_local(self, name: str, tensor: Any, cut: list[int]) -> Tensor:
+        """The shard along the dimensions in `cut`, whole along the others, where the ranks' gradients add up."""
+        from torch.distributed.tensor import DTensor, Partial, Replicate
+
+        if not _is_dtensor(tensor):
+            tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
+        _check_mesh(name, tensor, self.mesh)
+        shared = [p.is_shard() and p.dim not in cut for p in self.placements]
+        placements = [Replicate() if is_shared else p for p, is_shared in zip(self.placements, shared)]
+        grad_placements = [Partial() if is_shared else p for p, is_shared in zip(self.placements, shared)]
+        return tensor.redistribute(placements=placements).to_local(grad_placements=grad_placements)
+
+    def _needed(self, dim: int, size: int) -> slice | list[int]:
+        """Which of `size` elements serve this block, when each serves a run of the call's batch or heads."""
+        start, stop, run = self.starts[dim], self.stops[dim], self.sizes[dim] // size
+        if start == stop:
+            return slice(0, 0)
+        if start // run == (stop - 1) // run or start % run == stop % run == 0:
+            return slice(start // run, (stop - 1) // run + 1)
+        return [head // run for head in range(start, stop)]  # the block splits runs unevenly
+
+    def _local_pattern(self, pattern: Pattern) -> Pattern:
+        self._check_sizes("the pattern passed as offset", pattern.shape[:2])
+        if all(size == 1 or shards == 1 for size, shards in zip(pattern.shape, self.shards)):
+            return pattern
+
+        def cut() -> Pattern:
+            # Slots stay where they are, padding included, so per-entry arguments still line up.
+            offset, columns = self._local("offset", pattern.offset), self._local("columns", pattern.columns)
+            return Pattern(offset, columns, pattern.shape[3])
+
+        if torch.compiler.is_compiling():
+            return cut()
+        return pattern.derived(("block", *self.sizes, *self.starts, *self.stops), cut)
+
+
+def _check_operand(name: str, tensor: Any, query: Any) -> None:
+    from torch.distributed.tensor import Shard
+
+    if not _is_dtensor(tensor):
+        raise TypeError(
+            f"query, key and value must all be DTensors if one is, but {name} is a {type(tensor).__name__}; "
+            f"use DTensor.from_local({name}, ...), or .to_local() on the others"
+        )
+    checks.check_dense(name, tensor)
+    _check_mesh(name, tensor, query.device_mesh)
+    if not all(p.is_replicate() or (type(p) is Shard and p.dim in (0, 1)) for p in tensor.placements):
+        raise ValueError(
+            f"{name} must be replicated or sharded by batch or heads, got {tensor.placements}; redistribute it, "
+            "or shard along the length with csr_attention.distributed.sparse_attention"
+        )
+
+
+def _check_mesh(name: str, tensor: Any, mesh: Any) -> None:
+    if tensor.device_mesh != mesh:
+        raise ValueError(f"{name} is on {tensor.device_mesh} but query is on {mesh}; use one mesh for both")

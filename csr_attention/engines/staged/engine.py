@@ -1,0 +1,161 @@
+"""The `staged` engine: SDDMM, softmax and SpMM in turn. It serves every call, on every device, to any derivative."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...call import dropout
+from ...call.core import Call, Forward, Gradients, Operands
+from ...call.masks import NO_MASKS, Masks
+from ...pattern import Pattern
+from ...pattern.storage.csr import per_head
+from ...runtime.private import apply, transforms_active
+from . import stages
+from .products import Products, backend_for, in_transposed_order, summed_over_groups
+
+NAME = "staged"
+
+FEW_KEYS = 8
+"""With this many times more keys than entries, as when decoding from a large cache, only listed keys are converted."""
+
+
+def refusal(call: Call) -> str | None:
+    return None
+
+
+def attend(call: Call) -> tuple[Tensor, Tensor]:
+    """The output and each row's log-sum-exp, differentiable by autograd."""
+    call = _without_unlisted_keys(call)
+    if _is_plain(call) and torch.is_grad_enabled() and not transforms_active():
+        return apply(_Pipeline, call, *call.operands[:3])
+    weights, lse = weigh(call)
+    if call.dropout is not None:
+        weights = dropout.drop(weights, call.dropout)
+    value, edge_value = call.operands.value, call.operands.edge_value
+    out = stages.spmm(weights, call.pattern, _widened(value), skip_zeros=_can_hide(call))
+    if edge_value is not None:
+        visible = _visible(call)
+        messages = torch.where(visible, weights[..., None] * torch.where(visible, edge_value, 0), 0)
+        out = _added_to_rows(out, messages, call)
+    return _narrowed(out, value), lse
+
+
+def weigh(call: Call) -> tuple[Tensor, Tensor]:
+    """Each entry's probability before dropout, and each row's log-sum-exp, in the working dtype."""
+    query, key, _, bias, edge_key, _ = call.operands
+    query = _widened(query)
+    scores = stages.sddmm(query, _widened(key), call.pattern, skip_zeros=_can_hide(call))
+    if edge_key is not None:
+        visible = _visible(call)
+        queries = _row_of_each_entry(query, call)
+        scores = scores + (torch.where(visible, queries, 0) * torch.where(visible, edge_key, 0)).sum(3)
+    if bias is None:
+        return stages.softmax(scores, call.pattern, call.masks, call.scale)
+    scores = torch.where(bias == -torch.inf, -torch.inf, scores * call.scale + bias)
+    return stages.softmax(scores, call.pattern, call.masks, 1.0)
+
+
+def forward(call: Call, *, training: bool) -> Forward:
+    out, lse = attend(call)
+    return Forward(out, torch.stack([lse, torch.zeros_like(lse)], dim=3))
+
+
+def backward(call: Call, saved: Forward | None, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+    """Runs the forward again, so it needs nothing saved and can itself be differentiated."""
+    given = {name: operand for name, operand in zip(Operands._fields, call.operands) if operand is not None}
+    (_, lse), pull_back, *_ = torch.func.vjp(lambda inputs: attend(call._replace(operands=Operands(**inputs))), given)
+    (gradients,) = pull_back((grad_out, torch.zeros_like(lse) if grad_lse is None else grad_lse))
+    return tuple(gradients.get(name) for name in Operands._fields)
+
+
+class _Pipeline(torch.autograd.Function):
+    """The three stages as one node of the graph, which on a small problem saves a third of the step."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        q, k, v = _widened(query), _widened(key), _widened(value)
+        batch, heads, _, _ = q.shape
+        products = Products(call.pattern, batch, heads, k.shape[1])
+        weights, lse = backend_for(q).softmax(products.sample(q, k), call.pattern, NO_MASKS, call.scale)
+        ctx.pattern, ctx.scale = call.pattern, call.scale
+        ctx.save_for_backward(query, key, value, q, k, v, weights)
+        ctx.set_materialize_grads(False)
+        return _narrowed(products.combine(weights, v, False), value), lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
+        query, key, value, q, k, v, weights = ctx.saved_tensors
+        pattern, (batch, heads, rows, _), kv_heads = ctx.pattern, q.shape, k.shape[1]
+        grad_out = value.new_zeros(batch, heads, rows, v.shape[3]) if grad_out is None else grad_out
+        if torch.is_grad_enabled():
+            call = Call(Operands(query, key, value), pattern, NO_MASKS, ctx.scale)
+            return None, *backward(call, None, grad_out, grad_lse)[:3]
+
+        grad, transpose = _widened(grad_out), pattern.private_transpose(with_order=True)
+        by_row, by_key = Products(pattern, batch, heads, kv_heads), Products(transpose, batch, heads, heads)
+        grad_scores = backend_for(q).softmax_backward(weights, by_row.sample(grad, v), grad_lse, pattern, ctx.scale)
+        grad_query = by_row.combine(grad_scores, k, False)
+        grad_key = summed_over_groups(by_key.combine(in_transposed_order(grad_scores, transpose), q, False), kv_heads)
+        grad_value = summed_over_groups(by_key.combine(in_transposed_order(weights, transpose), grad, False), kv_heads)
+        return None, grad_query, grad_key, grad_value
+
+
+def _is_plain(call: Call) -> bool:
+    """Whether there is work to do, and no option."""
+    *_, bias, edge_key, edge_value = call.operands
+    return bias is edge_key is edge_value is call.dropout is None and not call.masks.can_hide and not call.is_empty
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return (tensor.float() if tensor.itemsize < 4 else tensor).contiguous()
+
+
+def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor if tensor.dtype == like.dtype else tensor.to(like.dtype)
+
+
+def _can_hide(call: Call) -> bool:
+    return call.masks.can_hide or call.operands.bias is not None
+
+
+def _visible(call: Call) -> Tensor:
+    """`[B, H, E, 1]`, to keep the features of hidden entries and of padding out of every product."""
+    visible = call.masks.visible(call.pattern, call.operands.query.shape[1])
+    bias = call.operands.bias
+    return (visible if bias is None else visible & (bias != -torch.inf))[..., None]
+
+
+def _row_of_each_entry(per_row: Tensor, call: Call) -> Tensor:
+    if per_row.shape[2] == 0:  # padding counts as row 0, which must exist
+        per_row = torch.nn.functional.pad(per_row, (0, 0, 0, 1))
+    return per_row.gather(2, _row_index(call, per_row.shape[3]))
+
+
+def _added_to_rows(per_row: Tensor, per_entry: Tensor, call: Call) -> Tensor:
+    if per_row.shape[2] == 0:
+        return per_row + per_entry[:, :, :0]
+    return per_row.scatter_add(2, _row_index(call, per_entry.shape[3]), per_entry)
+
+
+def _row_index(call: Call, dim: int) -> Tensor:
+    batch, heads = call.operands.query.shape[:2]
+    return per_head(call.pattern.rows.long(), heads)[..., None].expand(batch, heads, -1, dim)
+
+
+def _without_unlisted_keys(call: Call) -> Call:
+    pattern, masks = call.pattern, call.masks
+    if not 0 < pattern.columns.numel() * FEW_KEYS < pattern.shape[3]:
+        return call
+    if masks.attention is not None or masks.query_start is not None:  # these depend on a key's position
+        return call
+
+    def renumber() -> tuple[Tensor, Pattern]:
+        keys, columns = pattern.columns.unique(return_inverse=True)
+        return keys, Pattern(pattern.offset, columns, len(keys))
+
+    keys, compact = pattern.derived("listed keys", renumber)
+    if masks.key_padding is not None and masks.key_padding.shape[3] > 1:
+        masks = Masks(masks.key_padding.index_select(3, keys))
+    key, value = (t.index_select(2, keys) for t in call.operands[1:3])
+    return call._replace(operands=call.operands._replace(key=key, value=value), pattern=compact, masks=masks)

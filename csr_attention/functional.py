@@ -1,0 +1,250 @@
+"""The public functions. Attention is made of three of them: `spmm(softmax(sddmm(q, k, p), p), p, v)`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .call import checks
+from .call.arguments import check_call
+from .call.checks import check_dense, check_probability
+from .call.core import Dropout
+from .dispatch import autograd, compiled, dtensor, shortcut
+from .dispatch.compiled import run_stage
+from .engines.choice import Explanation, choose, explain_choice
+from .pattern import Pattern
+from .runtime.private import is_traced
+
+
+def sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offset: Tensor | Pattern,
+    columns: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    edge_key: Tensor | None = None,
+    edge_value: Tensor | None = None,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_start: int | Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    engine: str = "auto",
+) -> Any:
+    """Attention in which row `i` attends to the keys `columns[offset[i]:offset[i + 1]]`.
+
+    Dimensions of size 1 broadcast. A row with nothing visible gives zeros and zero gradients. Columns may be
+    unsorted, and a repeated column counts each time it is listed. The operands may be DTensors.
+
+    Args:
+        query: `[B, H, M, D]`, in float16, bfloat16, float32 or float64, with any strides.
+        key: `[B, Hkv, N, D]`, where `Hkv` divides `H` and consecutive query heads share a key head.
+        value: `[B, Hkv, N, Dv]`.
+        offset: A `Pattern`; or `[b, h, M + 1]` or `[M + 1]` integers, where `b` is 1 or `B` and `h` divides `H`.
+        columns: `[b, h, E]` or `[E]` integers. Left out with a `Pattern`.
+        key_padding_mask: `[B, N]`. **Zero or False hides** a key; anything else keeps it.
+        attn_mask: `[M, N]` or `[B, H, M, N]`. **Zero or False hides** an entry.
+        bias: `[E]` or `[B, H, E]`, added to each entry's scaled score; -inf hides the entry.
+        edge_key: `[B, H, E, D]`, added to each entry's key.
+        edge_value: `[B, H, E, Dv]`, added to each entry's value.
+        scale: The factor on the scores; `D ** -0.5` by default.
+        is_causal: Also hides entries with `column > row + query_start`.
+        query_start: The first query's position among the keys, an int or `[B]`. Required if causal and `M != N`.
+        dropout_p: The probability of dropping each weight. It always applies, so pass 0 when evaluating.
+        return_lse: Whether to return each row's log-sum-exp too, `[B, H, M]`, which is -inf for an empty row.
+        engine: "auto", "staged", "gather" or "tile". A named engine that cannot serve the call raises.
+
+    Returns:
+        The output, `[B, H, M, Dv]`; or `(output, lse)` with `return_lse`.
+    """
+    is_plain = key_padding_mask is attn_mask is bias is edge_key is edge_value is query_start is None
+    if is_plain and is_causal is return_lse is False and type(dropout_p) in (float, int) and dropout_p == 0:
+        out = shortcut.attend(query, key, value, offset, columns, scale, engine)
+        if out is not None:
+            return out
+
+    block = dtensor.block_of(query, key, value)
+    call = (check_call if block is None else block.check_call)(
+        query, key, value, offset, columns, key_padding_mask, attn_mask,
+        bias=bias, edge_key=edge_key, edge_value=edge_value,
+        scale=scale, is_causal=is_causal, query_start=query_start, dropout_p=dropout_p,
+    )  # fmt: skip
+    lse: Tensor | None
+    if block is not None and block.is_empty:
+        out, lse = dtensor.empty_results(call)
+    elif is_traced(call.operands.query):
+        out, lse = compiled.attend(engine, call, with_lse=return_lse)
+    else:
+        out, lse = autograd.attend(choose(call, engine), call, with_lse=return_lse)
+    if block is not None:
+        out, lse = block.assemble(out, lse if return_lse else None)
+    return (out, lse) if return_lse else out
+
+
+def attention_weights(
+    query: Tensor,
+    key: Tensor,
+    offset: Tensor | Pattern,
+    columns: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    edge_key: Tensor | None = None,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_start: int | Tensor | None = None,
+) -> Tensor:
+    """The probability that `sparse_attention` gives each entry: `[B, H, E]`, in the order of `columns`.
+
+    The arguments are those of `sparse_attention`. Hidden entries and padding hold 0. The result is differentiable.
+    """
+    call = check_call(
+        query, key, key, offset, columns, key_padding_mask, attn_mask,
+        bias=bias, edge_key=edge_key, scale=scale, is_causal=is_causal, query_start=query_start,
+    )  # fmt: skip
+    query, key, _, bias, edge_key, _ = call.operands
+    weights = compiled.run_stage("weights", (query, key, bias, edge_key), call.pattern, call.masks, call.scale)
+    return weights.to(query.dtype)
+
+
+def explain(
+    *args: Any, dropout_p: float = 0.0, return_lse: bool = False, engine: str = "auto", **kwargs: Any
+) -> Explanation:
+    """Which engine `sparse_attention` would use for these arguments, and why, without running it."""
+    query = check_dense("query", args[0] if args else kwargs.get("query"))
+    if query.is_meta:
+        raise ValueError("query is on the meta device, but the choice depends on the device and the pattern's values")
+    check_probability("dropout_p", dropout_p)
+    call = check_call(*args, **kwargs)
+    if dropout_p > 0:  # with no seed, since drawing one would change the caller's later random numbers
+        call = call._replace(dropout=Dropout(dropout_p, query.new_empty(0)))
+    return explain_choice(call, engine)
+
+
+def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The `(out, lse)` of attending over all the parts' keys at once, differentiably.
+
+    Args:
+        outs: Each part's output, `[B, H, M, Dv]`.
+        lses: Each part's log-sum-exp, `[B, H, M]`, from `return_lse=True`.
+
+    A row that is empty in every part gives zeros, an `lse` of -inf, and zero gradients.
+    """
+    _check_parts(outs, lses)
+    stacked = torch.stack(list(lses))
+    stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+    absent = stacked == -torch.inf
+    empty = absent.all(0)
+    stacked = torch.where(empty, 0, stacked)  # keeps -inf - -inf out of both directions
+    peak = stacked.detach().amax(0)  # taken out by hand, or the gradient of `logsumexp` drowns in huge values
+    shares = stacked.softmax(0)[..., None]
+    out = torch.where(absent[0, ..., None], 0, outs[0]) * shares[0]
+    for part in range(1, len(outs)):
+        out = out + torch.where(absent[part, ..., None], 0, outs[part]) * shares[part]
+    return out.to(outs[0].dtype), torch.where(empty, -torch.inf, peak + (stacked - peak).logsumexp(0))
+
+
+def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
+    if len(outs) != len(lses) or len(outs) == 0:
+        raise ValueError(f"outs and lses need one tensor for each part, at least one; got {len(outs)} and {len(lses)}")
+    first = checks.check_dense("outs[0]", outs[0])
+    for part, (out, lse) in enumerate(zip(outs, lses)):
+        for name, tensor, shape in ((f"outs[{part}]", out, first.shape), (f"lses[{part}]", lse, first.shape[:3])):
+            if checks.check_float(name, tensor, first.device).shape != shape:
+                raise ValueError(f"{name} must be {list(shape)} to match outs[0], got {list(tensor.shape)}")
+        checks.check_same_dtype(**{"outs[0]": first, f"outs[{part}]": out})
+
+
+def sddmm(a: Tensor, b: Tensor, pattern: Pattern) -> Tensor:
+    """The dot product `a[row] . b[column]` of each entry, unscaled.
+
+    Args:
+        a: `[B, H, M, D]`.
+        b: `[B, Hkv, N, D]`, where `Hkv` divides `H`.
+
+    Returns:
+        `[B, H, E]`, in the order of `pattern.columns`. Padding slots hold 0.
+    """
+    checks.check_dense("b", b, checks.check_dense("a", a).device)
+    a, b = checks.autocast(a, b)
+    checks.check_same_dtype(a=a, b=b)
+    if a.shape[3] != b.shape[3]:
+        raise ValueError(f"a and b must have the same last dimension, got {a.shape[3]} and {b.shape[3]}")
+    batch = checks.common_size("batch sizes", a=a.shape[0], b=b.shape[0])
+    checks.check_divides("b", b.shape[1], a.shape[1])
+    checks.check_pattern(pattern, a.device)
+    checks.check_pattern_fits("pattern", pattern.shape, batch, a.shape[1], a.shape[2], b.shape[2])
+    operands = _widened(a, batch), _widened(b[:, :, : pattern.shape[3]], batch)
+    return run_stage("sddmm", operands, pattern).to(a.dtype)
+
+
+def softmax(
+    values: Tensor,
+    pattern: Pattern,
+    key_padding_mask: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+) -> Tensor:
+    """The softmax of `values * scale` over each row's entries.
+
+    Args:
+        values: `[B, H, E]`. A value of -inf hides its entry.
+        key_padding_mask: `[B, N]`. Zero or False hides a key.
+        attn_mask: `[M, N]` or `[B, H, M, N]`. Zero or False hides an entry.
+
+    Returns:
+        `[B, H, E]`. Hidden entries and padding slots hold 0, as does all of a row with nothing visible.
+    """
+    batch, heads = _check_values(values, pattern)
+    rows, keys = pattern.shape[2:]
+    for mask in (key_padding_mask, attn_mask):
+        if isinstance(mask, Tensor) and mask.dim() > 0:
+            keys = max(keys, mask.shape[-1])
+    checks.check_pattern_fits("pattern", pattern.shape, batch, heads, rows, keys)
+    masks = checks.check_masks(key_padding_mask, attn_mask, (batch, heads, rows, keys), values.device)
+    weights = run_stage("softmax", [_widened(values, batch)], pattern, masks, checks.check_number("scale", scale))
+    return weights.to(values.dtype)
+
+
+def spmm(values: Tensor, pattern: Pattern, dense: Tensor) -> Tensor:
+    """Each row's sum of `values[entry] * dense[column]`. A value of exactly 0 adds nothing, even against NaN.
+
+    Args:
+        values: `[B, H, E]`. Padding slots are ignored.
+        dense: `[B, Hkv, N, Dv]`, where `Hkv` divides `H`.
+
+    Returns:
+        `[B, H, M, Dv]`.
+    """
+    _check_values(values, pattern)
+    values, dense = checks.autocast(values, checks.check_dense("dense", dense, values.device))
+    checks.check_same_dtype(values=values, dense=dense)
+    batch = checks.common_size("batch sizes", values=values.shape[0], dense=dense.shape[0])
+    heads = dense.shape[1] if values.shape[1] == 1 else values.shape[1]
+    checks.check_divides("dense", dense.shape[1], heads)
+    checks.check_pattern_fits("pattern", pattern.shape, batch, heads, pattern.shape[2], dense.shape[2])
+    operands = _widened(values, batch).expand(-1, heads, -1), _widened(dense[:, :, : pattern.shape[3]], batch)
+    return run_stage("spmm", operands, pattern).to(dense.dtype)
+
+
+def _check_values(values: Any, pattern: Any) -> tuple[int, int]:
+    checks.check_pattern(pattern, checks.check_float("values", values).device)
+    entries = pattern.columns.shape[2]
+    if values.dim() != 3 or values.shape[2] != entries:
+        raise ValueError(
+            f"values must be [batch, heads, {entries}], one for each slot of pattern.columns, got "
+            f"{list(values.shape)}; pass values[None, None] for a single head"
+        )
+    return values.shape[0], values.shape[1]
+
+
+def _widened(tensor: Tensor, batch: int) -> Tensor:
+    """At least float32, and broadcast to the batch."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).expand(batch, *tensor.shape[1:])

@@ -1,0 +1,1 @@
+"""The builders that `csr_attention.patterns` offers."""

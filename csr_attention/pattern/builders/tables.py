@@ -1,0 +1,106 @@
+"""Patterns in which each query chooses some keys."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...runtime.private import is_traced, transforms_active
+from .. import Pattern
+from ..checks import MAX_SIZE, check_count
+from ..storage.cuda import WIDEST_TABLE, from_table
+from ..storage.entries import Entries, check_array, check_integers, check_total, with_batch_and_heads
+
+_CHUNK = 1 << 24
+"""How many distances are held at a time."""
+
+
+def top_k(indices: Tensor, num_keys: int | None = None) -> Pattern:
+    """Each query attends to the keys in its row of `indices`, `[M, k]` or `[b, h, M, k]`.
+
+    A negative index means none. Rows come out sorted and without repeats. `columns` keeps `M * k` slots a head,
+    so no shape depends on a value and `torch.compile` can trace this. `num_keys=None` means `M`.
+    """
+    table = indices = with_batch_and_heads("indices", check_integers("indices", indices))
+    b, h, m, k = table.shape
+    num_keys = m if num_keys is None else check_count("num_keys", num_keys)
+    check_total("slots", b * h * m * (k + 1))
+    if table.dtype not in (torch.int32, torch.int64):
+        table = table.long()
+    if table.numel() == 0:
+        return Pattern(table.new_zeros(b, h, m + 1), table.new_zeros(b, h, 0), num_keys)
+    if table.is_cuda and not is_traced(table) and not transforms_active() and k <= WIDEST_TABLE:
+        offset, columns = from_table(table)
+    else:
+        offset, columns = _compacted(table.clamp(-1, MAX_SIZE).int().contiguous().sort().values)  # too large stays so
+    try:
+        return Pattern(offset, columns, num_keys)
+    except ValueError:
+        if (greatest := int(indices.max())) < num_keys:
+            raise
+        raise ValueError(f"indices holds {greatest}, but there are {num_keys} keys; pass num_keys") from None
+
+
+def _compacted(table: Tensor) -> tuple[Tensor, Tensor]:
+    """`offset` and `columns` for the distinct keys in each sorted row."""
+    b, h, m, k = table.shape
+    keep = table >= 0
+    keep[..., 1:] &= table[..., 1:] != table[..., :-1]
+    # One scan through all heads: a GPU scans a few long rows far more slowly.
+    rank = keep.flatten().cumsum(0, dtype=torch.int32).view(b, h, m, k)
+    before_head = rank[..., :1, 0] - keep[..., :1, 0].int()
+    offset = pad(rank[..., -1] - before_head, (1, 0))
+    # What is dropped lands in one of `m` spare slots in front, so that rows do not contend for an address.
+    spare = torch.arange(m, dtype=torch.int32, device=table.device)[:, None]
+    slot = torch.where(keep, rank.add_(m - 1 - before_head[..., None]), spare)
+    return offset, table.new_zeros(b, h, m * (k + 1)).scatter_(2, slot.flatten(2), table.flatten(2))[..., m:]
+
+
+def knn(points: Tensor, k: int, *, keys: Tensor | None = None, include_self: bool = True) -> Pattern:
+    """Each of `points`, `[M, d]` or `[B, M, d]`, attends to its `k` nearest among `keys`, or among the points.
+
+    Distances are Euclidean, in float64. They are taken in chunks, so memory follows the entries, but time does not.
+    Without `keys`, a point counts as its own nearest, or is left out if `include_self` is False.
+    """
+    queries = _check_points("points", points)
+    others = queries if keys is None else _check_points("keys", keys)
+    if others.device != queries.device:
+        raise ValueError(f"points is on {queries.device} but keys is on {others.device}; move one with .to()")
+    if others.shape[2] != queries.shape[2] or (len(others) != len(queries) and 1 not in (len(others), len(queries))):
+        raise ValueError(f"points {list(queries.shape)} and keys {list(others.shape)} differ in batch or coordinates")
+    if keys is not None and not include_self:
+        raise ValueError("include_self=False needs points to be their own keys; leave keys out")
+    b, m, n = len(queries) if len(others) == 1 else len(others), queries.shape[1], others.shape[1]
+    k = min(check_count("k", k), n if include_self else max(n - 1, 0))
+    check_total("entries", b * m * k)
+
+    centre = others.mean(1, keepdim=True)  # far from the origin, the expansion of |q - k|^2 below would cancel
+    queries, others = queries - centre, others - centre
+    norms = others.square().sum(2)[:, None]
+    table = torch.empty(b, m, k, dtype=torch.int32, device=queries.device)
+    step = max(_CHUNK // max(b * n, 1), 1)
+    for row in range(0, m, step):
+        distances = (queries[:, row : row + step] @ others.mT).mul_(-2).add_(norms)  # less |q|^2, which a row shares
+        if keys is None:
+            distances.diagonal(row, 1, 2).fill_(-torch.inf if include_self else torch.inf)
+        table[:, row : row + step] = distances.topk(k, largest=False, sorted=False).indices
+    return table_pattern(table[:, None], n)
+
+
+def _check_points(name: str, points: Tensor) -> Tensor:
+    """`[B, M, d]`, float64."""
+    points = check_array(name, points).detach()
+    if points.dim() not in (2, 3) or points.is_complex():
+        raise ValueError(
+            f"{name} must be real, [count, coordinates] or [batch, count, coordinates]; "
+            f"got {points.dtype} of shape {list(points.shape)}"
+        )
+    if not points.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinite coordinates; remove those points")
+    return (points[None] if points.dim() == 2 else points).double()
+
+
+def table_pattern(table: Tensor, num_keys: int) -> Pattern:
+    """From `[b, h, M, k]` distinct keys, int32, with -1 for none. Unlike `top_k`, it spends no slot on those."""
+    table = table.sort().values
+    keep = table >= 0
+    return Pattern._of(Entries(keep.sum(3), table[keep], num_keys))

@@ -1,0 +1,1 @@
+"""How a pattern holds its indices."""

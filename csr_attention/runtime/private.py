@@ -1,0 +1,140 @@
+"""Every use of torch's private API, so that a new release of torch is checked in one place."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+_NO_CHANGE = contextlib.nullcontext()
+
+
+# How PyTorch is running the call
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether values must not be read: under `torch.compile` or `make_fx`, or on the meta device."""
+    if torch.compiler.is_compiling() or tensor.is_meta or type(tensor) is FakeTensor:
+        return True
+    return modes_active() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def modes_active() -> bool:
+    """Whether a `TorchDispatchMode` watches every operation, as in selective checkpointing."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def transforms_active() -> bool:
+    """Whether the caller is inside a `torch.func` transform or forward-mode AD."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """For looking up, checking and planning patterns, which only some calls do, and whose tensors outlast the call.
+
+    The caller's dispatch modes see nothing of the block, and tensors made in it are plain ones, usable after the
+    caller's inference mode or `torch.func` level ends.
+    """
+    is_plain = not (modes_active() or torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active())
+    return _NO_CHANGE if is_plain else _plain_mode()
+
+
+@contextlib.contextmanager
+def _plain_mode() -> Iterator[None]:
+    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
+        yield
+
+
+def graph_break(reason: str) -> None:
+    torch._dynamo.graph_break(reason)
+
+
+# Autograd
+
+
+def apply(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """`function.apply(*args)`. With gradients off, the function must be of the kind that has a `setup_context`.
+
+    `Function.apply` inspects the signature of that kind on every call, which costs more than a small kernel. Only
+    `torch.func` needs it. To a dispatch mode the forward is as opaque as one of torch's own kernels.
+    """
+    if transforms_active():
+        return _apply_untraced(function, *args)
+    args = torch._functorch.utils.unwrap_dead_wrappers(args)
+    run = super(torch.autograd.Function, function).apply if torch.is_grad_enabled() else function.forward  # type: ignore[misc]
+    if not modes_active() or any(isinstance(arg, Tensor) and is_traced(arg) for arg in args):
+        return run(*args)
+    with _disable_current_modes():
+        return run(*args)
+
+
+@torch._disable_dynamo
+def _apply_untraced(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """Compiled code that meets a transform runs it eagerly, but would start tracing again inside the backend."""
+    return function.apply(*args)
+
+
+# Tensors
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """The count of writes in place; None for a tensor made in inference mode, which keeps none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that a view was taken from, or the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def uncoalesced(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor as they are stored. Coalescing would trust the indices."""
+    return matrix._indices(), matrix._values()
+
+
+def without_subclasses() -> contextlib.AbstractContextManager[Any]:
+    """Torch's functions treat tensor subclasses as plain tensors inside."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+"""The `__torch_function__` of a subclass that has only a `__torch_dispatch__`."""
+
+
+def indexing_by_scalars() -> contextlib.AbstractContextManager[Any]:
+    """Lets a function under `vmap` index a tensor with its scalar arguments, as FlexAttention's rules do."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
+
+
+# CUDA, without the objects that the public functions build
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def stream_handle(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def stream_fields(device_index: int) -> tuple[int, int, int]:
+    """What `stream_from` needs to name the current stream later."""
+    return torch._C._cuda_getCurrentStream(device_index)
+
+
+def stream_from(fields: tuple[int, int, int]) -> torch.cuda.Stream:
+    return torch.cuda.Stream(stream_id=fields[0], device_index=fields[1], device_type=fields[2])
+
+
+def _public_empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
+empty_strided = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", _public_empty_strided)
+"""A new tensor on the current device. Inductor's allocator takes half the time of the public one."""

@@ -1,0 +1,92 @@
+"""Keeps what is derived from a pattern, and makes it safe to use from any thread, CUDA stream or CUDA graph."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import captures
+from .cache import Cache
+from .private import stream_fields, stream_from, stream_handle, unobserved
+
+Value = TypeVar("Value")
+
+RECENT_CAPACITY = 64
+
+
+class Store:
+    """Values built on first need. A stream or a graph that asks for one may use the tensors in all of them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._gpu = device.index if device.type == "cuda" else None
+        self._items: dict[Hashable, _Item] = {}
+        self._recent: Cache[Any] = Cache(RECENT_CAPACITY)
+        self._streams: set[int] = set()  # those that have been given every item
+        self._lock = threading.RLock()
+        captures.release_finished()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._items
+
+    def get(self, key: Hashable, build: Callable[[], Value]) -> Value:
+        item = self._items.get(key)
+        if item is None:
+            with self._lock, unobserved():
+                item = self._items.get(key) or self._items.setdefault(key, _Item(build(), self._gpu))
+                self._streams = set()
+        self._claim()
+        return item.value
+
+    def recent(self, key: Hashable, build: Callable[[], Value]) -> Value:
+        """For small values that vary with the call. They may hold the addresses of other values, but no tensor."""
+        self._claim()
+        return self._recent.get(key, build)
+
+    def values(self) -> list[Any]:
+        return [item.value for item in list(self._items.values())]
+
+    def tensors(self) -> Iterator[Tensor]:
+        return tensors_in(tuple(self.values()))
+
+    def _claim(self) -> None:
+        if self._gpu is None:
+            return
+        stream = stream_handle(self._gpu)
+        if captures.is_capturing(stream):  # a capture starts on an idle device, and may not wait for other work
+            captures.hold(self, stream)
+        elif stream not in self._streams:
+            with self._lock:
+                for item in self._items.values():
+                    if stream not in item.streams:
+                        item.share_with(torch.cuda.current_stream(self._gpu))
+                self._streams.add(stream)
+
+
+class _Item:
+    def __init__(self, value: Any, gpu: int | None) -> None:
+        self.value = value
+        if gpu is not None:
+            self._home = stream_fields(gpu)  # far cheaper than a Stream, let alone an event
+            self.streams = {stream_handle(gpu)}
+
+    def share_with(self, stream: torch.cuda.Stream) -> None:
+        """Makes `stream` wait for the build, and the allocator wait for `stream` before it reuses the memory."""
+        stream.wait_stream(stream_from(self._home))
+        with unobserved():
+            for tensor in tensors_in(self.value):
+                if tensor.is_cuda:
+                    tensor.record_stream(stream)
+        self.streams.add(stream.cuda_stream)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in a value, at any depth of tuples, caches, and objects that list theirs, as stores do."""
+    if isinstance(value, Tensor):
+        yield value
+    elif hasattr(value, "tensors") and callable(value.tensors):
+        yield from value.tensors()
+    elif isinstance(value, tuple | Cache):
+        for part in value.values() if isinstance(value, Cache) else value:
+            yield from tensors_in(part)

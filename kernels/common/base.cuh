@@ -1,0 +1,70 @@
+// Names that NVRTC lacks, strided tensors, and reductions within a warp.
+//
+// Structs that the host fills are made of 8-byte slots, in order: see `record` in runtime/launch.py.
+#pragma once
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr int kWarpSize = 32;
+constexpr u32 kWholeWarp = 0xffffffffu;
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLowestFloat = -3.4028234663852886e38f;
+
+__device__ inline float infinity() { return __uint_as_float(0x7f800000u); }
+__device__ inline float not_a_number() { return __uint_as_float(0x7fffffffu); }
+__device__ inline bool is_finite(float x) { return fabsf(x) < infinity(); }
+__device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__device__ inline int lane_in_warp() { return threadIdx.x % kWarpSize; }
+
+// A [batch, head, row, ...] tensor with strides in elements. An absent tensor has null data.
+template <typename Scalar>
+struct View {
+  Scalar* data;
+  i64 batch_stride, head_stride, row_stride;
+
+  __device__ Scalar* at(int batch, int head, int row = 0) const {
+    return data + batch * batch_stride + head * head_stride + row * row_stride;
+  }
+};
+
+// Reductions over aligned groups of kWidth lanes. The whole warp calls them, and every lane gets its group's result.
+template <int kWidth, typename Real>
+__device__ inline Real lane_sum(Real x) {
+#pragma unroll
+  for (int step = kWidth / 2; step > 0; step /= 2) x += __shfl_xor_sync(kWholeWarp, x, step);
+  return x;
+}
+
+template <int kWidth, typename Real>
+__device__ inline Real lane_max(Real x) {
+#pragma unroll
+  for (int step = kWidth / 2; step > 0; step /= 2) x = fmax(x, __shfl_xor_sync(kWholeWarp, x, step));
+  return x;
+}
+
+// How many of `count` ascending values are less than `bound`.
+template <typename Integer>
+__device__ inline int count_below(const Integer* values, int count, int bound) {
+  int low = 0;
+  while (count > 0) {
+    const int half = count / 2;
+    const bool below = __ldg(values + low + half) < bound;
+    low += below ? half + 1 : 0;
+    count = below ? count - half - 1 : half;
+  }
+  return low;
+}
+
+// The segment that holds `item`, given where each of `count` segments starts.
+__device__ inline int segment_of(const int* starts, int count, int item) {
+  return count_below(starts, count, item + 1) - 1;
+}
+
+// A 32-bit finaliser, with the constants of Chris Wellons's hash prospector.
+__device__ inline u32 mix_bits(u32 x) {
+  x = (x ^ x >> 16) * 0x21f0aaadu;
+  x = (x ^ x >> 15) * 0x735a2d97u;
+  return x ^ x >> 15;
+}

@@ -1,0 +1,151 @@
+// A row of a dense tensor, spread over a team of kLanes threads that each move 16 bytes at a time.
+//
+// Compile with LANES, a power of two up to 32.
+#pragma once
+#include "common/problem.cuh"
+
+constexpr int kLanes = LANES;
+
+__device__ inline int lane_in_team() { return threadIdx.x % kLanes; }
+
+// Where this lane's vectors lie in a row of kDim values.
+template <int kDim>
+struct Spread {
+  static constexpr int kVectors = ceil_div(kDim, kLanes* kVector);
+  static constexpr int kValues = kVectors * kVector;
+  __device__ static int start(int vector) { return (vector * kLanes + lane_in_team()) * kVector; }
+  __device__ static bool has(int vector) { return kDim % (kLanes * kVector) == 0 || start(vector) < kDim; }
+};
+
+// A lane's share as it lies in memory. Loads are issued long before their values are unpacked.
+template <int kDim, typename Scalar = Element>
+struct Packed : Spread<kDim> {
+  using Layout = Spread<kDim>;
+  uint4 vectors[Layout::kVectors];
+
+  // Holds zeros, and reads nothing, unless `wanted`.
+  __device__ void load(const Scalar* row, bool wanted = true) { load_share(row + Layout::start(0), wanted); }
+
+  __device__ void load_share(const Scalar* first, bool wanted) {
+#pragma unroll
+    for (int v = 0; v < Layout::kVectors; v++)
+      vectors[v] = load_vector_if(first + v * kLanes * kVector, wanted && Layout::has(v));
+  }
+
+  __device__ float operator[](int i) const {
+    const uint4& vector = vectors[i / kVector];
+    const int word_index = i % kVector * int(sizeof(Scalar)) / 4;
+    const u32 word = word_index == 0 ? vector.x : word_index == 1 ? vector.y : word_index == 2 ? vector.z : vector.w;
+    if constexpr (sizeof(Scalar) == 4) return __uint_as_float(word);
+    else return i % 2 ? unpack_pair<Scalar>(word).y : unpack_pair<Scalar>(word).x;
+  }
+};
+
+// One head of a tensor, from which a single multiply-add finds a row. The host keeps row strides below 4 GiB.
+template <typename Scalar>
+struct HeadRows {
+  const char* origin;
+  u32 row_bytes;
+
+  __device__ HeadRows(const View<Scalar>& tensor, int batch, int head, int start = lane_in_team() * kVector)
+      : origin(opaque(reinterpret_cast<const char*>(tensor.at(batch, head) + start))),
+        row_bytes(tensor.row_stride * sizeof(Scalar)) {}
+
+  __device__ Scalar* operator[](u32 row) const { return (Scalar*)(origin + u64(row) * row_bytes); }
+};
+
+// A lane's share in float32.
+template <int kDim>
+struct Fragment : Spread<kDim> {
+  using Layout = Spread<kDim>;
+  float values[Layout::kValues] = {};
+
+  __device__ float operator[](int i) const { return values[i]; }
+
+  template <typename Scalar>
+  __device__ static Fragment of(const Packed<kDim, Scalar>& packed) {
+    Fragment fragment;
+#pragma unroll
+    for (int i = 0; i < Layout::kValues; i++) fragment.values[i] = packed[i];
+    return fragment;
+  }
+
+  template <typename Scalar>
+  __device__ static Fragment load(const Scalar* row, bool wanted = true) {
+    Packed<kDim, Scalar> packed;
+    packed.load(row, wanted);
+    return of(packed);
+  }
+
+  template <typename Other>
+  __device__ void add(const Other& other, float factor = 1) {
+#pragma unroll
+    for (int i = 0; i < Layout::kValues; i++) values[i] = fmaf(other[i], factor, values[i]);
+  }
+
+  __device__ Fragment times(float factor) const {
+    Fragment product;
+#pragma unroll
+    for (int i = 0; i < Layout::kValues; i++) product.values[i] = values[i] * factor;
+    return product;
+  }
+
+  // The dot product of the whole rows, in every lane. The whole warp calls it.
+  template <typename Other>
+  __device__ float dot(const Other& other) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < Layout::kValues; i++) sum = fmaf(values[i], other[i], sum);
+    return lane_sum<kLanes>(sum);
+  }
+
+  // What `store` loses by rounding to a 16-bit Element.
+  template <typename Half = Element>
+  __device__ Fragment rounding_error() const {
+    Fragment error;
+#pragma unroll
+    for (int i = 0; i < Layout::kValues; i += 2) {
+      const float2 rounded = unpack_pair<Half>(pack_pair<Half>(values[i], values[i + 1]));
+      error.values[i] = values[i] - rounded.x, error.values[i + 1] = values[i + 1] - rounded.y;
+    }
+    return error;
+  }
+
+  // Scalar is Element, another type of its size, or float.
+  template <typename Scalar>
+  __device__ void store(Scalar* row) const {
+#pragma unroll
+    for (int v = 0; v < Layout::kVectors; v++) {
+      if (!Layout::has(v)) continue;
+      const float* x = values + v * kVector;
+      if constexpr (sizeof(Scalar) == 2) {
+        *reinterpret_cast<uint4*>(row + Layout::start(v)) = {
+            pack_pair<Scalar>(x[0], x[1]), pack_pair<Scalar>(x[2], x[3]), pack_pair<Scalar>(x[4], x[5]),
+            pack_pair<Scalar>(x[6], x[7])};
+      } else {
+#pragma unroll
+        for (int i = 0; i < kVector; i += 4)
+          *reinterpret_cast<float4*>(row + Layout::start(v) + i) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+      }
+    }
+  }
+
+  // Reads what `store` wrote as float, perhaps on another multiprocessor and so bypassing L1.
+  __device__ static Fragment load_floats(const float* row) {
+    Fragment fragment;
+#pragma unroll
+    for (int i = 0; i < Layout::kValues; i += 4) {
+      if (!Layout::has(i / kVector)) continue;
+      const float4 x = __ldcg(reinterpret_cast<const float4*>(row + Layout::start(i / kVector) + i % kVector));
+      fragment.values[i] = x.x, fragment.values[i + 1] = x.y, fragment.values[i + 2] = x.z,
+      fragment.values[i + 3] = x.w;
+    }
+    return fragment;
+  }
+
+  __device__ void add_atomically(float* row) const {
+#pragma unroll
+    for (int i = 0; i < Layout::kValues; i++)
+      if (Layout::has(i / kVector)) atomicAdd(row + Layout::start(i / kVector) + i % kVector, values[i]);
+  }
+};

@@ -1,0 +1,276 @@
+// Attention one line at a time on CUDA cores: the whole of the gather engine, and the tile engine's repair.
+//
+// A team of kLanes threads builds one of the three structs, calls `add` for the line's entries, then `store` or
+// `store_part`. All the teams of a warp call `add` equally often.
+#pragma once
+#include "common/fragment.cuh"
+#include "common/schedule.cuh"
+#include "common/softmax_state.cuh"
+
+using KeyFragment = Fragment<kKeyDim>;
+using ValueFragment = Fragment<kValueDim>;
+
+struct Entry {
+  int other;     // the key that a query lists, or the query that lists a key
+  int position;  // in the head's `columns`
+  bool listed;   // false fills up a batch
+};
+
+// All that the call's options say about one entry.
+struct EntryOptions {
+  bool visible;
+  float bias = 0, dropout = 1;
+  Packed<kKeyDim> edge_key;
+  Packed<kValueDim> edge_value;
+
+  __device__ void load(const Problem& problem, int batch, int head, int row, int key, const Entry& entry) {
+    visible = entry.listed && (!kHasMasks || problem.masks.keeps(batch, head, row, key));
+    if (kHasBias && visible) {
+      bias = *problem.bias.at(batch, head, entry.position);
+      visible = bias != -infinity();
+    }
+    if (kHasDropout)
+      dropout = problem.dropout.keeps(batch * problem.heads + head, entry.position) ? problem.dropout.gain : 0;
+    if (kHasEdgeKey) edge_key.load(problem.edge_key.at(batch, head, entry.position), visible);
+    if (kHasEdgeValue) edge_value.load(problem.edge_value.at(batch, head, entry.position), visible);
+  }
+
+  __device__ KeyFragment with_edge_key(KeyFragment key) const {
+    if (kHasEdgeKey) key.add(edge_key);
+    return key;
+  }
+
+  __device__ ValueFragment with_edge_value(ValueFragment value) const {
+    if (kHasEdgeValue) value.add(edge_value);
+    return value;
+  }
+};
+
+struct KeyHead {
+  const HeadRows<const Element> keys, values;
+
+  __device__ KeyHead(const Problem& problem, const Site& site)
+      : keys(problem.key, site.batch, site.unit / problem.heads_per_key),
+        values(problem.value, site.batch, site.unit / problem.heads_per_key) {}
+};
+
+// The keys and values of a batch of one row's entries, all requested before any is used. Hidden ones are not read.
+template <int kCount>
+struct KeyBatch {
+  EntryOptions options[kCount];
+  Packed<kKeyDim> keys[kCount];
+  Packed<kValueDim> values[kCount];
+
+  __device__ KeyBatch(const Problem& problem, const Site& site, const KeyHead& head, const Entry (&entries)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      options[i].load(problem, site.batch, site.unit, site.line, entries[i].other, entries[i]);
+      keys[i].load_share(head.keys[entries[i].other], options[i].visible);
+      values[i].load_share(head.values[entries[i].other], options[i].visible);
+    }
+  }
+
+  __device__ KeyFragment key(int i) const { return options[i].with_edge_key(KeyFragment::of(keys[i])); }
+  __device__ ValueFragment value(int i) const { return options[i].with_edge_value(ValueFragment::of(values[i])); }
+};
+
+__device__ inline void store_output(const Problem& problem, const Site& site, const ValueFragment& sum,
+                                    const SoftmaxState<float>& state) {
+  const ValueFragment out = sum.times(state.normaliser());
+  out.store(problem.out.at(site.batch, site.unit, site.line));
+  if constexpr (sizeof(Element) == 2)
+    if (problem.residual.data) out.rounding_error().store(problem.residual.at(site.batch, site.unit, site.line));
+  if (lane_in_team() == 0) *problem.stats.at(site.batch, site.unit, site.line) = {state.peak, logf(state.total)};
+}
+
+struct OutputRow {
+  const Problem& problem;
+  const Site site;
+  const KeyHead key_head;
+  const KeyFragment query;
+  ValueFragment sum;
+  SoftmaxState<float> state;
+
+  __device__ OutputRow(const Problem& problem, const Site& site)
+      : problem(problem),
+        site(site),
+        key_head(problem, site),
+        query(KeyFragment::load(problem.query.at(site.batch, site.unit, site.line))) {}
+
+  template <int kCount>
+  __device__ void add(const Entry (&entries)[kCount]) {
+    const KeyBatch<kCount> batch(problem, site, key_head, entries);
+    float scores[kCount], highest = -infinity();
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      scores[i] = masked_score(query.dot(batch.key(i)), problem.scale, batch.options[i].bias, batch.options[i].visible);
+      highest = fmaxf(highest, scores[i]);
+    }
+    sum = sum.times(state.raise(highest));
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      const float weight = state.weight(scores[i]);
+      state.total += weight;
+      sum.add(batch.value(i), weight * batch.options[i].dropout);
+    }
+  }
+
+  __device__ void store() const { store_output(problem, site, sum, state); }
+
+  __device__ void store_part(float* part) const {
+    sum.store(part);
+    if (lane_in_team() == 0) part[kValueDim] = state.peak, part[kValueDim + 1] = state.total;
+  }
+};
+
+// One entry's probability after dropout, and the gradient of its score. Both are exactly 0 for a hidden entry.
+struct EntryGradient {
+  float weight, score;
+
+  __device__ EntryGradient(const EntryOptions& options, float scale, const RowStats& stats, float delta,
+                           float query_dot_key, float grad_dot_value) {
+    const float shifted = masked_score(query_dot_key, scale, options.bias, true) - stats.peak;
+    const float probability = exponential(shifted - stats.log_total);
+    weight = options.visible ? probability * options.dropout : 0;
+    score = options.visible ? probability * (grad_dot_value * options.dropout - delta) : 0;
+  }
+};
+
+// Float32 sums that the query pass adds key and value gradients to, when there is no key pass. Usually absent.
+struct KeySums {
+  View<float> key, value;
+};
+
+struct QueryGradientRow {
+  const Problem& problem;
+  const Gradients& grads;
+  const KeySums* const key_sums;
+  const Site site;
+  const KeyHead key_head;
+  const KeyFragment query;
+  const ValueFragment grad_out;
+  const RowStats stats;
+  float delta;
+  KeyFragment sum;
+
+  __device__ QueryGradientRow(const Problem& problem, const Gradients& grads, const Site& site,
+                              const KeySums* key_sums = nullptr)
+      : problem(problem),
+        grads(grads),
+        key_sums(key_sums),
+        site(site),
+        key_head(problem, site),
+        query(KeyFragment::load(problem.query.at(site.batch, site.unit, site.line))),
+        grad_out(ValueFragment::load(grads.out.at(site.batch, site.unit, site.line))),
+        stats(*problem.stats.at(site.batch, site.unit, site.line)) {
+    // When the softmax is sharp, gradients are small differences from delta, which the rounded output cannot give.
+    ValueFragment out = ValueFragment::load(problem.out.at(site.batch, site.unit, site.line));
+    if constexpr (sizeof(Element) == 2)
+      out.add(ValueFragment::load(problem.residual.at(site.batch, site.unit, site.line), problem.residual.data));
+    delta = grad_out.dot(out) - (grads.lse.data ? *grads.lse.at(site.batch, site.unit, site.line) : 0);
+  }
+
+  template <int kCount>
+  __device__ void add(const Entry (&entries)[kCount]) {
+    const KeyBatch<kCount> batch(problem, site, key_head, entries);
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      const KeyFragment key = batch.key(i);
+      const EntryGradient grad(batch.options[i], problem.scale, stats, delta, query.dot(key),
+                               grad_out.dot(batch.value(i)));
+      sum.add(key, grad.score);
+      if (batch.options[i].visible) store_entry_gradients(entries[i], grad);
+    }
+  }
+
+  // The host zeroes these tensors wherever there can be hidden entries or padding.
+  __device__ void store_entry_gradients(const Entry& entry, const EntryGradient& grad) const {
+    const KeyFragment grad_key = query.times(grad.score * problem.scale);
+    const ValueFragment grad_value = grad_out.times(grad.weight);
+    if (kHasBias && lane_in_team() == 0) *grads.bias.at(site.batch, site.unit, entry.position) = grad.score;
+    if (kHasEdgeKey) grad_key.store(grads.edge_key.at(site.batch, site.unit, entry.position));
+    if (kHasEdgeValue) grad_value.store(grads.edge_value.at(site.batch, site.unit, entry.position));
+    if (key_sums) {
+      const int head = site.unit / problem.heads_per_key;
+      grad_key.add_atomically(key_sums->key.at(site.batch, head, entry.other));
+      grad_value.add_atomically(key_sums->value.at(site.batch, head, entry.other));
+    }
+  }
+
+  __device__ void store_terms() const {
+    if (lane_in_team() == 0) *grads.terms.at(site.batch, site.unit, site.line) = {0, delta, stats};
+  }
+
+  __device__ void store() const { store_to(grads.query.at(site.batch, site.unit, site.line)); }
+  __device__ void store_part(float* part) const { store_to(part); }
+
+  template <typename Scalar>
+  __device__ void store_to(Scalar* row) const {
+    sum.times(problem.scale).store(row);
+  }
+};
+
+struct KeyGradientRow {
+  const Problem& problem;
+  const Gradients& grads;
+  const Site site;
+  const int first_head;
+  const HeadRows<const Element> first_queries, first_grad_outs;
+  const HeadRows<RowTerms> first_terms;
+  KeyFragment key, key_sum;
+  ValueFragment value, value_sum;
+
+  __device__ KeyGradientRow(const Problem& problem, const Gradients& grads, const Site& site)
+      : problem(problem),
+        grads(grads),
+        site(site),
+        first_head(site.unit * grads.heads_per_unit),
+        first_queries(problem.query, site.batch, first_head),
+        first_grad_outs(grads.out, site.batch, first_head),
+        first_terms(grads.terms, site.batch, first_head, 0) {
+    const int key_head = first_head / problem.heads_per_key;
+    key = KeyFragment::load(problem.key.at(site.batch, key_head, site.line));
+    value = ValueFragment::load(problem.value.at(site.batch, key_head, site.line));
+  }
+
+  template <int kCount>
+  __device__ void add(const Entry (&entries)[kCount]) {
+#pragma unroll 1
+    for (int step = 0; step < (kIsGrouped ? grads.heads_per_unit : 1); step++) add_head(step, entries);
+  }
+
+  template <int kCount>
+  __device__ void add_head(int step, const Entry (&entries)[kCount]) {
+    EntryOptions options[kCount];
+    Packed<kKeyDim> queries[kCount];
+    Packed<kValueDim> grad_outs[kCount];
+    RowTerms terms[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      const int row = entries[i].other;
+      options[i].load(problem, site.batch, first_head + step, row, site.line, entries[i]);
+      queries[i].load_share(first_queries[row] + step * problem.query.head_stride, options[i].visible);
+      grad_outs[i].load_share(first_grad_outs[row] + step * grads.out.head_stride, options[i].visible);
+      terms[i] = RowTerms::load(first_terms[row] + step * grads.terms.head_stride);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      const EntryGradient grad(options[i], problem.scale, terms[i].stats, terms[i].delta,
+                               options[i].with_edge_key(key).dot(queries[i]),
+                               options[i].with_edge_value(value).dot(grad_outs[i]));
+      key_sum.add(queries[i], grad.score);
+      value_sum.add(grad_outs[i], grad.weight);
+    }
+  }
+
+  __device__ void store() const {
+    store_to(grads.key.at(site.batch, site.unit, site.line), grads.value.at(site.batch, site.unit, site.line));
+  }
+  __device__ void store_part(float* part) const { store_to(part, part + kKeyDim); }
+
+  template <typename Scalar>
+  __device__ void store_to(Scalar* key_row, Scalar* value_row) const {
+    key_sum.times(problem.scale).store(key_row);
+    value_sum.store(value_row);
+  }
+};

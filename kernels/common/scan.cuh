@@ -1,0 +1,23 @@
+// A prefix sum over a block.
+#pragma once
+#include "common/base.cuh"
+
+// The sum of `own` over the earlier threads, plus `running`, which then grows by the sum over all of them.
+template <int kThreads>
+__device__ inline int exclusive_scan(int own, int& running) {
+  __shared__ int warp_totals[kThreads / kWarpSize];
+  const int warp = threadIdx.x / kWarpSize;
+  int through = own;
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const int earlier = __shfl_up_sync(kWholeWarp, through, step);
+    if (lane_in_warp() >= step) through += earlier;
+  }
+  __syncthreads();  // the last scan's totals have been read
+  if (lane_in_warp() == kWarpSize - 1) warp_totals[warp] = through;
+  __syncthreads();
+  const int total = lane_in_warp() < kThreads / kWarpSize ? warp_totals[lane_in_warp()] : 0;
+  const int before = running + __reduce_add_sync(kWholeWarp, lane_in_warp() < warp ? total : 0) + through - own;
+  running += __reduce_add_sync(kWholeWarp, total);
+  return before;
+}

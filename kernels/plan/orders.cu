@@ -1,0 +1,68 @@
+// What the planner looks at to find a better order of rows. See engines/fused/tile/orders.py.
+#include "common/base.cuh"
+#include "plan/counts.cuh"
+
+constexpr int kThreads = 256;
+
+constexpr int kGridThreads = 1024;
+constexpr int kSamples = 4096;
+constexpr int kLongestSide = 8192;
+constexpr int kLeastTopCount = 12;  // a stencil's distances recur
+constexpr float kRare = 0.15f;      // distances with less than this share of the top count come from borders or chance
+constexpr int kPatchWidth = 8;      // strips this wide make square patches of 64 lines
+
+// Looks for a row-major grid in a fixed sample of one pattern's distances |column - row|. On a grid they form a run at
+// 0, the row's own neighbours, and then one around the side. With dilation there are no neighbours, and the next run
+// is the dilation. One block does it all.
+extern "C" __global__ void __launch_bounds__(kGridThreads)
+    find_grid(const int* offset, const int* columns, i64 rows, Grid* grid) {
+  __shared__ int counts[kLongestSide], top, start;
+  for (int i = threadIdx.x; i < kLongestSide; i += kGridThreads) counts[i] = 0;
+  if (threadIdx.x == 0) top = 0, start = kLongestSide;
+  __syncthreads();
+
+  for (int sample = threadIdx.x; sample < kSamples && offset[rows] > 0; sample += kGridThreads) {
+    const int entry = u64(mix_bits(sample + 1)) * offset[rows] >> 32;
+    const int distance = abs(columns[entry] - segment_of(offset, rows, entry));
+    if (distance > 0 && distance < kLongestSide) atomicMax(&top, atomicAdd(&counts[distance], 1) + 1);
+  }
+  __syncthreads();
+
+  const auto is_common = [&](int distance) { return distance < kLongestSide && counts[distance] > kRare * top; };
+  for (int distance = 2 + threadIdx.x; distance < kLongestSide; distance += kGridThreads)
+    if (is_common(distance) && !is_common(distance - 1)) atomicMin(&start, distance);
+  __syncthreads();
+
+  if (threadIdx.x != 0) return;
+  float total = 0, moment = 0;
+  for (int distance = start; top >= kLeastTopCount && is_common(distance); distance++) {
+    const float weight = fminf(counts[distance], 0.5f * top);  // a flat top takes the noise out of the centre
+    total += weight, moment += weight * distance;
+  }
+  const int side = total > 0 ? int(moment / total + 0.5f) : 0;
+  *grid = {2 * side <= rows ? side : 0, is_common(1) ? kPatchWidth : 1};
+}
+
+// A sort key for each row. Under a random hash, two rows have the same lowest column about as often as they share
+// columns. The key is made of the columns themselves, so that groups stay in the order of the memory that they read.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    min_hash(const int* offset, const int* columns, i64 patterns, i64 rows, i64 entries, i64* keys) {
+  const i64 id = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize;
+  if (id >= patterns * rows) return;
+  const int pattern = u32(id) / u32(rows);
+  offset += id + pattern, columns += pattern * entries;
+
+  u32 lowest[2] = {~0u, ~0u}, chosen[2] = {0, 0};
+#pragma unroll 4
+  for (int entry = offset[0] + lane_in_warp(); entry < offset[1]; entry += kWarpSize) {
+    const u32 column = columns[entry], hash = mix_bits(column + 1);
+    const u32 hashes[2] = {hash, hash << 16 | hash >> 16};
+    for (int i = 0; i < 2; i++)
+      if (hashes[i] < lowest[i]) lowest[i] = hashes[i], chosen[i] = column;
+  }
+  for (int i = 0; i < 2; i++) {
+    const bool wins = lowest[i] == __reduce_min_sync(kWholeWarp, lowest[i]);
+    chosen[i] = __reduce_max_sync(kWholeWarp, wins ? chosen[i] : 0u);
+  }
+  if (lane_in_warp() == 0) keys[id] = i64(chosen[0]) << 32 | chosen[1];
+}

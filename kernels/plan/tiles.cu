@@ -1,0 +1,275 @@
+// The tile planner. A block takes one window: it marks the window's columns in a bitmap, whose running popcount gives
+// each column its slot, and then either counts the tiles or writes them. engines/fused/tile/plan.py describes the format.
+//
+// The columns come as (word, mask) pairs: bit b of word w is column 64 w + b. Compile with FROM_SLOTS = 0 to take them
+// from CSR, or 1 to take them from the slots of a finished plan, which gives the plan of the transpose.
+#include "plan/counts.cuh"
+#include "common/scan.cuh"
+
+constexpr int kThreads = 512;
+constexpr int kMostBands = 3, kTallestWindow = kMostBands * kTileSize;
+constexpr int kFewestLanes = 8;    // that read one line
+constexpr int kSweepWords = 2048;  // the bitmap; a wider window takes several sweeps
+constexpr int kLongLine = 4096;    // lines longer than this are read by the whole block
+constexpr int kNoWord = 0x7fffffff;
+
+#if FROM_SLOTS
+// For each key, the slots of the source plan that hold it. Columns are positions in that plan's `lines`.
+struct Source {
+  static constexpr int kBatch = 1;
+  const int* starts;           // [pattern * lines + 1], into `slots`
+  const i64* slots;            // 64 tile + slot
+  const u64* masks;            // [tile, band, slot], from `transpose_bits`
+  const int* first_positions;  // [tile]
+  const int* source_lines;     // [pattern, positions]
+  alignas(8) int positions;
+  alignas(8) int bands;
+  alignas(8) int band_lines;
+
+  __device__ const int* range(int pattern, int lines, int line) const { return starts + i64(pattern) * lines + line; }
+  __device__ int column(int pattern, int position) const { return source_lines[i64(pattern) * positions + position]; }
+
+  template <typename Visit>
+  __device__ bool read(int pattern, int item, int begin, int end, Visit visit) const {
+    const i64 tile = slots[item] / kTileSize, slot = slots[item] % kTileSize;
+    const int first_position = __ldg(first_positions + tile);
+    u64 found[kMostBands];  // all asked for before any is visited
+#pragma unroll
+    for (int band = 0; band < kMostBands; band++)
+      found[band] = band < bands ? __ldg(masks + (tile * bands + band) * kTileSize + slot) : 0;
+#pragma unroll
+    for (int band = 0; band < kMostBands; band++) {
+      const int position = first_position + band * band_lines;
+      if (found[band]) visit(position / 64, found[band] << position % 64);
+    }
+    return true;
+  }
+};
+#else
+struct Source {
+  static constexpr int kBatch = 8;  // consecutive entries for a thread; in a sorted row they often share a word
+  const int* offset;                // [pattern, lines + 1]
+  const int* columns;               // [pattern, entries]
+  i64 entries;
+
+  __device__ const int* range(int pattern, int lines, int line) const {
+    return offset + i64(pattern) * (lines + 1) + line;
+  }
+  __device__ int column(int, int index) const { return index; }
+
+  // Visits the batch that starts at `item`, in a line from `begin` to `end`. Returns whether it ascends strictly.
+  template <typename Visit>
+  __device__ bool read(int pattern, int item, int begin, int end, Visit visit) const {
+    const int* from = columns + pattern * entries;
+    u32 batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; i++) batch[i] = __ldg(from + min(item + i, end - 1));
+    bool ascends = item == begin || __ldg(from + item - 1) < batch[0];
+    u64 mask = 0;
+#pragma unroll
+    for (int i = 0; i < kBatch; i++) {
+      mask |= 1ull << batch[i] % 64;
+      if (i > 0 && item + i < end) ascends &= batch[i - 1] < batch[i];
+      if (i == kBatch - 1 || batch[(i + 1) % kBatch] / 64 != batch[i] / 64) visit(batch[i] / 64, mask), mask = 0;
+    }
+    return ascends;
+  }
+};
+#endif
+
+struct Windows {
+  const i64* order;  // [pattern, lines]: the line at each position; may be null
+  const Grid* grid;  // may be null
+  alignas(8) int lines;
+  alignas(8) int per_pattern;
+  alignas(8) int height;
+  alignas(8) int words;  // that the columns can reach
+  i64 count;             // over all patterns
+  i64 sample;            // how many to count, spread evenly
+
+  __device__ int line_at(int pattern, int position) const {
+    if (position >= lines) return -1;
+    if (order) return order[i64(pattern) * lines + position];
+    if (!grid || grid->side == 0) return position;
+    const auto [side, strip_width] = *grid;
+    const int grid_rows = lines / side;
+    if (position >= grid_rows * side) return position;
+    const int left = position / (grid_rows * strip_width) * strip_width, width = min(strip_width, side - left);
+    const int within = position - left * grid_rows;
+    return within / width * side + left + within % width;
+  }
+};
+
+struct Scratch {
+  int begins[kTallestWindow], ends[kTallestWindow];
+  u32 bitmap[2 * kSweepWords];
+  int ranks[kSweepWords];  // how many of the window's columns come before each word
+  int next_word;
+};
+
+class Window {
+  const Source& source;
+  const Windows& all;
+  Scratch& scratch;
+  const int index;
+  bool has_long_lines;
+
+ public:
+  const int pattern;
+  int first_word = 0, words = 0;  // of the current sweep
+  int columns = 0;                // in the sweeps so far
+  bool ascends = true;            // what this thread has seen
+
+  __device__ Window(const Source& source, const Windows& all, Scratch& scratch, int index)
+      : source(source), all(all), scratch(scratch), index(index), pattern(index / all.per_pattern) {
+    int begin = 0, end = 0;
+    if (threadIdx.x < all.height) {
+      if (const int own = line(threadIdx.x); own >= 0) {
+        const int* range = source.range(pattern, all.lines, own);
+        begin = range[0], end = range[1];
+      }
+      scratch.begins[threadIdx.x] = begin, scratch.ends[threadIdx.x] = end;
+    }
+    has_long_lines = __syncthreads_or(end - begin > kLongLine);
+  }
+
+  __device__ int line(int i) const { return all.line_at(pattern, index % all.per_pattern * all.height + i); }
+  __device__ int length(int i) const { return scratch.ends[i] - scratch.begins[i]; }
+  __device__ u64 marked(int word) const { return scratch.bitmap[2 * word] | u64(scratch.bitmap[2 * word + 1]) << 32; }
+
+  // Calls `use` with the bitmap and the ranks of each range of words that may hold a column.
+  template <typename Use>
+  __device__ void for_each_sweep(Use use) {
+    while (first_word != kNoWord) {
+      words = min(kSweepWords, all.words - first_word);
+      mark();
+      rank();
+      const int next = scratch.next_word;
+      use();
+      __syncthreads();
+      first_word = next;
+    }
+  }
+
+  // Calls `visit(line of the window, word, mask)` for all the window's columns, in any sweep.
+  template <typename Visit>
+  __device__ void for_each_mask(Visit visit) {
+    const int lanes = max(kThreads / all.height, kFewestLanes), lines_at_once = kThreads / lanes;
+    for (int own = threadIdx.x / lanes; own < all.height; own += lines_at_once)
+      if (length(own) <= kLongLine) read_line(own, threadIdx.x % lanes, lanes, visit);
+    for (int i = 0; has_long_lines && i < all.height; i++)
+      if (length(i) > kLongLine) read_line(i, threadIdx.x, kThreads, visit);
+  }
+
+  // Calls `visit(slot, column)` for the sweep's columns. Lanes look for marked words, then the warp shares each.
+  template <typename Visit>
+  __device__ void for_each_column(Visit visit) const {
+    constexpr int kWarps = kThreads / kWarpSize;
+    for (int first = threadIdx.x / kWarpSize; first < words; first += kThreads) {
+      const int own = first + lane_in_warp() * kWarps;
+      for (u32 found = __ballot_sync(kWholeWarp, own < words && marked(own)); found; found &= found - 1) {
+        const int word = first + (__ffs(found) - 1) * kWarps;
+        for (int bit = lane_in_warp(); bit < 64; bit += kWarpSize) {
+          const int slot = scratch.ranks[word] + __popcll(marked(word) & ((1ull << bit) - 1));
+          if (marked(word) >> bit & 1) visit(slot, (first_word + word) * 64 + bit);
+        }
+      }
+    }
+  }
+
+ private:
+  template <typename Visit>
+  __device__ void read_line(int i, int lane, int lanes, Visit visit) {
+    const int begin = scratch.begins[i], end = scratch.ends[i];
+    for (int item = begin + lane * Source::kBatch; item < end; item += lanes * Source::kBatch)
+      ascends &= source.read(pattern, item, begin, end, [&](int word, u64 mask) { visit(i, word - first_word, mask); });
+  }
+
+  __device__ void mark() {
+    for (int i = threadIdx.x; i < 2 * words; i += kThreads) scratch.bitmap[i] = 0;
+    if (threadIdx.x == 0) scratch.next_word = kNoWord;
+    __syncthreads();
+    int next = kNoWord;
+    for_each_mask([&](int, int word, u64 mask) {
+      if (word >= words) next = min(next, first_word + word);
+      if (word < 0 || word >= words) return;
+      if (u32(mask)) atomicOr(&scratch.bitmap[2 * word], u32(mask));
+      if (mask >> 32) atomicOr(&scratch.bitmap[2 * word + 1], u32(mask >> 32));
+    });
+    next = __reduce_min_sync(kWholeWarp, next);
+    if (lane_in_warp() == 0) atomicMin(&scratch.next_word, next);
+    __syncthreads();
+  }
+
+  // An exclusive scan of the words' popcounts.
+  __device__ void rank() {
+    constexpr int kShare = kSweepWords / kThreads;
+    const int first = threadIdx.x * kShare, last = min(first + kShare, words);
+    int own = 0;
+    for (int word = first; word < last; word++) own += __popcll(marked(word));
+    int before = exclusive_scan<kThreads>(own, columns);
+    for (int word = first; word < last; word++) scratch.ranks[word] = before, before += __popcll(marked(word));
+    __syncthreads();
+  }
+};
+
+// Several ways to cut the same lines into windows, so that one launch can compare them.
+struct Candidates {
+  Windows ways[6];
+};
+
+// Counts each candidate's sample in turn. One that asks for a grid where there is none counts no items.
+extern "C" __global__ void __launch_bounds__(kThreads, 4)
+    count_tiles(const __grid_constant__ Source source, const __grid_constant__ Candidates candidates, Count* counts) {
+  __shared__ Scratch scratch;
+  const Windows* way = candidates.ways;
+  i64 number = blockIdx.x;
+  for (; number >= way->sample; way++) number -= way->sample;
+  const Windows& all = *way;
+  if (all.grid && all.grid->side == 0) {
+    counts[blockIdx.x] = {};
+    return;
+  }
+  Window window(source, all, scratch, (2 * number + 1) * all.count / (2 * all.sample));
+  window.for_each_sweep([] {});
+  int items = 0;
+  exclusive_scan<kThreads>(threadIdx.x < all.height ? window.length(threadIdx.x) : 0, items);
+  const bool unsorted = __syncthreads_or(!window.ascends);
+  if (threadIdx.x == 0) counts[blockIdx.x] = {ceil_div(window.columns, kTileSize), items, unsorted};
+}
+
+// The bits of `mask`, moved down over the places that `kept` lacks.
+__device__ inline u64 compress(u64 mask, u64 kept) {
+  if (kept == ~0ull) return mask;
+  u64 compressed = 0;
+  for (; mask; mask &= mask - 1) compressed |= 1ull << __popcll(kept & ~mask & (mask - 1));
+  return compressed;
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 3)
+    write_tiles(const __grid_constant__ Source source, const __grid_constant__ Windows all, const int* first_tiles,
+                int* lines, int* columns, u64* bits) {
+  __shared__ Scratch scratch;
+  Window window(source, all, scratch, blockIdx.x);
+  if (threadIdx.x < all.height) lines[i64(blockIdx.x) * all.height + threadIdx.x] = window.line(threadIdx.x);
+  columns += i64(first_tiles[blockIdx.x]) * kTileSize;
+  bits += i64(first_tiles[blockIdx.x]) * all.height;
+
+  const i64 own_words = i64(first_tiles[blockIdx.x + 1] - first_tiles[blockIdx.x]) * all.height;
+  for (i64 i = threadIdx.x; i < own_words; i += kThreads) bits[i] = 0;
+
+  window.for_each_sweep([&] {
+    window.for_each_column([&](int slot, int index) { columns[slot] = source.column(window.pattern, index); });
+    window.for_each_mask([&](int line, int word, u64 mask) {
+      if (word < 0 || word >= window.words) return;
+      const u64 slots = compress(mask, window.marked(word));
+      const int shift = scratch.ranks[word] % kTileSize;
+      u64* first = bits + i64(scratch.ranks[word] / kTileSize) * all.height + line;
+      if (slots << shift) atomicOr(first, slots << shift);
+      if (shift && slots >> (kTileSize - shift)) atomicOr(first + all.height, slots >> (kTileSize - shift));
+    });
+  });
+
+  const int spare = window.columns + threadIdx.x;  // the last tile's unused slots repeat its last column
+  if (spare < ceil_div(window.columns, kTileSize) * kTileSize) columns[spare] = columns[window.columns - 1];
+}

@@ -1,0 +1,121 @@
+// Hopper's asynchronous copies, barriers and register budgets. Shared memory is named by 32-bit addresses.
+#pragma once
+#include "common/base.cuh"
+
+constexpr int kGroupSize = 4 * kWarpSize;       // a warpgroup
+constexpr int kSharedMemoryBytes = 227 * 1024;  // the most that a block can have
+
+__device__ inline char* dynamic_shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return memory;
+}
+
+__device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Copies 16 bytes, or writes zeros if not `present`.
+__device__ inline void copy_vector_async(u32 to, const void* from, bool present = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+}
+
+__device__ inline void copy_word_async(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+__device__ inline void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Orders ordinary writes to shared memory before reads by the tensor cores.
+__device__ inline void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Completes a phase each time `count` arrivals have come.
+struct Barrier {
+  u64 state;
+
+  __device__ void initialise(int count) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // The current phase also waits for this many bytes from the copy engine.
+  __device__ void expect_bytes(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  // Arrives once this thread's asynchronous copies so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // The whole warp waits for the phase of this parity to end. On a new barrier, parity 1 counts as ended.
+  __device__ void wait(u32 parity) {
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni again;}" ::
+            "r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// How the copy engine cuts boxes out of a [batch, head, row, channel] tensor: see runtime/tensor_maps.py.
+struct alignas(64) TensorMap {
+  u64 words[16];
+};
+
+// Has the copy engine fetch the box with this corner, and count its bytes at `barrier`. One thread calls it.
+__device__ inline void copy_box_async(u32 to, const TensorMap& from, int batch, int head, int row, int channel,
+                                      Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      :
+      : "r"(to), "l"(&from), "r"(channel), "r"(row), "r"(head), "r"(batch), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// True in one lane of the warp, in a way that the compiler knows of.
+__device__ inline bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// The warp stores four 8 x 8 matrices of 16-bit values, held as a product's sums are. Each lane says where a row goes.
+__device__ inline void store_matrices(u32 row, const u32 (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// Named barriers, for `threads` threads of the block. Number 0 belongs to __syncthreads.
+__device__ inline void sync_threads(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+__device__ inline void arrive_at(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+__device__ inline bool sync_threads_any(int name, int threads, bool vote) {
+  int any;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p;}"
+               : "=r"(any)
+               : "r"(name), "r"(threads), "r"(int(vote))
+               : "memory");
+  return any;
+}
+
+template <int kRegisters>
+__device__ inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+__device__ inline void add_atomically(float* to, float4 x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+               : "memory");
+}

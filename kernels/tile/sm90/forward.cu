@@ -1,0 +1,98 @@
+// The tile engine's forward: for each tile, scores = Q K^T, an online softmax, and sums += weights V.
+#include "tile/cells.cuh"
+#include "tile/repair.cuh"
+
+// A peak may lag this far behind the true maximum, which spares most tiles the rescaling. Weights stay below e^5.
+constexpr float kPeakSlack = 5;
+
+struct OutputBand {
+  float sums[kSums] = {};
+  SoftmaxState<float> states[2];  // each thread of a quad totals its own cells
+
+  __device__ void add_tile(const Problem& problem, const Plan& plan, Consumer& consumer, const Tile& tile) {
+    float scores[kCells];
+    begin_products();
+    issue_dot_products<kKeyDim>(scores, consumer.held_lines(0), consumer.streamed_lines(0));
+    Cells cells(problem, plan, consumer, tile);
+    wait_for_products();
+    pin(scores);
+    if (tile.is_last) consumer.release_held();
+
+    cells.add_bias(scores);
+    cells.hide(scores, -infinity());
+    raise_peaks(scores, cell_scale(problem));
+    pin(sums);
+    consumer.take_turn();
+    HalfWeights weights[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+#pragma unroll
+      for (int cell = half * kHalfCells; cell < (half + 1) * kHalfCells; cell++)
+        scores[cell] = add_weight(scores[cell], cell_scale(problem), states[side_of(cell)]) * cells.dropout(cell);
+      weights[half].pack(scores + half * kHalfCells);
+      if (half == 1) consumer.pass_turn();
+      begin_products();
+      issue_weighted_half(sums, weights[half], consumer.streamed_lines(1), half);
+    }
+    commit_products();
+    wait_for_products();
+    pin(sums);
+    consumer.release_stage();
+  }
+
+  __device__ void raise_peaks(const float (&scores)[kCells], float scale) {
+    float highest[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int cell = 4; cell < kCells; cell++) highest[cell % 4] = fmaxf(highest[cell % 4], scores[cell]);
+    const float peaks[2] = {fmaxf(highest[0], highest[1]) * scale, fmaxf(highest[2], highest[3]) * scale};
+    const bool outgrown = peaks[0] > states[0].peak + kPeakSlack || peaks[1] > states[1].peak + kPeakSlack;
+    if (!__any_sync(kWholeWarp, outgrown)) return;
+    const float shrink[2] = {states[0].raise(lane_max<4>(peaks[0])), states[1].raise(lane_max<4>(peaks[1]))};
+#pragma unroll
+    for (int i = 0; i < kSums; i++) sums[i] *= shrink[side_of(i)];
+  }
+
+  // As `state.weight`, in one multiply-add and an exponential.
+  __device__ static float add_weight(float cell, float scale, SoftmaxState<float>& state) {
+    const float weight = fast_exp2(fmaf(cell, scale * kLog2E, -fmaxf(state.peak * kLog2E, kLowestFloat)));
+    state.total += weight;
+    return weight;
+  }
+
+  __device__ bool needs_repair() const {
+    const bool sound = is_finite(checksum(sums)) && is_trusted(states[0].peak) && is_trusted(states[1].peak);
+    return __any_sync(kWholeWarp, !sound);
+  }
+
+  __device__ void store(const Problem& problem, const Plan& plan, const Consumer& consumer) {
+    for (SoftmaxState<float>& state : states) state.total = lane_sum<4>(state.total);
+    if (!consumer.is_whole()) return store_part(plan, consumer);
+    consumer.store_rows<kValueDim>(problem.out, sums, {states[0].normaliser(), states[1].normaliser()});
+
+    const int side = lane_in_quad() % 2;  // two threads of the quad take a row each
+    const SoftmaxState<float> state = {side ? states[1].peak : states[0].peak,
+                                       side ? states[1].total : states[0].total};
+    const Site site = consumer.site(own_row(side));
+    if (site.line >= 0 && lane_in_quad() < 2)
+      *problem.stats.at(site.batch, site.unit, site.line) = {state.peak, logf(state.total)};
+  }
+
+  __device__ void store_part(const Plan& plan, const Consumer& consumer) const {
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+      float* part = consumer.own_part(plan, own_row(side));
+      store_sums<kValueDim>(part, sums, side, 1);
+      if (lane_in_quad() == 0) part[kValueDim] = states[side].peak, part[kValueDim + 1] = states[side].total;
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    tile_forward(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
+  run_block(problem, Gradients{}, plan, [&](Consumer& consumer) {
+    OutputBand band;
+    consumer.for_each_tile([&](const Tile& tile) { band.add_tile(problem, plan, consumer, tile); });
+    if (band.needs_repair()) repair_rows(plan, consumer, [&](const Site& site) { return OutputRow(problem, site); });
+    else band.store(problem, plan, consumer);
+  });
+}

@@ -1,0 +1,164 @@
+// The tile engine's query pass, over the forward's plan: each row's terms, then grad_query += score_grads K.
+//
+// With SCATTER it also adds each tile's key and value gradients to float32 sums by atomics, and there is no key pass.
+// That wins when many heads share a thin pattern, since a band sums over its heads before anything is sent.
+#include "tile/sm90/backward.cuh"
+
+// The dot product of one row of two matrices, in every thread of the quad.
+__device__ inline float dot_rows(const Lines& a, const Lines& b, int row) {
+  float sum = 0;
+#pragma unroll
+  for (int first = 0; first < kWidth / kVector; first += 4) {
+    const int place = Lines::place(row, first + lane_in_quad());
+    Packed<kVector> left, right;
+    left.vectors[0] = *reinterpret_cast<const uint4*>(a.bytes + place);
+    right.vectors[0] = *reinterpret_cast<const uint4*>(b.bytes + place);
+#pragma unroll
+    for (int i = 0; i < kVector; i++) sum = fmaf(left[i], right[i], sum);
+  }
+  return lane_sum<4>(sum);
+}
+
+// The values of this thread's two rows, by cell.
+struct PerRow {
+  float sides[2];
+
+  __device__ float operator[](int cell) const { return sides[side_of(cell)]; }
+};
+
+struct OwnTerms {
+  PerRow lse2, delta;
+
+  // The stream starts with each band's outputs.
+  __device__ OwnTerms(const Gradients& grads, Consumer& consumer) {
+#pragma unroll 1
+    for (int band = 0; band < kBands; band++) {
+      consumer.wait_for_stage();
+      if (band == consumer.band) find(grads, consumer, 0), find(grads, consumer, 1);
+      consumer.release_stage();
+    }
+  }
+
+  __device__ void find(const Gradients& grads, const Consumer& consumer, int side) {
+    const int row = own_row(side);
+    const Site site = consumer.site(row);
+    const RowStats stats = {consumer.notes().stats[0][row], consumer.notes().stats[1][row]};
+    // A NaN sends this row, and the keys that it lists, to the repair.
+    lse2.sides[side] = is_trusted(stats.peak) ? (stats.peak + stats.log_total) * kLog2E : not_a_number();
+    delta.sides[side] = dot_rows(consumer.held_lines(1), consumer.streamed_lines(0), row);
+    if (site.line < 0) return;
+    if (grads.lse.data) delta.sides[side] -= *grads.lse.at(site.batch, site.unit, site.line);
+    if (!kScatter && lane_in_quad() == 0)
+      *grads.terms.at(site.batch, site.unit, site.line) = {lse2.sides[side], delta.sides[side], stats};
+  }
+
+  __device__ PerRow lse2s() const { return lse2; }
+  __device__ PerRow deltas() const { return delta; }
+};
+
+#if SCATTER
+// Whether a row of the band holds a NaN or Inf, which the transposed products would spread to every key of a tile.
+__device__ inline bool is_tainted(const Consumer& consumer, const OwnTerms& terms) {
+  float sum = 0;
+#pragma unroll
+  for (int side = 0; side < 2; side++) {
+    const Lines& queries = consumer.held_lines(0);
+    sum += dot_rows(queries, queries, own_row(side)) + terms.delta.sides[side];
+    if (terms.lse2.sides[side] != -infinity()) sum += terms.lse2.sides[side];
+  }
+  return consumer.sync_any(!is_finite(sum));
+}
+
+__device__ inline void stash(Matrix<kTileSize>& to, const HalfWeights (&cells)[2]) {
+#pragma unroll
+  for (int i = 0; i < kCells / 2; i++)
+    *reinterpret_cast<u32*>(to.bytes + to.place(own_row(i % 2), i / 2) + 4 * lane_in_quad()) =
+        cells[i / 8].words[i % 8];
+}
+
+// Lanes `distance` apart trade: the lower one's `second` for the higher one's `first`.
+__device__ inline void trade(float& first, float& second, int distance) {
+  const bool higher = threadIdx.x & distance;
+  const float received = __shfl_xor_sync(kWholeWarp, higher ? first : second, distance);
+  first = higher ? received : first;
+  second = higher ? second : received;
+}
+
+// Adds factor * weights^T x lines to the rows `keys` of one head. Atomics are served a cache line at a time, so two
+// quads trade until, in each instruction, their eight lanes cover 32 consecutive floats of one row.
+template <int kDim>
+__device__ inline void scatter(float* head, i64 row_stride, const int (&keys)[2], const Matrix<kTileSize>& weights,
+                               const Lines& lines, float factor) {
+  float sums[kSums];
+  begin_products();
+  issue_transposed_sum(sums, weights, lines);
+  wait_for_products();
+  pin(sums);
+  const int own_start = lane_in_warp() / 4 % 2 * 16 + lane_in_quad() % 2 * 8 + lane_in_quad() / 2 * 4;
+#pragma unroll
+  for (int side = 0; side < 2; side++) {
+    const int rows[2] = {__shfl_sync(kWholeWarp, keys[side], 0, 8), __shfl_sync(kWholeWarp, keys[side], 4, 8)};
+#pragma unroll
+    for (int first = 0; first < kDim; first += 32) {
+      float* x = sums + first / 2 + 2 * side;
+      trade(x[0], x[4], 1), trade(x[1], x[5], 1), trade(x[8], x[12], 1), trade(x[9], x[13], 1);
+      trade(x[0], x[8], 4), trade(x[1], x[9], 4), trade(x[4], x[12], 4), trade(x[5], x[13], 4);
+      const int start = first + own_start;
+#pragma unroll
+      for (int i = 0; i < 2; i++, x += 8) {
+        const float4 scaled = {x[0] * factor, x[1] * factor, x[4] * factor, x[5] * factor};
+        if (start < kDim) add_atomically(head + rows[i] * row_stride + start, scaled);
+      }
+    }
+  }
+}
+
+__device__ inline void scatter_tile(const Problem& problem, const KeySums& to, const Consumer& consumer,
+                                    const TileGradients& found, const int (&keys)[2]) {
+  auto& [score_grads, weights] = matrices_of(consumer.team).workspace.transposed;
+  consumer.sync();  // every warp is done with the workspace
+  stash(score_grads, found.score_grads), stash(weights, found.weights);
+  fence_for_tensor_cores();
+  consumer.sync();
+  const int batch = consumer.task().batch, key_head = consumer.task().unit * kPack / problem.heads_per_key;
+  scatter<kKeyDim>(to.key.at(batch, key_head), to.key.row_stride, keys, score_grads, consumer.held_lines(0),
+                   problem.scale);
+  consumer.sync();  // and this keeps the compiler from holding both products at once
+  scatter<kValueDim>(to.value.at(batch, key_head), to.value.row_stride, keys, weights, consumer.held_lines(1), 1);
+}
+#else
+__device__ inline bool is_tainted(const Consumer&, const OwnTerms&) { return false; }
+__device__ inline void scatter_tile(const Problem&, const KeySums&, const Consumer&, const TileGradients&,
+                                    const int (&)[2]) {}
+#endif
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    tile_query(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
+               const __grid_constant__ Plan plan, const __grid_constant__ KeySums key_sums) {
+  run_block(problem, grads, plan, [&](Consumer& consumer) {
+    const OwnTerms terms(grads, consumer);
+    const bool tainted = uniform(is_tainted(consumer, terms));
+    float sums[kSums] = {};
+    consumer.for_each_tile([&](const Tile& tile) {
+      if (kScatter && tainted) return consumer.skip(tile);
+      TileGradients found;
+      pin(sums);
+      found.find(problem, grads, plan, consumer, tile, terms, [&](int half) {
+        issue_weighted_half(sums, found.score_grads[half], consumer.streamed_lines(0), half);
+      });
+      const int keys[2] = {consumer.notes().columns[own_row(0)], consumer.notes().columns[own_row(1)]};
+      wait_for_products();
+      pin(sums);
+      consumer.release_stage();
+      scatter_tile(problem, key_sums, consumer, found, keys);
+      if (kScatter && tile.is_last) consumer.release_held();
+    });
+
+    if (__any_sync(kWholeWarp, (kScatter && tainted) || !is_finite(checksum(sums)))) {
+      const KeySums* unsent = kScatter && tainted ? &key_sums : nullptr;
+      repair_rows(plan, consumer, [&](const Site& site) { return QueryGradientRow(problem, grads, site, unsent); });
+    } else {
+      store_gradient<kKeyDim>(grads.query, sums, problem.scale, plan, consumer);
+    }
+  });
+}

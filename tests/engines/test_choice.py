@@ -1,0 +1,155 @@
+"""Which engine `auto` picks on a GPU, and what `explain` says of it."""
+
+import pytest
+import torch
+from problems import BF16, F16, F32, F64
+
+from csr_attention import Pattern, explain, patterns, sparse_attention
+from csr_attention.engines.fused import gather, tile
+from csr_attention.engines.fused.tile.plan import Plan
+from csr_attention.engines.staged import engine as staged
+from csr_attention.runtime.launch import Gpu, Kernel
+
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
+
+CUDA = "cuda"
+
+
+def well_filled():
+    return patterns.window(2048, 127, device=CUDA)
+
+
+def thin():
+    return patterns.random(10_000, 16, device=CUDA)
+
+
+def inputs(pattern, dtype=F16, *, dim=32, heads=32, kv_heads=32):
+    _, _, rows, keys = pattern.shape
+    shapes = [(1, heads, rows, dim), (1, kv_heads, keys, dim), (1, kv_heads, keys, dim)]
+    return *(torch.randn(shape, dtype=dtype, device=CUDA) for shape in shapes), pattern
+
+
+def plans(pattern):
+    return [value for value in pattern.store.values() if isinstance(value, Plan)]
+
+
+@pytest.fixture
+def engines_run(monkeypatch):
+    """The name of the engine behind each call."""
+    names, attend, launch = [], staged.attend, Kernel.launch_packed
+
+    def watched_launch(kernel, *args):
+        if kernel.name.endswith("_forward"):
+            names.append(kernel.name.removesuffix("_forward"))
+        launch(kernel, *args)
+
+    monkeypatch.setattr(staged, "attend", lambda call: names.append(staged.NAME) or attend(call))
+    monkeypatch.setattr(Kernel, "launch_packed", watched_launch)
+    return names
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_a_well_filled_pattern_gets_tile_and_shows_its_fill(dtype):
+    pattern = well_filled()
+    found = explain(*inputs(pattern, dtype))
+    tiles = 1 + 2 + 3 * 30  # the first two windows of 64 rows reach fewer keys
+    assert found.engine == "tile" and found.fill == pytest.approx(pattern.nnz / (tiles * 64 * 64))
+    assert all(text in str(found) for text in ("tile", found.reason, f"{found.fill:.1%}", f"{pattern.nnz:,} entries"))
+
+
+def test_a_thin_pattern_gets_gather_and_builds_no_plan(engines_run):
+    pattern = thin()
+    found = explain(*inputs(pattern))
+    assert found.engine == "gather" and "too few keys" in found.reason and 1 / 70 < found.fill < 1 / 50
+    sparse_attention(*inputs(pattern))
+    assert engines_run == ["gather"] and not plans(pattern)
+
+
+def test_heads_that_share_keys_fill_the_tiles_of_a_thin_pattern():
+    pattern = patterns.random(4096, 256, num_keys=65_536, device=CUDA)
+    assert explain(*inputs(pattern, heads=16, kv_heads=16)).engine == "gather"
+    found = explain(*inputs(pattern, heads=16, kv_heads=1))
+    assert found.engine == "tile" and found.fill == pytest.approx(1 / 4, rel=0.05)
+
+
+def test_the_transposed_plan_waits_for_a_backward():
+    query, key, value, pattern = inputs(well_filled())
+    out = sparse_attention(query.requires_grad_(), key, value, pattern)
+    assert len(plans(pattern)) == 1
+    out.sum().backward()
+    assert len(plans(pattern)) == 2
+
+
+def test_one_repeat_sends_a_pattern_to_gather_and_explain_says_so(engines_run):
+    source = well_filled()
+    columns = source.columns.clone()
+    columns[..., -1] = columns[..., -2]
+    arguments = inputs(Pattern(source.offset, columns))
+    found = explain(*arguments)
+    assert found.engine == "gather" and "repeats a column" in found.reason
+    sparse_attention(*arguments)
+    assert engines_run == ["gather"]
+    with pytest.raises(ValueError, match="repeats a column.*engine='auto'"):
+        sparse_attention(*arguments, engine="tile")
+
+
+def test_a_tiny_problem_is_not_even_surveyed():
+    pattern = patterns.full(64, device=CUDA)
+    kept = len(pattern.store.values())
+    found = explain(*inputs(pattern))
+    assert found.engine == "gather" and "too small" in found.reason
+    assert found.fill is None and "fill" not in str(found) and len(pattern.store.values()) == kept
+    assert explain(*inputs(pattern), engine="tile").fill == 1
+
+
+@pytest.mark.parametrize(
+    "dtype, dim, scale, engine, reason",
+    [
+        (F32, 32, None, "gather", "float16 or bfloat16, not torch.float32"),
+        (F16, 136, None, "gather", "at most 128"),
+        (F16, 32, -1.0, "gather", "positive scale"),
+        (F16, 520, None, "staged", "at most 512"),
+        (F64, 32, None, "staged", "not torch.float64"),
+    ],
+)
+def test_what_tile_cannot_serve_goes_to_the_next_engine(dtype, dim, scale, engine, reason):
+    pattern = well_filled()
+    found = explain(*inputs(pattern, dtype, dim=dim), scale=scale)
+    assert found.engine == engine and reason in found.reason and found.fill is None and not plans(pattern)
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 9), (10, 0), (12, 0)], ids=str)
+def test_other_gpus_do_not_get_tile(monkeypatch, capability):
+    for engine in (gather, tile):
+        monkeypatch.setattr(engine, "describe", lambda device: Gpu(capability, 100))
+    arguments = inputs(well_filled())
+    found = explain(*arguments)
+    engine, reason = ("gather", "Hopper") if capability >= (8, 0) else ("staged", "8.0 or more")
+    assert found.engine == engine and reason in found.reason
+    with pytest.raises(ValueError, match="Hopper"):
+        sparse_attention(*arguments, engine="tile")
+
+
+@pytest.mark.parametrize("build, engine", [(well_filled, "tile"), (thin, "gather")])
+def test_the_choice_is_the_same_on_every_call(engines_run, build, engine):
+    *tensors, pattern = inputs(build())
+    first, out = explain(*tensors, pattern), sparse_attention(*tensors, pattern)
+    for same in [(pattern,), (build(),), (pattern.offset.long(), pattern.columns.long())]:
+        assert torch.equal(sparse_attention(*tensors, *same), out)
+        assert explain(*tensors, *same) == first
+    assert first.engine == engine and engines_run == [engine] * 4
+
+
+def test_one_pattern_follows_each_call_and_not_the_one_before(engines_run):
+    pattern = well_filled()
+    for options in [{}, {"dtype": F32}, {"heads": 1, "kv_heads": 1}, {}]:
+        sparse_attention(*inputs(pattern, **options))
+    assert engines_run == ["tile", "gather", "gather", "tile"]
+
+
+def test_packed_heads_do_not_hide_a_thin_transposed_plan():
+    """Four packed heads fill the forward's tiles to 6%, but the key pass cannot pack them."""
+    pattern = patterns.random(8192, 32, seed=0).to("cuda")
+    query = torch.empty(1, 32, 8192, 128, dtype=torch.bfloat16, device="cuda")
+    found = explain(query, query[:, :8], query[:, :8], pattern)
+    assert found.engine == "gather" and found.fill < 0.02

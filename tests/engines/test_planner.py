@@ -1,0 +1,330 @@
+"""The format of tile plans, checked on the plain planner, and the GPU's planner against that one."""
+
+import functools
+
+import plain_planner
+import pytest
+import torch
+from problems import make_counts, to_csr
+
+from csr_attention import Pattern, patterns
+from csr_attention.engines.fused.tile import planner, sources
+from csr_attention.engines.fused.tile.plan import TILE, count_bits, find_positions
+from csr_attention.engines.fused.tile.planner import Geometry, Layout
+from csr_attention.engines.fused.tile.sources import Order
+
+CUDA = "cuda"
+SWEEP = 131_072
+"""The columns that the GPU planner's bitmap holds at a time."""
+USUAL = Geometry(pack=1, tall_bands=3)
+
+
+def on_hopper(test):
+    return pytest.mark.gpu(pytest.mark.hopper(test))
+
+
+def counted(name, rows, keys, *heads, **csr_options):
+    return Pattern(*to_csr(make_counts(name, rows, keys, *heads), **csr_options), keys)
+
+
+def unsorted(pattern):
+    """A pattern of one head, with each row's columns shuffled."""
+    shuffle = torch.randperm(pattern.nnz)
+    shuffle = shuffle[pattern.rows[0, 0, shuffle].argsort(stable=True)]
+    return Pattern(pattern.offset, pattern.columns[..., shuffle], pattern.shape[3])
+
+
+def far_apart():
+    """Rows that reach four sweeps, with keys on both sides of the first's end, and a stretch that nobody lists."""
+    table = torch.randint(3 * SWEEP, (150, 40))
+    table = torch.where(table < 3 * SWEEP // 2, table, table + 2 * SWEEP)
+    table[::3, :4] = torch.tensor([0, SWEEP - 1, SWEEP, 5 * SWEEP])
+    table[64:128] = table[64:128].clamp(min=SWEEP + 70)
+    return patterns.top_k(table, 5 * SWEEP + 1)
+
+
+SMALL = {
+    "one entry": lambda: counted("full", 1, 1),
+    "band": lambda: counted("band", 500, 500),
+    "full": lambda: counted("full", 192, 128),
+    "unsorted": lambda: counted("band", 450, 450, shuffle=True),
+    "padded": lambda: counted("ragged", 300, 300, spare=7, padding=-1),
+    "heads": lambda: counted("gaps", 400, 400, 2, 3, shuffle=True, spare=3, padding=5),
+    "hubs": lambda: counted("hubs", 2100, 2100),
+    "grid": lambda: counted("grid", 1210, 1210),
+    "dilated": lambda: counted("dilated", 1030, 1030),
+    "shuffled": lambda: counted("shuffled", 1000, 1000, 1, 2),
+    "wide": lambda: counted("ragged", 65, 1500, 1, 2),
+    "narrow": lambda: counted("ragged", 1500, 63, 2, 1),
+}
+LARGE = {
+    "many keys": far_apart,
+    "many rows": lambda: patterns.top_k(torch.randint(-900, 100, (2 * SWEEP + 5, 1)), 100),
+    "long rows": lambda: unsorted(patterns.window(9000, 2) | patterns.global_tokens(9000, [3, 4, 8999])),
+}
+SHAPES = [(1, 1), (1, 3), (1, 2), (4, 3), (16, 1), (32, 2)]
+"""Packed heads, and bands."""
+
+
+def random_order(pattern, dim):
+    return torch.rand(pattern.shape[0] * pattern.shape[1], pattern.shape[dim]).argsort(1)
+
+
+def set_bits(plan):
+    """The tile, the line of the window and the slot of every bit, in that order."""
+    return (plan.bits[..., None] >> torch.arange(TILE) & 1).nonzero(as_tuple=True)
+
+
+def decode(plan):
+    """The head, line and column of every bit."""
+    tile, line, slot = set_bits(plan)
+    window = torch.arange(len(plan.lines)).repeat_interleave(plan.first_tiles.diff())[tile]
+    return window // plan.windows_per_pattern, plan.lines[window, line].long(), plan.columns[tile, slot].long()
+
+
+def triples(*parts):
+    return sorted(zip(*(part.tolist() for part in parts)))
+
+
+def assert_positions_are_right(pattern, plan, positions, *, transposed):
+    tile, line, _ = set_bits(plan)
+    word = tile * plan.height + line
+    bits_before = torch.arange(len(word)) - torch.searchsorted(word, word)
+    place = positions.entries.cpu()[positions.first.cpu()[tile, line] + bits_before].long()
+    head, *ends = decode(plan)
+    row, key = reversed(ends) if transposed else ends
+    assert pattern.listed.flatten(0, 1)[head, place].all()
+    assert torch.equal(pattern.rows.flatten(0, 1)[head, place].long(), row)
+    assert torch.equal(pattern.columns.flatten(0, 1)[head, place].long(), key)
+    assert len(positions.entries) > pattern.nnz and positions.entries[-1] == 0
+
+
+# The format
+
+
+@pytest.fixture(params=list(zip(SMALL, SHAPES * 2)), ids=lambda param: param[0])
+def plain(request):
+    """A pattern, and its two plans under random orders."""
+    name, (pack, bands) = request.param
+    pattern = SMALL[name]()
+    rows, keys = random_order(pattern, 2), random_order(pattern, 3)
+    forward = plain_planner.forward_plan(pattern, rows, bands * TILE // pack, bands)
+    return pattern, forward, plain_planner.transposed_plan(pattern, rows, keys, bands * TILE, bands)
+
+
+def test_a_plan_worked_by_hand():
+    pattern = Pattern(torch.tensor([0, 2, 3, 4]), torch.tensor([9, 4, 7, 9]), 10)
+    order = torch.tensor([[2, 0, 1]])
+    plan = plain_planner.forward_plan(pattern, order, 2, 1)
+    assert plan.lines.tolist() == [[2, 0], [1, -1]] and plan.first_tiles.tolist() == [0, 1, 2]
+    assert plan.columns.tolist() == [[4] + [9] * 63, [7] * 64] and plan.bits.tolist() == [[0b10, 0b11], [1, 0]]
+
+    plan = plain_planner.transposed_plan(pattern, order, torch.arange(10)[None], 5, 1)
+    assert plan.columns.tolist() == [[0] * 64, [2, 0] + [1] * 62]
+    assert plan.bits.tolist() == [[0, 0, 0, 0, 1], [0, 0, 0b100, 0, 0b011]]
+    assert plain_planner.in_strips(11, 5, 2).tolist() == [0, 1, 5, 6, 2, 3, 7, 8, 4, 9, 10]
+
+
+def test_every_entry_is_exactly_one_bit(plain):
+    pattern, forward, transposed = plain
+    head, row, key = pattern.to_dense().flatten(0, 1).nonzero(as_tuple=True)
+    assert triples(*decode(forward)) == triples(head, row, key)
+    assert triples(*decode(transposed)) == triples(head, key, row)
+
+
+def test_only_a_windows_last_tile_has_spare_slots_and_they_repeat_its_last_column(plain):
+    for plan in plain[1:]:
+        tile, _, slot = set_bits(plan)
+        used = torch.zeros_like(plan.columns, dtype=torch.bool).index_put_((tile, slot), torch.tensor(True))
+        for first, end in plan.first_tiles.unfold(0, 2, 1).tolist():
+            columns, count = plan.columns[first:end].flatten(), int(used[first:end].sum())
+            assert used[first:end].flatten()[:count].all() and len(columns) - count < TILE
+            assert len(columns[:count].unique()) == count and (columns[count:] == columns[count - 1 : count]).all()
+
+
+def test_every_line_stands_once_and_padding_comes_last(plain):
+    pattern, *plans = plain
+    for plan, length in zip(plans, pattern.shape[2:]):
+        lines = plan.lines.view(pattern.shape[0] * pattern.shape[1], -1)
+        assert (lines[:, :length].sort().values == torch.arange(length)).all()
+        assert (lines[:, length:] == -1).all() and lines.shape[1] - length < plan.height
+
+
+def test_positions_lead_every_bit_to_its_entry(plain):
+    pattern, forward, transposed = plain
+    assert_positions_are_right(pattern, forward, find_positions(pattern, forward), transposed=False)
+    assert_positions_are_right(pattern, transposed, find_positions(pattern, transposed, forward), transposed=True)
+
+
+def test_count_bits(device):
+    words = [0, -1, 2**63 - 1, -(2**63), *(1 << bit for bit in range(63))]
+    words += torch.randint(-(2**63), 2**63 - 1, (500,)).tolist()
+    assert count_bits(torch.tensor(words, device=device)).tolist() == [(word % 2**64).bit_count() for word in words]
+
+
+# The GPU's planner
+
+
+def on_cpu(plan):
+    return plan._make(field.cpu() if isinstance(field, torch.Tensor) else field for field in plan)
+
+
+def order_of(plan, length):
+    order = plan.lines.view(-1, plan.windows_per_pattern * plan.height)[:, :length].long()
+    assert (order.sort().values == torch.arange(length)).all()
+    return order
+
+
+def assert_same_plan(found, expected):
+    for name in ("lines", "first_tiles", "columns", "bits", "longest", "bands", "windows_per_pattern"):
+        ours, theirs = getattr(found, name), getattr(expected, name)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, msg=functools.partial("{}: {}".format, name))
+    assert_pieces_cover_each_window_once(found)
+
+
+def assert_pieces_cover_each_window_once(plan):
+    pieces, siblings = plan.pieces[: plan.piece_count].tolist(), plan.siblings[: plan.part_count].tolist()
+    assert len(pieces) == plan.piece_count and len(siblings) == plan.part_count
+    assert [part for *_, part in pieces] == [*range(plan.part_count), *[-1] * (plan.piece_count - plan.part_count)]
+    by_window = {window: [] for window in range(len(plan.lines))}
+    for window, *rest in pieces:
+        by_window[window].append(rest)
+    for own, (first, end) in zip(by_window.values(), plan.first_tiles.unfold(0, 2, 1).tolist()):
+        begins, ends, parts = zip(*own)
+        assert (first, *ends) == (*begins, end)
+        if parts != (-1,):
+            assert len(parts) > 1 and parts == tuple(range(parts[0], parts[0] + len(parts)))
+            assert all(siblings[part] == [parts[0], len(parts)] for part in parts)
+            assert all(begin < end for begin, end in zip(begins, ends))
+
+
+def checked_plans(pattern, geometry):
+    """Both plans, made as a call would make them, and compared with the plain planner's under the same orders."""
+    moved = pattern.to(CUDA)
+    forward = planner.forward_plan(moved, geometry)
+    forward, transposed = on_cpu(forward), on_cpu(planner.transposed_plan(moved, geometry, forward))
+    rows, keys = order_of(forward, pattern.shape[2]), order_of(transposed, pattern.shape[3])
+    assert_same_plan(forward, plain_planner.forward_plan(pattern, rows, geometry.height(forward.bands), forward.bands))
+    expected = plain_planner.transposed_plan(pattern, rows, keys, transposed.bands * TILE, transposed.bands)
+    assert_same_plan(transposed, expected)
+    return forward, transposed
+
+
+@on_hopper
+@pytest.mark.parametrize("geometry", [USUAL, Geometry(1, 3, 2), Geometry(16, 3, 2)], ids=["narrow", "wide", "packed"])
+@pytest.mark.parametrize("name", [*SMALL, *LARGE])
+def test_the_gpu_planner_agrees_with_the_plain_one(name, geometry):
+    checked_plans((SMALL | LARGE)[name](), geometry)
+
+
+@on_hopper
+@pytest.mark.parametrize("pack, bands", SHAPES)
+@pytest.mark.parametrize("kind", ["as given", "table", "strips", "dilation"])
+def test_every_kind_of_order_at_every_height(kind, pack, bands):
+    pattern = counted("ragged", 333, 410, 1, 2, shuffle=bands == 1)
+
+    def build(source, dim, pack):
+        length = pattern.shape[dim]
+        if kind == "as given":
+            table, order = torch.arange(length), Order()
+        elif kind == "table":
+            table = random_order(pattern, dim)
+            order = Order(table=table.to(CUDA))
+        else:
+            grid = (21, 8) if kind == "strips" else (7, 1)
+            table, order = plain_planner.in_strips(length, *grid), Order(grid=torch.tensor(grid).int().to(CUDA))
+        plan, ascends = planner.allocate_plan(source, Geometry(pack, bands), Layout(order, bands, 0))
+        source.write_tiles(order, plan)
+        return plan, table.expand(2, -1), ascends
+
+    forward, rows, ascends = build(sources.rows_of(pattern.to(CUDA)), 2, pack)
+    transposed, keys, _ = build(sources.keys_of(forward, 410), 3, 1)
+    assert ascends == (bands > 1)
+    assert_same_plan(on_cpu(forward), plain_planner.forward_plan(pattern, rows, bands * TILE // pack, bands))
+    assert_same_plan(on_cpu(transposed), plain_planner.transposed_plan(pattern, rows, keys, bands * TILE, bands))
+
+
+@on_hopper
+def test_a_key_in_more_windows_than_a_long_line_has_slots():
+    pattern = patterns.window(8400, 1) | patterns.global_tokens(8400, [5])
+    forward, _ = checked_plans(pattern, Geometry(32, 1))
+    assert (forward.columns == 5).any(1).sum() > 4096
+
+
+@on_hopper
+def test_hubs_are_cut_into_short_pieces():
+    for plan in checked_plans(LARGE["long rows"](), USUAL):
+        _, begins, ends, _ = plan.pieces[: plan.piece_count].T
+        assert plan.part_count > 0 and (ends - begins).max() <= plan.longest / 4
+
+
+@on_hopper
+def test_positions_on_the_gpu():
+    pattern, geometry = SMALL["heads"](), Geometry(2, 3)
+    moved = pattern.to(CUDA)
+    forward = planner.forward_plan(moved, geometry)
+    for plan, source in ((forward, None), (planner.transposed_plan(moved, geometry, forward), forward)):
+        positions = planner.positions(moved, geometry, plan, source)
+        assert_positions_are_right(pattern, on_cpu(plan), positions, transposed=source is not None)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "build, order, most",
+    [
+        (lambda: patterns.neighborhood((64, 96), 9), "in strips of a grid", 0.6),
+        (lambda: patterns.window(4096, 32, 32, dilation=8), "in strips of a grid", 0.3),
+        (lambda: counted("shuffled", 3000, 3000), "by min-hash", 0.3),
+        (lambda: patterns.window(3000, 20, 20), "as given", 1),
+        (lambda: patterns.random(3000, 100), "as given", 1),
+    ],
+    ids=["grid", "dilated", "shuffled", "window", "random"],
+)
+def test_lines_are_reordered_only_where_that_saves_tiles(build, order, most):
+    pattern, geometry = build(), Geometry(1, 1)
+    assert planner.survey(pattern.to(CUDA), geometry).order.name == order
+    as_given = plain_planner.forward_plan(pattern, torch.arange(pattern.shape[2])[None], TILE, 1)
+    forward, transposed = (plan.tile_count for plan in checked_plans(pattern, geometry))
+    assert forward <= most * as_given.tile_count and transposed <= planner.TRANSPOSE_SLACK * forward
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "length, shuffle", [(20, False), (20, True), (4200, False)], ids=["sorted", "unsorted", "long"]
+)
+def test_one_repeat_anywhere_is_found(length, shuffle):
+    table = torch.arange(length).repeat(2, 70, 1)
+    table = table[..., torch.randperm(length)] if shuffle else table
+    offset = torch.arange(71).expand(1, 2, -1) * length
+
+    def plan(table):
+        return planner.forward_plan(Pattern(offset, table.view(1, 2, -1), length).to(CUDA), USUAL)
+
+    assert plan(table) is not None
+    for place, copied in [(1, 0), (7, 6), (8, 7), (length - 1, length - 2), (length - 1, 0)]:  # a thread reads 8
+        repeating = table.clone()
+        repeating[1, 69, place] = table[1, 69, copied]
+        assert plan(repeating) is None, (place, copied)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "build, geometry",
+    [
+        (lambda: patterns.window(4096, 256), USUAL),
+        (lambda: patterns.window(4096, 32, 32, dilation=8), USUAL),
+        (lambda: patterns.documents([1500, 40, 900], causal=True), Geometry(1, 2)),
+        (lambda: patterns.neighborhood((64, 64), 7), USUAL),
+        (lambda: patterns.longformer(4096, 64, global_tokens=4), USUAL),
+        (lambda: patterns.knn(torch.rand(4096, 3), 32), USUAL),
+        (lambda: patterns.random(4096, 100), USUAL),
+        (lambda: patterns.top_k(torch.randint(4096, (1, 2, 1024, 256)), 4096), Geometry(16, 2)),
+    ],
+    ids=["window", "dilated", "documents", "image", "longformer", "mesh", "random", "top-k"],
+)
+def test_each_plan_takes_at_most_twice_the_bytes_of_the_csr(build, geometry):
+    pattern = build().to(CUDA)
+    forward = planner.forward_plan(pattern, geometry)
+    for plan in (forward, planner.transposed_plan(pattern, geometry, forward)):
+        held = sum(field.untyped_storage().nbytes() for field in plan if isinstance(field, torch.Tensor))
+        assert held <= 2 * (pattern.offset.nbytes + pattern.columns.nbytes)

@@ -1,0 +1,96 @@
+"""The kernels that check, transpose and sort new indices, against the torch code that does the same on the CPU."""
+
+import pytest
+import torch
+from problems import make_counts, to_csr
+
+from csr_attention import Pattern, patterns
+from csr_attention.pattern import checks
+from csr_attention.pattern.storage import csr
+from csr_attention.pattern.storage import cuda as indices
+
+pytestmark = pytest.mark.gpu
+
+CUDA = "cuda"
+I32, I64 = torch.int32, torch.int64
+CASES = {
+    "one entry": ("full", 1, 1),
+    "no rows": ("full", 0, 5),
+    "no entries": ("empty", 9, 9, 1, 2),
+    "heads": ("ragged", 130, 77, 2, 3),
+    "repeats": ("repeats", 300, 500),
+    "empty lines": ("gaps", 700, 700, 1, 2),
+    "more than a launch's threads": ("causal", 1100, 1100),
+}
+
+
+def copy_checked(offset, columns, keys):
+    return indices.copy_checked(offset.to(CUDA), columns.to(CUDA), keys)
+
+
+@pytest.mark.parametrize("dtypes", [(I32, I32), (I64, I64), (I64, I32)], ids=["int32", "int64", "mixed"])
+@pytest.mark.parametrize("case", CASES)
+def test_copy_checked(case, dtypes):
+    counts = make_counts(*CASES[case])
+    offset, columns = (t.to(dtype) for t, dtype in zip(to_csr(counts, shuffle=True, spare=3, padding=-1), dtypes))
+    own_offset, own_columns, *summary = copy_checked(offset, columns, counts.shape[3])
+    expected = checks.checked_copies(offset, columns, counts.shape[3])
+    torch.testing.assert_close((own_offset.cpu(), own_columns.cpu()), expected[:2], rtol=0, atol=0)
+    assert tuple(summary) == expected[2]
+
+
+@pytest.mark.parametrize("head", [0, 2])
+def test_copy_checked_finds_one_fault_anywhere(head):
+    offset, columns = to_csr(make_counts("band", 200, 200, 1, 3), spare=2, dtype=I64)
+    last = int(offset[0, head, -1]) - 1
+    faults = [("offset", 0, 1), ("offset", 0, -1), ("offset", 100, 3), ("offset", 200, columns.shape[2] + 1)]
+    faults += [("offset", 200, 2**32 + last + 1), ("offset", 200, -(2**63))]
+    faults += [("columns", place, value) for place in (0, 5000, last) for value in (-1, 200, 2**32 + 1)]
+    for name, place, value in faults:
+        broken = {"offset": offset.clone(), "columns": columns.clone()}
+        broken[name][0, head, place] = value
+        assert copy_checked(**broken, keys=200) is None, (name, place, value)
+        with pytest.raises(ValueError, match=name):
+            checks.check_values(**broken, num_keys=200)
+
+    columns[0, head, last + 1] = 2**40
+    assert copy_checked(offset, columns, 200)[1][0, head, last + 1] == 0
+
+
+def assert_transposes(offset, columns, keys):
+    found = indices.transposed(offset.to(CUDA), columns.to(CUDA), keys)
+    entries = max(columns.shape[2], 1)
+    within_heads = [(o, c, source % entries, n) for o, c, source, n in (found, csr.transposed(offset, columns, keys))]
+    torch.testing.assert_close(*within_heads, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("spare", [0, 5])
+@pytest.mark.parametrize("case", CASES)
+def test_transposed(case, spare):
+    counts = make_counts(*CASES[case])
+    assert_transposes(*to_csr(counts, shuffle=True, spare=spare), counts.shape[3])
+
+
+@pytest.mark.parametrize("large_sort", [1, indices.LARGE_SORT])
+@pytest.mark.parametrize("heads, keys", [(1, 2**16 - 1), (1, 2**16), (2, 2**15 - 1), (2, 2**15), (5, 30_000)])
+def test_transposed_where_sort_keys_outgrow_16_bits(monkeypatch, heads, keys, large_sort):
+    monkeypatch.setattr(indices, "LARGE_SORT", large_sort)
+    counts = make_counts("thin", 60, keys, 1, heads)
+    counts[:, :, 20:23, [0, -1]] = 1
+    assert_transposes(*to_csr(counts, shuffle=True, spare=2), keys)
+
+
+@pytest.mark.parametrize("dtype", [I32, I64], ids=str)
+@pytest.mark.parametrize("width", [1, 31, 32, 33, 100, indices.WIDEST_TABLE - 1, indices.WIDEST_TABLE])
+def test_from_table(width, dtype):
+    keys = 2 * width
+    table = torch.randint(-width // 4 - 1, keys, (2, 3, width, 7), dtype=dtype).mT
+    table[0, 1, 2], table[1, 0, 3], table[1, 2, 6] = -1, 0, torch.randperm(keys)[:width]
+    offset, columns = indices.from_table(table.to(CUDA))
+    assert offset.dtype == columns.dtype == I32 and columns.shape == (2, 3, 7 * width)
+    assert Pattern(offset.cpu(), columns.cpu(), keys).equal(patterns.top_k(table, keys))
+
+
+def test_from_table_does_not_wrap_a_huge_index_into_range():
+    offset, columns = indices.from_table(torch.tensor([[[[2**32 + 1, 0, -(2**32) + 2]]]], device=CUDA))
+    assert offset.tolist() == [[[0, 2]]] and columns[0, 0, 0] == 0 and columns[0, 0, 1] > checks.MAX_SIZE

@@ -1,0 +1,166 @@
+"""The disk cache of compiled kernels, and what is said when a GPU package is missing. No GPU is needed."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+from csr_attention.runtime import compiler, launch
+from csr_attention.runtime.dependencies import require
+
+ROOT = Path(__file__).resolve().parents[2]
+KERNEL = ("gather/pieces.cu", {}, "sm_80")
+
+
+def forget():
+    """What a new process would not know."""
+    for function in (compiler._sources, compiler._toolchain_digest, require):
+        function.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """A cache directory that does not exist yet."""
+    try:
+        compiler._toolchain_digest()
+    except ImportError:
+        pytest.skip("needs NVRTC")
+    monkeypatch.setenv("CSR_ATTENTION_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The arguments of every compilation."""
+    calls, original = [], compiler.compile_source
+    monkeypatch.setattr(compiler, "compile_source", lambda *args: calls.append(args) or original(*args))
+    return calls
+
+
+def holds_the_kernel(path):
+    contents = path.read_bytes()
+    return contents.startswith(b"\x7fELF") and b"cut_long_rows" in contents and compiler._is_intact(path)
+
+
+def test_a_kernel_is_compiled_once(cache, compiled):
+    path = compiler.cubin_file(*KERNEL)
+    forget()
+    assert compiler.cubin_file(*KERNEL) == path and holds_the_kernel(path)
+    assert compiled == [KERNEL] and list(cache.iterdir()) == [path]
+
+
+def test_each_source_variant_and_architecture_has_its_own_file(cache):
+    others = [
+        ("plan/orders.cu", {}, "sm_80"),
+        (KERNEL[0], {}, "sm_90a"),
+        *((KERNEL[0], {"X": x}, "sm_80") for x in (0, 1)),
+    ]
+    assert len({compiler.cubin_file(*kernel) for kernel in [KERNEL, *others]}) == 5
+
+
+def test_processes_that_compile_at_once_share_the_cache(cache):
+    script = """
+from csr_attention.runtime import compiler
+print("ready", flush=True)
+input()
+for variant in range(8):
+    path = compiler.cubin_file("gather/pieces.cu", {"VARIANT": variant}, "sm_80")
+    assert all(compiler._is_intact(path) for _ in range(200))
+    print(path)
+"""
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(subprocess.Popen([sys.executable, "-c", script], **options)) for _ in range(3)]
+        assert [process.stdout.readline() for process in processes] == ["ready\n"] * 3
+        for process in processes:
+            print(file=process.stdin, flush=True)
+        outputs = [process.communicate()[0] for process in processes]
+    assert [process.returncode for process in processes] == [0] * 3 and len(set(outputs)) == 1
+    files = sorted(cache.iterdir())
+    assert files == sorted(map(Path, outputs[0].splitlines())) and len(files) == 8 and all(map(holds_the_kernel, files))
+
+
+DAMAGES = {
+    "emptied": lambda data: b"",
+    "halved": lambda data: data[: len(data) // 2],
+    "a byte short": lambda data: data[:-1],
+    "a bit flipped": lambda data: data[:999] + bytes([data[999] ^ 1]) + data[1000:],
+    "zeroed": lambda data: bytes(len(data)),
+    "extended": lambda data: data + b"\n",
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_file_is_compiled_again(cache, compiled, damage):
+    path = compiler.cubin_file(*KERNEL)
+    path.write_bytes(DAMAGES[damage](path.read_bytes()))
+    assert compiler.cubin_file(*KERNEL) == path and holds_the_kernel(path) and len(compiled) == 2
+
+
+def test_an_unwritable_cache_is_survived(cache, monkeypatch):
+    cache.write_text("a regular file, under which not even root can write")
+    monkeypatch.setenv("CSR_ATTENTION_CACHE", str(cache / "kernels"))
+    assert holds_the_kernel(compiler.cubin_file(*KERNEL)) and cache.read_text().startswith("a regular file")
+
+
+def test_a_directory_in_a_files_place_is_survived(cache):
+    path = compiler.cubin_file(*KERNEL)
+    path.unlink()
+    path.mkdir()
+    assert holds_the_kernel(compiler.cubin_file(*KERNEL)) and list(cache.iterdir()) == [path]
+
+
+def test_the_key_follows_the_text_of_headers_and_not_their_place(cache, tmp_path, monkeypatch):
+    before = compiler.cubin_file(*KERNEL)
+    monkeypatch.setattr(compiler, "SOURCES", shutil.copytree(compiler.SOURCES, tmp_path / "kernels"))
+    forget()
+    assert compiler.cubin_file(*KERNEL) == before
+
+    header = compiler.SOURCES / "common/base.cuh"  # which the kernel includes through another header
+    header.write_text(header.read_text() + 'extern "C" __global__ void newly_added() {}\n')
+    forget()
+    after = compiler.cubin_file(*KERNEL)
+    assert after != before and b"newly_added" in after.read_bytes()
+
+
+def test_a_compile_error_shows_the_log_and_leaves_no_file(cache):
+    with pytest.raises(RuntimeError, match="(?s)could not compile pattern/top_k.cu.*no_such_type"):
+        compiler.cubin_file("pattern/top_k.cu", {"INDEX_TYPE": "no_such_type"}, "sm_80")
+    assert not list(cache.glob("*"))
+
+
+def test_where_the_cache_lies(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
+    assert compiler.cache_directory() == tmp_path / ".cache" / "csr_attention"
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path / "caches")
+    assert compiler.cache_directory() == tmp_path / "caches" / "csr_attention"
+    os.environ["CSR_ATTENTION_CACHE"] = str(tmp_path / "own")
+    assert compiler.cache_directory() == tmp_path / "own"
+
+
+@pytest.mark.parametrize("cuda, extra", [("12.8", "cuda12"), ("13.0", "cuda13")])
+@pytest.mark.parametrize("cupy", [None, types.SimpleNamespace(__version__="13.6.0")], ids=["missing", "old"])
+def test_without_cupy_the_error_says_what_to_install(monkeypatch, cupy, cuda, extra):
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    with pytest.raises(ImportError, match=rf"(?i)needs cupy.*pip install .*\[{extra}\]"):
+        launch.to_cupy(torch.ones(1))
+
+
+def test_without_nvrtc_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
+    with pytest.raises(ImportError, match="nvrtc.*pip install"):
+        compiler.cubin_file(*KERNEL)

@@ -1,0 +1,86 @@
+"""Dresses the distributed call as a single-process one, so that the usual comparison with dense float64 applies."""
+
+import torch
+import torch.distributed as dist
+from reference import DIFFERENTIABLE, assert_agrees
+
+from csr_attention import Pattern, distributed
+from csr_attention.pattern.storage.csr import per_head
+
+
+def share(counts):
+    """This rank's slice, given every rank's count."""
+    start = sum(counts[: dist.get_rank()])
+    return slice(start, start + counts[dist.get_rank()])
+
+
+def shard(pattern, row_counts, key_counts=None):
+    num_local_keys = None if key_counts is None else key_counts[dist.get_rank()]
+    return distributed.ShardedPattern(pattern[share(row_counts)], num_local_keys=num_local_keys)
+
+
+def local_arguments(arguments, row_counts, key_counts):
+    """This rank's share of the arguments of a whole call."""
+    arguments, rows, keys = dict(arguments), share(row_counts), share(key_counts)
+    pattern = Pattern(arguments.pop("offset"), arguments.pop("columns"), sum(key_counts))
+    slots = torch.arange(pattern[rows].columns.shape[2], device=pattern.device)
+    slots = (pattern.offset[..., rows.start, None] + slots).clamp(max=pattern.columns.shape[2] - 1)
+    for name, x in arguments.items():
+        if name in ("key", "value"):
+            arguments[name] = x[:, :, keys]
+        elif name == "key_padding_mask":
+            arguments[name] = x[:, keys]
+        elif name == "query" or (name == "attn_mask" and x.shape[-2] > 1):
+            arguments[name] = x[..., rows, :]
+        elif name in ("bias", "edge_key", "edge_value"):
+            arguments[name] = _entries(x, slots, arguments["query"].shape[1])
+    return {**arguments, "sharded": shard(pattern, row_counts, key_counts)}
+
+
+def _entries(values, slots, heads):
+    if values.dim() == 1 and slots.shape[:2] == (1, 1):
+        return values[slots[0, 0]]
+    values, index = values[None, None] if values.dim() == 1 else values, per_head(slots, heads)
+    return values.take_along_dim(index[..., None] if values.dim() == 4 else index, 2)
+
+
+def assert_sharded_agrees(problem, row_counts, key_counts, engine="auto", **tolerances):
+    def whole(**arguments):
+        names = [name for name in DIFFERENTIABLE if name in arguments]
+        arguments.update(zip(names, _SumGradients.apply(*(arguments[name] for name in names))))
+        local = local_arguments(arguments, row_counts, key_counts)
+        results = distributed.sparse_attention(**local, return_lse=True, engine=engine)
+        return [_JoinRows.apply(result, row_counts) for result in results]
+
+    assert_agrees(whole, *problem, **tolerances)
+
+
+def summed(tensor):
+    """The sum over all ranks."""
+    total = tensor.detach().to("cpu" if dist.get_backend() == "gloo" else tensor.device, torch.float64, copy=True)
+    total = total.contiguous()
+    dist.all_reduce(total)
+    return total.to(tensor)
+
+
+class _SumGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, *tensors):
+        return tensors
+
+    @staticmethod
+    def backward(ctx, *grads):
+        return tuple(summed(grad) for grad in grads)
+
+
+class _JoinRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, part, row_counts):
+        ctx.rows = share(row_counts)
+        whole = part.new_zeros(*part.shape[:2], sum(row_counts), *part.shape[3:])
+        whole[:, :, ctx.rows] = part
+        return summed(whole)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad[:, :, ctx.rows], None
