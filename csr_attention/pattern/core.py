@@ -219,13 +219,19 @@ class Pattern(PatternBase):
         num_keys: int | None = None,
         first_index: int = 0,
         drop_zeros: bool = False,
+        source: str | int | None = None,
+        target: str | int | None = None,
+        symmetric: bool | None = None,
     ) -> "Pattern":
-        """Reads an npz archive (ours, a bare one or SciPy's), Matrix Market or an edge list, gzipped or not.
+        """Reads NumPy's files (ours, SciPy's, CSR or edges), Matrix Market or an edge list, onto the CPU.
 
-        The sizes supply what a file leaves open, and must match what it states. `first_index` is the number of
-        an edge list's first node. `drop_zeros` leaves out a matrix's stored zeros. The result is on the CPU.
+        The sizes supply what a file leaves open, and must match what it states. `first_index` is the number of the
+        edges' first node. `source` and `target` pick the columns, by name or by position from 0, that hold each
+        edge's key and its query. `symmetric` says whether to add the reverse edges; by default the file does.
+        `drop_zeros` leaves out a matrix's stored zeros. An option that the format cannot honour is refused.
         """
-        offset, columns, keys, order = files.load(path, files.Options(num_queries, num_keys, first_index, drop_zeros))
+        options = files.Options(num_queries, num_keys, first_index, drop_zeros, source, target, symmetric)
+        offset, columns, keys, order = files.load(path, options)
         return cls._trusted(offset, columns, keys, order=order)
 
     def picture(self, *, size: int = 32, batch: int = 0, head: int = 0) -> str:

@@ -11,8 +11,8 @@ import torch
 from ..checks import check_count
 from ..storage.entries import Entries
 from . import edge_list, matrix_market, npz
-from .npz import Indices, save
 from .options import Options
+from .saved import Indices, save
 
 __all__ = ["Options", "load", "save"]
 

@@ -13,6 +13,9 @@ class Options(NamedTuple):
     num_keys: int | None
     first_index: int
     drop_zeros: bool
+    source: str | int | None
+    target: str | int | None
+    symmetric: bool | None
 
     def allows(self, rows: int, keys: int, entries: int) -> bool:
         """Sizes out of all proportion to the entries pass only if the caller has named them."""
