@@ -138,3 +138,20 @@ def _public_empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: t
 
 empty_strided = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", _public_empty_strided)
 """A new tensor on the current device. Inductor's allocator takes half the time of the public one."""
+
+
+# Modules
+
+
+script_overload: Any = torch.jit._overload_method
+"""Declares one signature of a method to TorchScript, which compiles the method's body for each."""
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs a hook, its own or one registered for all modules."""
+    every = torch.nn.modules.module
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+        or every._global_forward_pre_hooks or every._global_forward_hooks
+        or every._global_backward_pre_hooks or every._global_backward_hooks
+    )  # fmt: skip
