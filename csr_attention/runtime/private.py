@@ -155,3 +155,13 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or every._global_forward_pre_hooks or every._global_forward_hooks
         or every._global_backward_pre_hooks or every._global_backward_hooks
     )  # fmt: skip
+
+
+def wrapper_tensor(cls: type[Tensor], shape: Sequence[int], like: Tensor) -> Any:
+    """An instance of a subclass, with a shape but no memory."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def assert_when_run(condition: Tensor, message: str) -> None:
+    """A check that a compiled or captured graph can hold, since the host does not wait for it."""
+    torch._assert_async(condition, message)
