@@ -6,49 +6,16 @@ import weakref
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 from csr_attention import Pattern
 from csr_attention.diagnostics.measure import peak_bytes
+from csr_attention.runtime.cache import Cache
 
 pyg = pytest.importorskip("torch_geometric")
 
+from pyg_layers import DIM, EDGE_DIM, EDGES, HEADS, NODES, WIDTH, assert_same_step, close, pair, random_edges  # noqa: E402
+
 from csr_attention.integrations.pyg import TransformerConv, graphs  # noqa: E402
-
-NODES, EDGES, WIDTH, HEADS, DIM, EDGE_DIM = 30, 200, 12, 2, 16, 5
-
-
-def pair(device, in_channels=WIDTH, engine="auto", **options):
-    theirs = pyg.nn.TransformerConv(in_channels, DIM, HEADS, **options)
-    ours = TransformerConv(in_channels, DIM, HEADS, engine=engine, **options).to(device)
-    ours.load_state_dict(theirs.state_dict())
-    return ours, theirs.double()
-
-
-def random_edges(sources=NODES, targets=NODES):
-    """Unsorted, with repeats, and with none into the last target."""
-    edges = torch.stack([torch.randint(sources, (EDGES - 20,)), torch.randint(targets - 1, (EDGES - 20,))])
-    return torch.cat([edges, edges[:, :20]], dim=1)
-
-
-def close(ours, theirs):
-    assert_close(ours.double().cpu(), theirs.double().cpu(), atol=5e-5, rtol=1e-4)
-
-
-def assert_same_step(ours, theirs, nodes, edge_index, *, with_weights=False, our_graph=None):
-    """The output, the weights if asked for, and the gradients of all inputs and parameters."""
-    features = [torch.randn(edge_index.shape[1], EDGE_DIM)] if ours.edge_dim else []
-    results = []
-    for layer, graph in ((ours, edge_index if our_graph is None else our_graph), (theirs, edge_index)):
-        like = layer.lin_key.weight
-        inputs = [t.to(like, copy=True).requires_grad_() for t in (*nodes, *features)]
-        x = inputs[0] if len(nodes) == 1 else tuple(inputs[:2])
-        out = layer(x, graph.to(like.device), *inputs[len(nodes) :], return_attention_weights=with_weights or None)
-        outputs = [out[0], out[1][1]] if with_weights else [out]
-        loss = sum(t.sin().sum() for t in outputs)
-        results.append([*outputs, *torch.autograd.grad(loss, [*inputs, *layer.parameters()], materialize_grads=True)])
-    for found, expected in zip(*results, strict=True):
-        close(found, expected)
 
 
 @pytest.fixture
@@ -250,7 +217,7 @@ def test_neither_the_graph_nor_its_pattern_is_kept_alive(device):
 
 
 def test_a_data_set_does_not_pile_up_patterns(monkeypatch, builds):
-    monkeypatch.setattr(graphs, "CAPACITY", 2)
+    monkeypatch.setattr(graphs, "_entries", Cache(2))
     data = [random_edges() for _ in range(3)]
     for edges in (*data, data[2], data[0]):
         graphs.pattern_of(edges, NODES, NODES, flipped=False)
@@ -291,18 +258,3 @@ def test_bad_calls_are_explained(arguments, error, message):
     good = {"x": torch.zeros(NODES, WIDTH), "edge_index": random_edges(), "edge_attr": torch.zeros(EDGES, EDGE_DIM)}
     with pytest.raises(error, match=message):
         TransformerConv(WIDTH, DIM, edge_dim=EDGE_DIM)(**good | arguments)
-
-
-def test_what_needs_messages_is_refused():
-    class Custom(TransformerConv):
-        def message(self, value_j):
-            return value_j
-
-    explained, hooked = TransformerConv(WIDTH, DIM), TransformerConv(WIDTH, DIM)
-    pyg.explain.algorithm.utils.set_masks(explained, torch.ones(EDGES), random_edges())
-    hooked.register_message_forward_hook(lambda *_: None)
-    for layer in (explained, hooked, Custom(WIDTH, DIM)):
-        with pytest.raises(NotImplementedError, match="makes no messages"):
-            layer(torch.zeros(NODES, WIDTH), random_edges())
-    with pytest.raises(ValueError, match="aggr"):
-        TransformerConv(WIDTH, DIM, aggr="max")

@@ -42,5 +42,5 @@ def attend_in_stages(
 
 def _incidence(pattern: Pattern) -> Pattern:
     """Each row lists its own entries as keys."""
-    entries = pattern.columns.shape[2]
+    entries = pattern.num_slots
     return Pattern(pattern.offset, torch.arange(entries, device=pattern.device)[None, None], entries)
