@@ -10,18 +10,11 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 
 from ...functional import sparse_attention
 from ...pattern import Pattern
+from ...runtime.private import unobserved
 from .context import Context, PatternCache
+from .keywords import check_keywords
+from .packing import check_lengths, with_documents
 from .rule import MaskRule, RuleTensor, make_mask
-
-UNSUPPORTED = {
-    "softcap": "caps its attention scores",
-    "output_attentions": "was asked for dense attention weights",
-    "head_mask": "was given a mask over heads",
-    "indices": "selects keys of its own",
-    "block_indices": "selects keys of its own",
-    "cache": "uses a paged cache",
-}
-"""Keywords that change a model's attention, and that would otherwise be dropped."""
 
 _MEANINGFUL_NAME = re.compile(r"^eager$|^$|sdpa|flash|flex_attention|[/|]")
 _registered: set[str] = set()
@@ -70,21 +63,31 @@ class _Attention:
         scaling: float | None = None,
         position_bias: Tensor | None = None,
         s_aux: Tensor | None = None,
+        sinks: Tensor | None = None,
         **options: Any,
     ) -> tuple[Tensor, None]:
-        _check_supported(options)
+        check_keywords(module, options)
+        if s_aux is not None and sinks is not None and s_aux is not sinks:
+            raise ValueError("s_aux and sinks are two names for the learnt sinks; pass one")
+        sinks = s_aux if sinks is None else sinks
         dense_mask = None if isinstance(attention_mask, RuleTensor) else attention_mask
-        rule = _rule_for(module, query, key, attention_mask, options)
-        padding = None if rule.padding is None else rule.padding.to(query.device)
-        context = Context(
-            num_queries=rule.num_queries,
-            num_keys=rule.key_end,
-            query_start=rule.query_start if _knows_positions(module, rule) else None,
-            layer=getattr(module, "layer_idx", None) if self.per_layer else None,
-            device=query.device,
-            key_padding_mask=None if padding is None else padding[:, : rule.key_end],
-        )
-        pattern = rule.restrict(self.patterns.get(context, rule.padding_bytes))
+        with unobserved():
+            rule = _rule_for(module, query, key, attention_mask, options)
+            padding = None if rule.padding is None else rule.padding.to(query.device)
+            is_placed = _knows_positions(module, rule)
+            context = Context(
+                num_queries=rule.num_queries,
+                num_keys=rule.key_end,
+                query_start=rule.query_start if is_placed else None,
+                layer=getattr(module, "layer_idx", None) if self.per_layer else None,
+                device=query.device,
+                key_padding_mask=None if padding is None else padding[:, : rule.key_end],
+            )
+            packed = rule
+            if dense_mask is None:  # a mask of the user's own has the last word on who sees whom
+                packed = with_documents(rule, options, query.device) if is_placed else rule
+                check_lengths(packed, options, query.device)
+            pattern = packed.restrict(self.patterns.get(context, rule.padding_bytes))
 
         is_additive = dense_mask is not None and dense_mask.is_floating_point()
         result = sparse_attention(
@@ -93,19 +96,10 @@ class _Attention:
             attn_mask=None if is_additive else dense_mask,
             bias=_bias(pattern, position_bias, dense_mask if is_additive else None),
             is_causal=rule.is_causal, query_start=rule.query_start - rule.key_start if rule.is_causal else None,
-            scale=scaling, dropout_p=dropout, return_lse=s_aux is not None, engine=self.engine,
+            scale=scaling, dropout_p=dropout, return_lse=sinks is not None, engine=self.engine,
         )  # fmt: skip
-        out = result if s_aux is None else _with_sinks(s_aux, *result)
+        out = result if sinks is None else _with_sinks(sinks, *result)
         return out.transpose(1, 2).contiguous(), None
-
-
-def _check_supported(options: dict[str, Any]) -> None:
-    for name, meaning in UNSUPPORTED.items():
-        if options.get(name) is not None and options[name] is not False:
-            raise NotImplementedError(
-                f"this model {meaning} ({name}), which attention over a pattern cannot honour; "
-                "leave that out, or use attn_implementation='eager'"
-            )
 
 
 def _rule_for(module: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> MaskRule:
@@ -117,15 +111,12 @@ def _rule_for(module: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None
                 f"attention_mask is for {rule.num_queries} queries and {rule.num_keys} keys, but the layer has "
                 f"{rows} and {keys}; pass a mask with one value for each key"
             )
-    elif mask is not None:
-        if mask.dim() != 4:
-            raise ValueError(f"{type(module).__name__} got an attention_mask that is not 4-D: {list(mask.shape)}")
-        return MaskRule(masking_utils.bidirectional_mask_function, batch, rows, keys, 0)
-    else:
-        rule = _implied_rule(module, batch, rows, keys, options)
-    if options.get("cu_seq_lens_q") is not None:
-        _check_packing(rule, options["cu_seq_lens_q"].to(query.device))
-    return rule
+        return rule
+    if mask is None:
+        return _implied_rule(module, batch, rows, keys, options)
+    if mask.dim() != 4:
+        raise ValueError(f"{type(module).__name__} got an attention_mask that is not 4-D: {list(mask.shape)}")
+    return MaskRule(masking_utils.bidirectional_mask_function, batch, rows, keys, 0)
 
 
 def _implied_rule(module: nn.Module, batch: int, rows: int, keys: int, options: dict[str, Any]) -> MaskRule:
@@ -139,16 +130,6 @@ def _implied_rule(module: nn.Module, batch: int, rows: int, keys: int, options: 
     if causal:
         return MaskRule(masking_utils.causal_mask_function, batch, rows, keys, keys - rows)
     return MaskRule(masking_utils.bidirectional_mask_function, batch, rows, keys, 0)
-
-
-def _check_packing(rule: MaskRule, boundaries: Tensor) -> None:
-    """Sequence lengths passed for flash attention must also be in the mask, or sequences would see each other."""
-    starts = boundaries[(boundaries > 0) & (boundaries < rule.num_queries)].long()[None, None] + rule.query_start
-    if starts.numel() and rule.allows(starts, starts - 1).any():
-        raise NotImplementedError(
-            "cu_seq_lens_q marks packed sequences that the model's mask does not separate; pass position_ids that "
-            "restart with each sequence, use_cache=False and no attention_mask"
-        )
 
 
 def _knows_positions(module: nn.Module, rule: MaskRule) -> bool:
@@ -173,4 +154,6 @@ def _bias(pattern: Pattern, position_bias: Tensor | None, additive_mask: Tensor 
 
 def _with_sinks(sinks: Tensor, out: Tensor, lse: Tensor) -> Tensor:
     """Each head's learnt sink is one more score, whose value is zero."""
-    return (out * (lse - sinks[:, None]).sigmoid()[..., None]).to(out.dtype)
+    if sinks.numel() != out.shape[1]:
+        raise ValueError(f"sinks must hold one value for each of the {out.shape[1]} heads, got {list(sinks.shape)}")
+    return (out * (lse - sinks.reshape(-1, 1)).sigmoid()[..., None]).to(out.dtype)

@@ -1,7 +1,7 @@
 """What a pattern builder is told, and the memory of what it answered."""
 
+import math
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...pattern import Pattern
+from ...runtime.cache import Cache
 
 MOST_PASSES = 256
 MOST_ENTRIES = 1 << 24
@@ -44,16 +45,13 @@ class PatternCache:
 
     def __init__(self, make_pattern: Callable[[Context], Pattern]) -> None:
         self._make_pattern = make_pattern
-        self._passes: OrderedDict[Hashable, dict[int | None, Pattern]] = OrderedDict()
+        self._passes: Cache[dict[int | None, Pattern]] = Cache(MOST_PASSES)
         self._lock = threading.RLock()
 
     def get(self, context: Context, padding_contents: Hashable) -> Pattern:
         key = (context.num_queries, context.num_keys, context.query_start, context.device, padding_contents)
         with self._lock:
-            if key not in self._passes:
-                self._make_room()
-            layers = self._passes.setdefault(key, {})
-            self._passes.move_to_end(key)
+            layers = self._passes.get(key, self._new_pass)
             if context.layer not in layers:
                 built = self._build(context)
                 twins = (old for old in set(layers.values()) if old.nnz == built.nnz and old.equal(built))
@@ -74,8 +72,14 @@ class PatternCache:
             )
         return pattern.to(context.device)
 
-    def _make_room(self) -> None:
-        sizes = [sum(pattern.columns.numel() for pattern in set(layers.values())) for layers in self._passes.values()]
-        while len(sizes) >= MOST_PASSES or (len(sizes) >= ALWAYS_KEPT and sum(sizes) > MOST_ENTRIES):
-            self._passes.popitem(last=False)
+    def _new_pass(self) -> dict[int | None, Pattern]:
+        """Makes room for a pass's patterns, which it returns by layer."""
+        sizes = [sum(map(_slots, set(layers.values()))) for layers in self._passes.values()]
+        while len(sizes) >= ALWAYS_KEPT and sum(sizes) > MOST_ENTRIES:
+            self._passes.discard_oldest()
             del sizes[0]
+        return {}
+
+
+def _slots(pattern: Pattern) -> int:
+    return math.prod(pattern.shape[:2]) * pattern.num_slots

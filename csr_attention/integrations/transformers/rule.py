@@ -1,7 +1,7 @@
 """A transformers model's attention mask, kept as the rule that makes it and evaluated only at a pattern's entries."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import masking_utils
 
 from ...pattern import Pattern
-from ...runtime.private import indexing_by_scalars, no_torch_function
+from ...runtime.cache import Cache
+from ...runtime.private import indexing_by_scalars, no_torch_function, unobserved
 
 
 @dataclass(eq=False)
@@ -25,7 +26,7 @@ class MaskRule:
     key_start: int = 0  # above 0 once a sliding cache has dropped its oldest keys
     padding: Tensor | None = None  # [B, key_start + num_keys], False for padding; None if there is none
     needs_vmap: bool = False  # `function` takes one position at a time
-    _restricted: dict[Pattern, Pattern] = field(default_factory=dict)
+    derived: Cache[Any] = field(default_factory=lambda: Cache(256), init=False)  # what the pass's layers share
 
     @property
     def is_causal(self) -> bool:
@@ -58,6 +59,13 @@ class MaskRule:
         with indexing_by_scalars():
             return torch.vmap(self.function)(*(t.flatten() for t in positions)).view(positions[0].shape)
 
+    def within(self, documents: Tensor) -> "MaskRule":
+        """This rule, among tokens of one document. `documents`, `[B, M]`, counts from 0, which cached keys are in."""
+        unwritten = max(self.key_start + self.num_keys - self.query_start - self.num_queries, 0)
+        documents = torch.nn.functional.pad(documents, (self.query_start, unwritten))
+        same_document = masking_utils.packed_sequence_mask_function(documents)
+        return replace(self, function=masking_utils.and_masks(self.function, same_document))
+
     def restrict(self, pattern: Pattern) -> Pattern:
         """The entries that the rule allows and the cache holds, with columns counted from the first key held.
 
@@ -65,14 +73,15 @@ class MaskRule:
         """
         if self.key_start == 0 and (self.is_causal or self.is_bidirectional):
             return pattern
-        if pattern not in self._restricted:
-            columns = pattern.columns.long()
-            keep = pattern.listed & (columns >= self.key_start)
-            if pattern.nnz:
-                keep = keep & self.allows(pattern.rows.long() + self.query_start, columns)
-            unchanged = self.key_start == 0 and bool((keep == pattern.listed).all())
-            self._restricted[pattern] = pattern if unchanged else _select(pattern, keep, self.key_start)
-        return self._restricted[pattern]
+        return self.derived.get(pattern, lambda: self._restricted(pattern))
+
+    def _restricted(self, pattern: Pattern) -> Pattern:
+        columns = pattern.columns.long()
+        keep = pattern.listed & (columns >= self.key_start)
+        if pattern.nnz:
+            keep = keep & self.allows(pattern.rows.long() + self.query_start, columns * pattern.listed)
+        unchanged = self.key_start == 0 and bool((keep == pattern.listed).all())
+        return pattern if unchanged else _select(pattern, keep, self.key_start)
 
 
 def _select(pattern: Pattern, keep: Tensor, first_key: int) -> Pattern:
@@ -130,12 +139,14 @@ def make_mask(
     **_: Any,
 ) -> RuleTensor:
     """The mask function that transformers calls once per forward pass and kind of layer."""
-    # A static cache's offset is a tensor that its layers advance in place: read it now.
-    rule = MaskRule(mask_function, batch_size, q_length, kv_length, int(q_offset), int(kv_offset), needs_vmap=use_vmap)
-    if attention_mask is not None:
-        if attention_mask.dim() != 2:
-            raise ValueError(f"attention_mask must be [batch, keys] or 4-D, got {list(attention_mask.shape)}")
-        unlisted = rule.key_start + kv_length - attention_mask.shape[1]
-        padding = torch.nn.functional.pad(attention_mask.bool(), (0, unlisted))
-        rule.padding = None if padding[:, : rule.key_end].all() else padding
+    if attention_mask is not None and attention_mask.dim() != 2:
+        raise ValueError(f"attention_mask must be [batch, keys] or 4-D, got {list(attention_mask.shape)}")
+    with unobserved():
+        # A static cache's offset is a tensor that its layers advance in place: read it now.
+        starts = int(q_offset), int(kv_offset)
+        rule = MaskRule(mask_function, batch_size, q_length, kv_length, *starts, needs_vmap=use_vmap)
+        if attention_mask is not None:
+            unlisted = rule.key_start + kv_length - attention_mask.shape[1]
+            padding = torch.nn.functional.pad(attention_mask.bool(), (0, unlisted))
+            rule.padding = None if padding[:, : rule.key_end].all() else padding
     return RuleTensor(rule, device)
