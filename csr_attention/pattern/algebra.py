@@ -6,22 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .storage.entries import (
-    Entries,
-    check_array,
-    check_below,
-    check_integers,
-    check_total,
-    copied_runs,
-    from_cells,
-    runs,
-)
+from .checks import check_below
+from .origin import Origin
+from .storage.entries import Entries, check_array, check_integers, check_total, from_cells, runs
 
 
 def union(*parts: Entries) -> Entries:
     parts = _aligned(parts)
     cells = torch.cat([part.cells() for part in parts])
     return from_cells(_distinct(cells), parts[0].shape)
+
+
+def without_repeats(entries: Entries) -> Entries:
+    if entries.origin is None:
+        return union(entries)
+    cells, source = entries.cells().sort(stable=True)
+    is_first = cells.diff(prepend=cells[:1] - 1) > 0
+    origin = entries.origin.with_places(entries.origin.places[source[is_first]])
+    return from_cells(cells[is_first], entries.shape)._replace(origin=origin)
 
 
 def intersection(left: Entries, right: Entries) -> Entries:
@@ -47,7 +49,7 @@ def _distinct(cells: Tensor) -> Tensor:
     return cells.sort().values.unique_consecutive()
 
 
-def select(offset: Tensor, columns: Tensor, num_keys: int, index: Any) -> Entries:
+def select(offset: Tensor, columns: Tensor, num_keys: int, origin: Origin | None, index: Any) -> Entries:
     """`pattern[index]`. It reads only the rows that it returns."""
     b, h, slots = columns.shape
     if not isinstance(index, tuple):
@@ -65,7 +67,8 @@ def select(offset: Tensor, columns: Tensor, num_keys: int, index: Any) -> Entrie
     batch, head = batch[:, None, None], head[:, None]
     starts = offset[batch, head, row].long()
     lengths = offset[batch, head, row + 1] - starts
-    return copied_runs(columns.flatten(), starts + (batch * h + head) * slots, lengths, num_keys)
+    every_slot = Entries(offset, columns.flatten(), num_keys, origin and origin.with_places(origin.places.flatten()))
+    return every_slot.copied(starts + (batch * h + head) * slots, lengths)
 
 
 def _chosen(name: str, index: Any, size: int, device: torch.device) -> Tensor:
@@ -101,23 +104,29 @@ def block_diagonal(parts: Sequence[Entries]) -> Entries:
     _check_alike(parts, same_matrix=False)
     check_total("keys", sum(part.num_keys for part in parts))
     b, h = _common_size(parts, 0), _common_size(parts, 1)
-    shifted, num_keys = [], 0
+    check_total("given edges", b * h * sum(part.origin.count for part in parts if part.origin))
+    shifted, num_keys, given = [], 0, 0
     for part in parts:
-        shifted.append(_spread(part._replace(columns=part.columns + num_keys), b, h))
-        num_keys += part.num_keys
+        origin = part.origin and part.origin.shifted(given)
+        shifted.append(_spread(part._replace(columns=part.columns + num_keys, origin=origin), b, h))
+        num_keys, given = num_keys + part.num_keys, origin.count if origin else given
     return _joined(shifted, 2, num_keys)
 
 
 def _joined(parts: Sequence[Entries], dim: int, num_keys: int) -> Entries:
     check_total("entries", sum(len(part.columns) for part in parts))
     lengths, columns = torch.cat([p.lengths for p in parts], dim), torch.cat([p.columns for p in parts])
+    origins, origin = [part.origin for part in parts if part.origin], None
+    if len(origins) == len(parts):
+        origin = Origin(torch.cat([each.places for each in origins]), max(each.count for each in origins))
+    joined = Entries(lengths, columns, num_keys, origin)
     if lengths.shape[:dim].numel() == 1:
-        return Entries(lengths, columns, num_keys)
+        return joined
     starts, before = [], 0
     for part in parts:
         starts.append(part.starts() + before)
         before += len(part.columns)
-    return copied_runs(columns, torch.cat(starts, dim), lengths, num_keys)
+    return joined.copied(torch.cat(starts, dim), lengths)
 
 
 def without_self_loops(entries: Entries) -> Entries:
@@ -127,13 +136,13 @@ def without_self_loops(entries: Entries) -> Entries:
 
 def with_self_loops(entries: Entries) -> Entries:
     """Appends its own key to each row that lacks it. Other entries keep their order and their repeats."""
-    is_missing = without_self_loops(entries).lengths == entries.lengths
+    is_missing = without_self_loops(entries._replace(origin=None)).lengths == entries.lengths
     lengths = entries.lengths + is_missing
     starts = lengths.flatten().cumsum(0).view_as(lengths) - lengths
-    columns = entries.columns.new_empty(check_total("entries", int(lengths.sum())))
-    columns[runs(starts, entries.lengths)] = entries.columns
-    columns[(starts + entries.lengths)[is_missing]] = is_missing.nonzero()[:, 2].int()
-    return Entries(lengths, columns, entries.num_keys)
+    total, old = check_total("entries", int(lengths.sum())), runs(starts, entries.lengths)
+    grown = entries.rearranged(lengths, lambda values: values.new_full((total,), -1).index_put_((old,), values))
+    grown.columns[(starts + entries.lengths)[is_missing]] = is_missing.nonzero()[:, 2].int()
+    return grown
 
 
 def _check_square(entries: Entries) -> None:
@@ -176,4 +185,4 @@ def _spread(entries: Entries, b: int, h: int) -> Entries:
         return entries
     head = torch.arange(h, device=entries.columns.device) * entries.shape[1] // max(h, 1)
     starts, lengths = (t[:, head].expand(b, -1, -1) for t in (entries.starts(), entries.lengths))
-    return copied_runs(entries.columns, starts, lengths, entries.num_keys)
+    return entries.copied(starts, lengths)

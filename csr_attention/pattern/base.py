@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ..runtime.private import is_traced, unobserved, version_of
-from ..runtime.store import Store
+from ..runtime.store import Store, tensors_in
 from . import owners
 from .checks import Summary, check_count, check_layout, check_size, checked_copies, checked_when_run, listed
+from .origin import Origin, Table
 from .storage import csr
 
 Value = TypeVar("Value")
@@ -22,6 +23,7 @@ class PatternBase:
         offset, columns = check_layout(offset, columns)
         self._num_keys = offset.shape[2] - 1 if num_keys is None else check_count("num_keys", num_keys)
         self._order: Tensor | None = None
+        self._origin: Origin | Table | None = None
         self._store: Store | None = None
         if is_traced(offset):
             # There are no values to read yet: the operator, or the first eager use, checks them.
@@ -58,6 +60,16 @@ class PatternBase:
         if self.is_checked:
             return self._offset, self._columns
         return checked_when_run(self._offset, self._columns, self._num_keys)
+
+    def _kept(self, key: Hashable, build: Callable[[], Value]) -> Value:
+        """As `derived`, but in a trace, where nothing can be kept, `build` becomes part of the graph."""
+        return build() if is_traced(self._offset) else self.derived(key, build)
+
+    def _find_origin(self) -> Origin | None:
+        origin = self._origin
+        if origin is None:
+            return None
+        return self._kept("origin", origin.origin if isinstance(origin, Table) else lambda: origin)
 
     @property
     def is_checked(self) -> bool:
@@ -149,6 +161,7 @@ class PatternBase:
         yield from self.store.tensors()
         if self._order is not None:
             yield self._order
+        yield from tensors_in(self._origin)
 
 
 def owned(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -37,6 +37,16 @@ def check_positive(name: str, value: Any) -> int:
     return count
 
 
+def check_below(name: str, indices: Tensor, limit: int, meaning: str) -> None:
+    """Refuses indices outside `0 .. limit - 1`. `meaning` says where the limit comes from."""
+    if indices.numel() == 0:
+        return
+    least, greatest = torch.stack(torch.aminmax(indices)).tolist()
+    if least < 0 or greatest >= limit:
+        wrong = least if least < 0 else greatest
+        raise ValueError(f"{name} holds {wrong}, but its values must be at least 0 and below {meaning}, {limit}")
+
+
 def check_layout(offset: Any, columns: Any) -> tuple[Tensor, Tensor]:
     """Checks all that can be seen without reading a value. Returns 3-D views with equal batch and head sizes."""
     for name, indices in (("offset", offset), ("columns", columns)):

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import check_count
+from .checks import check_below, check_count
 from .storage.csr import unexpanded
 from .storage.entries import (
     Entries,
     check_array,
-    check_below,
     check_integers,
     check_total,
     copied_runs,

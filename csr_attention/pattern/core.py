@@ -9,8 +9,11 @@ from torch import Tensor
 
 from ..runtime.private import is_traced, unobserved
 from . import algebra, conversions, files, lookup, matrices, picture, rules
-from .base import PatternBase, owned
+from . import origin as origins
+from .alignment import Aligned
+from .base import owned
 from .checks import Summary, check_size
+from .origin import Lineage, Origin
 from .storage import csr
 from .storage import cuda as cuda_indices
 from .storage.entries import Entries, from_csr
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class Pattern(PatternBase):
+class Pattern(Aligned):
     """Which keys each query attends to: checked once, immutable, and the home of the plans derived from it.
 
     Args:
@@ -38,6 +41,7 @@ class Pattern(PatternBase):
         num_keys: int,
         *,
         order: Tensor | None = None,
+        origin: Origin | None = None,
         summary: Summary | None = None,
     ) -> "Pattern":
         """Adopts 3-D indices that this package made and nobody else holds, without checking or copying them."""
@@ -46,15 +50,20 @@ class Pattern(PatternBase):
         pattern._num_keys = num_keys
         with unobserved():
             pattern._order = order if order is None else owned(order, torch.int64)
+            pattern._origin = origins.owned(origin, pattern._order)
             pattern._adopt(offset, columns, summary or _summarise(offset))
         return pattern
 
     @classmethod
-    def _of(cls, entries: Entries, order: Tensor | None = None) -> "Pattern":
-        return cls._trusted(*entries.to_csr(), entries.num_keys, order=order)
+    def _of(cls, entries: Entries) -> "Pattern":
+        origin = entries.origin
+        if origin is not None:
+            origin = origin.with_places(entries._replace(columns=origin.places + 1).to_csr()[1] - 1)
+        return cls._trusted(*entries.to_csr(), entries.num_keys, origin=origin)
 
-    def _entries(self) -> Entries:
-        return from_csr(*self.indices(), self._num_keys, padded=self.is_padded)
+    def _entries(self, *, with_origin: bool = False) -> Entries:
+        origin = self._find_origin() if with_origin else None
+        return from_csr(*self.indices(), self._num_keys, origin, padded=self.is_padded)
 
     def to(self, device: torch.device | str | int) -> "Pattern":
         """This pattern on `device`; itself if it is already there."""
@@ -63,7 +72,10 @@ class Pattern(PatternBase):
         offset, columns = (t.to(torch.device(device)) for t in (self._offset, self._columns))
         if offset is self._offset:
             return self
-        return _restore(offset, columns, self._num_keys, None if self._order is None else self._order.to(device))
+        moved = Pattern(offset, columns, self._num_keys)
+        moved._order = None if self._order is None else self._order.to(device)
+        moved._origin = origins.moved(self._origin, moved._order, offset.device)
+        return moved
 
     def to_dense(self) -> Tensor:
         """`[b, h, M, N]`, bool: True where a row lists a key."""
@@ -74,20 +86,22 @@ class Pattern(PatternBase):
 
     def transpose(self) -> "Pattern":
         """The pattern in which each key lists the rows that attend to it, ascending. It has an `order`."""
-        return self.derived("transpose", lambda: self._transposed(with_order=True))
+        return self.derived("transpose", lambda: self._transposed(with_order=True, origin=self._find_origin()))
 
     def private_transpose(self, *, with_order: bool) -> "Pattern":
         """The transpose that kernels read, which callers of `transpose` cannot reach. Its `order` costs memory."""
         with_order = with_order or ("private transpose", True) in self.store
         return self.derived(("private transpose", with_order), lambda: self._transposed(with_order=with_order))
 
-    def _transposed(self, *, with_order: bool) -> "Pattern":
+    def _transposed(self, *, with_order: bool, origin: Origin | None = None) -> "Pattern":
         transposed = cuda_indices.transposed if self._offset.is_cuda else csr.transposed
         offset, columns, source, longest = transposed(*self.indices(), self._num_keys)
         order = None
         if with_order:
             order = source if self.shape[:2] == (1, 1) else source.view_as(columns) % max(columns.shape[2], 1)
-        return Pattern._trusted(offset, columns, self.shape[2], order=order, summary=Summary(self.nnz, longest))
+            origin = origin and origin.with_places(origin.places.gather(2, order.view_as(columns)))
+        summary = Summary(self.nnz, longest)
+        return Pattern._trusted(offset, columns, self.shape[2], order=order, origin=origin, summary=summary)
 
     def equal(self, other: "Pattern") -> bool:
         """Whether both have one shape and list the same columns in the same order. Padding and device do not count."""
@@ -125,19 +139,19 @@ class Pattern(PatternBase):
 
     def __getitem__(self, index: Any) -> "Pattern":
         """`pattern[rows]` or `pattern[batch, heads, rows]`, by slices, indices or masks. No dimension is dropped."""
-        return self._of(algebra.select(*self.indices(), self._num_keys, index))
+        return self._of(algebra.select(*self.indices(), self._num_keys, self._find_origin(), index))
 
     def without_repeats(self) -> "Pattern":
         """Each row sorted, with each of its keys once."""
-        return self._of(algebra.union(self._entries()))
+        return self._of(algebra.without_repeats(self._entries(with_origin=True)))
 
     def with_self_loops(self) -> "Pattern":
         """Each row that lacks its own key gets it as its last entry."""
-        return self._of(algebra.with_self_loops(self._entries()))
+        return self._of(algebra.with_self_loops(self._entries(with_origin=True)))
 
     def without_self_loops(self) -> "Pattern":
         """No row lists its own key."""
-        return self._of(algebra.without_self_loops(self._entries()))
+        return self._of(algebra.without_self_loops(self._entries(with_origin=True)))
 
     @classmethod
     def from_dense(cls, mask: Tensor) -> "Pattern":
@@ -148,9 +162,12 @@ class Pattern(PatternBase):
     def from_edge_index(cls, edge_index: Tensor, num_queries: int, num_keys: int | None = None) -> "Pattern":
         """From `[2, E]` edges as in PyG: target `edge_index[1]` attends to source `edge_index[0]`.
 
-        Repeats are kept, and `edge_attr[pattern.order]` is in the pattern's order.
+        Repeats are kept, and `pattern.align(edge_attr)` is in the pattern's order.
         """
-        return cls._of(*conversions.from_edge_index(edge_index, num_queries, num_keys))
+        entries, order = conversions.from_edge_index(edge_index, num_queries, num_keys)
+        return cls._trusted(
+            *entries.to_csr(), entries.num_keys, order=order, origin=origins.of_order(order, len(order))
+        )
 
     def to_edge_index(self) -> Tensor:
         """`[2, E]`, int64: keys above queries, in the pattern's order."""
@@ -208,7 +225,7 @@ class Pattern(PatternBase):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an npz archive to exactly `path`, atomically."""
-        files.save(path, *self.indices(), self._num_keys, self._order)
+        files.save(path, *self.indices(), self._num_keys, Lineage(self._order, self._find_origin()))
 
     @classmethod
     def load(
@@ -231,8 +248,9 @@ class Pattern(PatternBase):
         `drop_zeros` leaves out a matrix's stored zeros. An option that the format cannot honour is refused.
         """
         options = files.Options(num_queries, num_keys, first_index, drop_zeros, source, target, symmetric)
-        offset, columns, keys, order = files.load(path, options)
-        return cls._trusted(offset, columns, keys, order=order)
+        offset, columns, keys, found = files.load(path, options)
+        order, origin = found if isinstance(found, Lineage) else (found, origins.implied(found))
+        return cls._trusted(offset, columns, keys, order=order, origin=origin)
 
     def picture(self, *, size: int = 32, batch: int = 0, head: int = 0) -> str:
         """One head as text, at most `size` cells a side: `.` is empty, `:-+*` are ever fuller and `#` is full."""
@@ -245,7 +263,10 @@ class Pattern(PatternBase):
         return picture.plot(picture.pick(*self.indices(), self._num_keys, values, batch, head), bins, ax)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._offset, self._columns, self._num_keys, self._order)
+        arguments, origin = (self._offset, self._columns, self._num_keys, self._order), self._find_origin()
+        if Lineage(self._order, origin).is_implied:
+            return _restore, arguments
+        return _restore, (*arguments, origin[:2] if origin else ())
 
     def __repr__(self) -> str:
         facts = "" if self._offset.is_meta else f"{picture.describe(self.indices()[0], self.shape)}, "
@@ -258,10 +279,16 @@ def _summarise(offset: Tensor) -> Summary:
     return Summary(*torch.stack([offset[..., -1].sum(), offset.diff().max()]).tolist())
 
 
-def _restore(offset: Tensor, columns: Tensor, num_keys: int, order: Tensor | None) -> Pattern:
-    """Rebuilds a pickled or moved pattern, checking it again and leaving its plans behind."""
+def _restore(
+    offset: Tensor, columns: Tensor, num_keys: int, order: Tensor | None, origin: tuple[Any, ...] | None = None
+) -> Pattern:
+    """Rebuilds a pickled pattern, checking it again. Version 2 adds the places and count of `origin`, or `()`."""
     pattern = Pattern(offset, columns, num_keys)
-    pattern._order = order
+    pattern._order = origins.checked_order(order, pattern.columns)
+    if origin is None:
+        pattern._origin = None if not offset.is_meta and pattern.is_padded else origins.implied(order)
+    elif origin:
+        pattern._origin = origins.checked(origin[0], origin[1], pattern.listed)
     return pattern
 
 

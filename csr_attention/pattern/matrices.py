@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..runtime.private import uncoalesced
-from .checks import check_count, check_size, check_values
+from .checks import check_below, check_count, check_size, check_values
 from .conversions import check_single
 from .optional import require
-from .storage.entries import Entries, check_below, check_total, from_cells, from_csr
+from .storage.entries import Entries, check_total, from_cells, from_csr
 
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 

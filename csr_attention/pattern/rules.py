@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from . import conversions
-from .storage.entries import Entries, check_below, check_total, from_cells
+from .checks import check_below
+from .storage.entries import Entries, check_total, from_cells
 
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 

@@ -30,4 +30,4 @@ def _entries_of(parts: Iterable[Pattern]) -> list[Entries]:
     for part in parts:
         if not isinstance(part, Pattern):
             raise TypeError(f"parts must hold Patterns, got {type(part).__name__}")
-    return [part._entries() for part in parts]
+    return [part._entries(with_origin=True) for part in parts]

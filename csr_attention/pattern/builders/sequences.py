@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import Pattern
-from ..checks import check_count, check_positive
-from ..storage.entries import check_below, check_integers, check_total, copied_runs
+from ..checks import check_below, check_count, check_positive
+from ..storage.entries import check_integers, check_total, copied_runs
 from .positions import Device, Start, between, place, visible_keys
 
 Tokens = int | Sequence[int] | Tensor

@@ -2,11 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ...runtime.private import is_traced, transforms_active
 from .. import Pattern
 from ..checks import MAX_SIZE, check_count
+from ..origin import Table, packed
 from ..storage.cuda import WIDEST_TABLE, from_table
 from ..storage.entries import Entries, check_array, check_integers, check_total, with_batch_and_heads
 
@@ -19,40 +19,28 @@ def top_k(indices: Tensor, num_keys: int | None = None) -> Pattern:
 
     A negative index means none. Rows come out sorted and without repeats. `columns` keeps `M * k` slots a head,
     so no shape depends on a value and `torch.compile` can trace this. `num_keys=None` means `M`.
+    `align` takes one value for each index, in the order of `indices.flatten(-2)`.
     """
-    table = indices = with_batch_and_heads("indices", check_integers("indices", indices))
-    b, h, m, k = table.shape
+    indices = with_batch_and_heads("indices", check_integers("indices", indices))
+    b, h, m, k = indices.shape
     num_keys = m if num_keys is None else check_count("num_keys", num_keys)
     check_total("slots", b * h * m * (k + 1))
-    if table.dtype not in (torch.int32, torch.int64):
-        table = table.long()
+    table = indices.clamp(-1, MAX_SIZE).int().contiguous()  # a copy, in which what is too large stays so
     if table.numel() == 0:
-        return Pattern(table.new_zeros(b, h, m + 1), table.new_zeros(b, h, 0), num_keys)
-    if table.is_cuda and not is_traced(table) and not transforms_active() and k <= WIDEST_TABLE:
+        offset, columns = table.new_zeros(b, h, m + 1), table.new_zeros(b, h, 0)
+    elif table.is_cuda and not is_traced(table) and not transforms_active() and k <= WIDEST_TABLE:
         offset, columns = from_table(table)
     else:
-        offset, columns = _compacted(table.clamp(-1, MAX_SIZE).int().contiguous().sort().values)  # too large stays so
+        ordered = table.sort().values
+        offset, columns = packed(ordered, ordered)
     try:
-        return Pattern(offset, columns, num_keys)
+        pattern = Pattern(offset, columns, num_keys)
     except ValueError:
         if (greatest := int(indices.max())) < num_keys:
             raise
         raise ValueError(f"indices holds {greatest}, but there are {num_keys} keys; pass num_keys") from None
-
-
-def _compacted(table: Tensor) -> tuple[Tensor, Tensor]:
-    """`offset` and `columns` for the distinct keys in each sorted row."""
-    b, h, m, k = table.shape
-    keep = table >= 0
-    keep[..., 1:] &= table[..., 1:] != table[..., :-1]
-    # One scan through all heads: a GPU scans a few long rows far more slowly.
-    rank = keep.flatten().cumsum(0, dtype=torch.int32).view(b, h, m, k)
-    before_head = rank[..., :1, 0] - keep[..., :1, 0].int()
-    offset = pad(rank[..., -1] - before_head, (1, 0))
-    # What is dropped lands in one of `m` spare slots in front, so that rows do not contend for an address.
-    spare = torch.arange(m, dtype=torch.int32, device=table.device)[:, None]
-    slot = torch.where(keep, rank.add_(m - 1 - before_head[..., None]), spare)
-    return offset, table.new_zeros(b, h, m * (k + 1)).scatter_(2, slot.flatten(2), table.flatten(2))[..., m:]
+    pattern._origin = Table(table if is_traced(table) else torch.func.debug_unwrap(table))
+    return pattern
 
 
 def knn(points: Tensor, k: int, *, keys: Tensor | None = None, include_self: bool = True) -> Pattern:

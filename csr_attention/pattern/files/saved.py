@@ -9,22 +9,32 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..checks import check_layout, check_size, check_values
-from ..storage.entries import check_below
+from .. import origin as origins
+from ..checks import check_layout, check_size, check_values, listed
+from ..origin import Lineage
 from .archive import Archive
 
-VERSION = 1
 VERSION_KEY = "csr_attention_version"
+_NEW_IN_VERSION_2 = {"places"}
+_NO_ORIGIN = "order_is_of_a_transpose"
 
-Indices = tuple[Tensor, Tensor, int, Tensor | None]
-"""`offset`, `columns`, `num_keys` and `order`."""
+Indices = tuple[Tensor, Tensor, int, Lineage | Tensor | None]
+"""`offset`, `columns`, `num_keys`, and what was stored beside them, or the order of an edge list."""
 
 
-def save(path: str | os.PathLike[str], offset: Tensor, columns: Tensor, num_keys: int, order: Tensor | None) -> None:
+def save(path: str | os.PathLike[str], offset: Tensor, columns: Tensor, num_keys: int, lineage: Lineage) -> None:
+    """Writes the oldest version that holds it all."""
+    fields: dict[str, Any] = {"num_keys": num_keys, "order": lineage.order, "offset": offset, "columns": columns}
+    if not lineage.is_implied:
+        origin = lineage.origin
+        fields |= {"places": origin.places, "num_edges": origin.count} if origin else {_NO_ORIGIN: 1}
+    _write(path, {VERSION_KEY: 2 if fields.keys() & _NEW_IN_VERSION_2 else 1, **fields})
+
+
+def _write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
     """Writes beside `path` and then renames, so that a reader finds the old file or the new one, whole."""
-    arrays: dict[str, Any] = {VERSION_KEY: VERSION, "num_keys": num_keys}
-    tensors = {"order": order, "offset": offset, "columns": columns}
-    arrays |= {name: tensor.cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
+    arrays = {name: value for name, value in fields.items() if value is not None}
+    arrays |= {name: value.cpu().numpy() for name, value in fields.items() if isinstance(value, Tensor)}
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: the folder {target.parent} does not exist")
@@ -45,15 +55,21 @@ def save(path: str | os.PathLike[str], offset: Tensor, columns: Tensor, num_keys
 
 def read(archive: Archive) -> Indices:
     """Reads an archive that holds `VERSION_KEY`."""
-    if (version := archive.number(VERSION_KEY)) != VERSION:
-        raise ValueError(f"it has format version {version}, and this release reads {VERSION}; upgrade csr_attention")
+    version = archive.number(VERSION_KEY)
+    if version != (2 if archive.names & _NEW_IN_VERSION_2 else 1):
+        raise ValueError(
+            f"it has format version {version} and the arrays {sorted(archive.names)}, "
+            "which this release cannot read; upgrade csr_attention"
+        )
     offset, columns, num_keys, _ = read_bare(archive, archive.number("num_keys"))
-    order = archive.integers("order") if "order" in archive.names else None
-    if order is not None:
-        if order.shape != (columns.shape[2:] if columns.shape[:2] == (1, 1) else columns.shape):
-            raise ValueError(f"order has shape {list(order.shape)}, which does not fit columns, {list(columns.shape)}")
-        check_below("order", order, columns.shape[2], "the number of entries")
-    return offset, columns, num_keys, order
+    order = origins.checked_order(archive.integers("order") if "order" in archive.names else None, columns)
+    if "places" in archive.names:
+        origin = origins.checked(archive.integers("places"), archive.number("num_edges"), listed(offset, columns))
+    elif _NO_ORIGIN in archive.names or not listed(offset, columns).all():
+        origin = None
+    else:
+        origin = origins.implied(order)
+    return offset, columns, num_keys, Lineage(order, origin)
 
 
 def read_bare(archive: Archive, num_keys: int | None) -> Indices:

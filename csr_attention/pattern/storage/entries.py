@@ -1,11 +1,13 @@
 """A pattern without its padding: the form in which patterns are built, combined and converted."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..checks import MAX_SIZE, listed
+from ..origin import Origin
 
 
 class Entries(NamedTuple):
@@ -14,6 +16,7 @@ class Entries(NamedTuple):
     lengths: Tensor  # [b, h, M], int64
     columns: Tensor  # [nnz], int32, row after row
     num_keys: int
+    origin: Origin | None = None
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -37,7 +40,17 @@ class Entries(NamedTuple):
         kept_before = torch.nn.functional.pad(keep.cumsum(0, dtype=torch.int32), (1, 0))
         starts = self.starts()
         lengths = kept_before[starts + self.lengths] - kept_before[starts]
-        return Entries(lengths.long(), self.columns[keep], self.num_keys)
+        return self.rearranged(lengths.long(), lambda values: values[keep])
+
+    def rearranged(self, lengths: Tensor, pick: Callable[[Tensor], Tensor]) -> "Entries":
+        """Rows of `lengths`, whose entries `pick` takes out of a tensor with one value for each of these."""
+        origin = self.origin and self.origin.with_places(pick(self.origin.places))
+        return Entries(lengths.contiguous(), pick(self.columns), self.num_keys, origin)
+
+    def copied(self, starts: Tensor, lengths: Tensor) -> "Entries":
+        """Rows that are stretches of these entries. `starts` broadcasts against `lengths`, `[b, h, M]`."""
+        index = runs(starts, lengths)
+        return self.rearranged(lengths, lambda values: values.index_select(0, index))
 
     def to_csr(self) -> tuple[Tensor, Tensor]:
         """3-D `offset` and `columns`, the shorter heads padded with zeros."""
@@ -52,9 +65,11 @@ class Entries(NamedTuple):
         return offset, torch.nn.utils.rnn.pad_sequence(heads, batch_first=True).view(b, h, slots)
 
 
-def from_csr(offset: Tensor, columns: Tensor, num_keys: int, *, padded: bool) -> Entries:
+def from_csr(offset: Tensor, columns: Tensor, num_keys: int, origin: Origin | None = None, *, padded: bool) -> Entries:
     """The entries of checked 3-D indices."""
-    return Entries(offset.diff().long(), columns[listed(offset, columns)] if padded else columns.flatten(), num_keys)
+    is_entry = listed(offset, columns) if padded else None
+    slots = Entries(offset, columns, num_keys, origin)
+    return slots.rearranged(offset.diff().long(), lambda values: values[is_entry] if padded else values.flatten())
 
 
 def from_cells(cells: Tensor, shape: tuple[int, int, int, int]) -> Entries:
@@ -113,16 +128,6 @@ def check_integers(name: str, value: Any) -> Tensor:
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         raise TypeError(f"{name} must hold integers, got {tensor.dtype}")
     return tensor if tensor.dtype == torch.int32 else tensor.long()
-
-
-def check_below(name: str, indices: Tensor, limit: int, meaning: str) -> None:
-    """Refuses indices outside `0 .. limit - 1`. `meaning` says where the limit comes from."""
-    if indices.numel() == 0:
-        return
-    least, greatest = torch.stack(torch.aminmax(indices)).tolist()
-    if least < 0 or greatest >= limit:
-        wrong = least if least < 0 else greatest
-        raise ValueError(f"{name} holds {wrong}, but its values must be at least 0 and below {meaning}, {limit}")
 
 
 def with_batch_and_heads(name: str, matrix: Tensor) -> Tensor:
