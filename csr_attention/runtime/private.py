@@ -165,3 +165,28 @@ def wrapper_tensor(cls: type[Tensor], shape: Sequence[int], like: Tensor) -> Any
 def assert_when_run(condition: Tensor, message: str) -> None:
     """A check that a compiled or captured graph can hold, since the host does not wait for it."""
     torch._assert_async(condition, message)
+
+
+def call_unseen(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` out of sight of `torch.compile` and of the caller's dispatch modes.
+
+    `make_fx` and fake tensors keep theirs, since a graph would otherwise take a result for a constant.
+    """
+    if torch.compiler.is_compiling():
+        return _call_untraced(function, *args, **kwargs)
+    with unseen():
+        return function(*args, **kwargs)
+
+
+def unseen() -> contextlib.AbstractContextManager[Any]:
+    """As `call_unseen`, for a block that `torch.compile` may trace."""
+    if torch.compiler.is_compiling() or not modes_active():
+        return contextlib.nullcontext()
+    keys = torch._C._TorchDispatchModeKey
+    is_tracing = any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+    return _NO_CHANGE if is_tracing else _disable_current_modes()
+
+
+@torch._disable_dynamo
+def _call_untraced(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
