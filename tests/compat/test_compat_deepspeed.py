@@ -258,3 +258,54 @@ def test_bad_arguments(call, error, message):
 def test_a_decoder_is_refused():
     with pytest.raises(ValueError, match="is_decoder"):
         Utils.replace_model_self_attention_with_sparse_self_attention(tiny_model("Bert", is_decoder=True), 32)
+
+
+def test_an_attention_with_more_than_three_projections_is_refused():
+    model = tiny_model("Bert")
+    model.bert.encoder.layer[1].attention.self.distance_embedding = torch.nn.Embedding(3, 16)
+    with pytest.raises(ValueError, match="distance_embedding.weight"):
+        Utils.replace_model_self_attention_with_sparse_self_attention(model, 32)
+    assert not any(isinstance(module, ds.SparseSelfAttention) for module in model.modules())
+
+
+@pytest.mark.parametrize("family", ["Bert", "Roberta"])
+def test_a_converted_model_drops_no_keyword_or_hook(family):
+    model = Utils.replace_model_self_attention_with_sparse_self_attention(tiny_model(family), 32)
+    ids = torch.randint(3, 50, (1, 32))
+    for name, value in {"output_attentions": True, "head_mask": torch.zeros(2), "cu_seq_lens_q": ids[0, :2]}.items():
+        with pytest.raises(NotImplementedError, match=name):
+            model(ids, **{name: value})
+    before = model(ids, output_hidden_states=True, output_attentions=False, special_tokens_mask=ids, head_mask=None)
+    assert len(before.hidden_states) == 3
+    attention = model.base_model.encoder.layer[0].attention.self.sparse_self_attention
+    attention.register_forward_hook(lambda module, args, out: -out)
+    assert not torch.allclose(model(ids).logits, before.logits)
+
+
+@pytest.mark.parametrize("step", ["get_ops", "transpose_key_for_scores", "transpose_mask_for_sparse"])
+def test_a_step_of_forward_that_would_never_run_is_refused(step):
+    module = type("Mine", (ds.SparseSelfAttention,), {step: lambda *args: None})()
+    with pytest.raises(NotImplementedError, match=f"never calls Mine.{step}"):
+        module(*torch.zeros(3, 1, 4, 64, 8))
+
+
+def test_a_step_of_make_layout_that_would_never_run_is_refused():
+    class Mine(ds.FixedSparsityConfig):
+        def set_global_layout(self, h, layout):
+            return layout.fill_(1)
+
+    class Calling(Mine):
+        def make_layout(self, seq_len):
+            return self.set_global_layout(0, super().make_layout(seq_len))
+
+    with pytest.raises(NotImplementedError, match="override make_layout"):
+        Mine(2).make_layout(128)
+    with pytest.warns(UserWarning, match="never calls Calling.set_global_layout"):
+        assert Calling(2).make_layout(128).all()
+
+
+def test_a_mode_that_is_set_later_is_checked():
+    module = bigbird()
+    module.attn_mask_mode = "mask"
+    with pytest.raises(ValueError, match="attn_mask_mode"):
+        module(*torch.zeros(3, 1, 2, 64, 8), attn_mask=torch.ones(64, 64))

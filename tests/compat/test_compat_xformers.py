@@ -161,3 +161,19 @@ def test_masked_matmul_with_dense_masks(device):
     torch.testing.assert_close(masked_matmul(a, b), a @ b)
     torch.testing.assert_close(masked_matmul(a, b, added), a @ b + added)
     torch.testing.assert_close(masked_matmul(a, b, added > 0), torch.where(added > 0, a @ b, -torch.inf))
+
+
+def test_to_dense_takes_a_dtype():
+    dense = torch.rand(1, 4, 4).tril()
+    for tensor in (SparseCSRTensor.from_dense(dense), BlockSparseTensor(dense[None], torch.ones(1, 1, 1))):
+        torch.testing.assert_close(tensor.to_dense(torch.float64).view(1, 4, 4), dense.double())
+
+
+def test_a_sparse_gradient_must_have_the_same_pattern():
+    lower = SparseCSRTensor.from_dense(torch.ones(1, 3, 3).tril()).requires_grad_()
+    upper = SparseCSRTensor.from_dense(torch.ones(1, 3, 3).triu())
+    for call in (lambda: (lower * 2).backward(upper), lambda: setattr(lower, "grad", upper)):
+        with pytest.raises(ValueError, match="shape and pattern"):
+            call()
+    (lower * 2).backward(upper.transpose(1, 2))
+    assert torch.equal(lower.grad.to_dense(), 2 * torch.ones(1, 3, 3).tril())

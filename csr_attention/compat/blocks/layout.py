@@ -8,11 +8,14 @@ from torch import Tensor
 
 from ...call import checks
 from ...pattern.checks import check_positive
-from ...runtime.private import unobserved
+from ...runtime.cache import Cache
 from ...runtime.store import Store
-from ..eager import eager
+from ..eager import eager, unseen
 
 Value = TypeVar("Value")
+
+CAPACITY = 64
+"""A layout keeps its indices for this many of the latest pairs of device and batch size."""
 
 
 class Coordinates(NamedTuple):
@@ -26,15 +29,15 @@ class Coordinates(NamedTuple):
 class BlockLayout:
     """A checked copy of a layout, `[H, R, C]` or `[R, C]`, and the home of the indices derived from it."""
 
+    @unseen
     def __init__(self, layout: Tensor, block: int) -> None:
         if checks.check_tensor("layout", layout).dim() not in (2, 3):
             raise ValueError(f"layout must be [heads, rows, columns] or [rows, columns], got {list(layout.shape)}")
         self.block = check_positive("block", block)
-        with unobserved():
-            self.stored = (layout if layout.dim() == 3 else layout[None]).cpu() != 0
+        self.stored = (layout if layout.dim() == 3 else layout[None]).cpu() != 0
         self.heads, self.rows, self.columns = self.stored.shape
         self.nnz = int(self.stored.sum())
-        self._stores: dict[torch.device, Store] = {}
+        self._stores: Cache[Store] = Cache(CAPACITY)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -42,10 +45,9 @@ class BlockLayout:
         return self.heads, self.rows * self.block, self.columns * self.block
 
     @eager
-    def derived(self, device: torch.device, key: Hashable, build: Callable[[], Value]) -> Value:
-        """The value kept for `device` under `key`, from `build()` on first need."""
-        store = self._stores.get(device) or self._stores.setdefault(device, Store(device))
-        return store.get(key, build)
+    def derived(self, device: torch.device, key: Hashable, build: Callable[[], Value], batch: int = 1) -> Value:
+        """The value kept for `device` and `batch` under `key`, from `build()` on first need."""
+        return self._stores.get((device, batch), lambda: Store(device)).get(key, build)
 
     def coordinates(self, device: torch.device) -> Coordinates:
         return self.derived(
@@ -60,13 +62,17 @@ class BlockLayout:
             matrix = torch.arange(batch, device=device)[:, None] * self.heads + head
             return (matrix * self.rows + row).flatten(), (matrix * self.columns + column).flatten()
 
-        return self.derived(device, ("lines", batch), build)
+        return self.derived(device, "lines", build, batch)
 
     def positions(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Each element's row, `[nnz, block, 1]`, and column, `[nnz, 1, block]`."""
-        _, row, column = self.coordinates(device)
-        inside = torch.arange(self.block, device=device)
-        return (row[:, None] * self.block + inside)[:, :, None], (column[:, None] * self.block + inside)[:, None]
+
+        def build() -> tuple[Tensor, Tensor]:
+            _, row, column = self.coordinates(device)
+            inside = torch.arange(self.block, device=device)
+            return (row[:, None] * self.block + inside)[:, :, None], (column[:, None] * self.block + inside)[:, None]
+
+        return self.derived(device, "positions", build)
 
     def gather(self, dense: Tensor) -> Tensor:
         """The stored blocks of `dense`, `[B, H, M, N]`. Dimensions of size 1 broadcast, without being expanded."""

@@ -60,7 +60,7 @@ class Strips(NamedTuple):
 
 def strips_of(layout: BlockLayout, device: torch.device, batch: int, *, transposed: bool = False) -> Strips:
     """The strips of a layout with at least one block, or those of its transpose."""
-    return layout.derived(device, ("strips", batch, transposed), lambda: _plan(layout, device, batch, transposed))
+    return layout.derived(device, ("strips", transposed), lambda: _plan(layout, device, batch, transposed), batch)
 
 
 def _plan(layout: BlockLayout, device: torch.device, batch: int, transposed: bool) -> Strips:

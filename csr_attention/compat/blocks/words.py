@@ -6,6 +6,8 @@ import math
 import torch
 from torch import Tensor
 
+from ..eager import unseen
+
 
 def as_words(tensor: Tensor) -> Tensor:
     """The bytes of a contiguous tensor as int64, or the tensor itself if its rows are not whole, aligned words."""
@@ -21,5 +23,6 @@ def fill_rows(tensor: Tensor, rows: Tensor, value: float) -> None:
 
 
 @functools.cache
+@unseen
 def _word_of(value: float, dtype: torch.dtype) -> int:
     return int(torch.full((8 // dtype.itemsize,), value, dtype=dtype, device="cpu").view(torch.int64))

@@ -9,6 +9,12 @@ from ...call import checks
 from .sparse_self_attention import DEFAULT_LENGTH, SparseSelfAttention
 from .sparsity_config import SparsityConfig
 
+_NOT_FOR_ATTENTION = {
+    *("position_ids", "cache_position", "use_cache", "output_hidden_states", "return_dict", "num_items_in_batch"),
+    *("labels", "special_tokens_mask", "offset_mapping", "overflow_to_sample_mapping", "length"),
+}
+"""transformers hands a model's spare keywords to every layer. These bear on no encoder's attention."""
+
 
 class BertSparseSelfAttention(nn.Module):
     """The three projections and a `SparseSelfAttention`.
@@ -51,7 +57,10 @@ class BertSparseSelfAttention(nn.Module):
 class TransformersSparseSelfAttention(BertSparseSelfAttention):
     """The same layer, with the arguments, masks and pair of results that transformers' encoders use."""
 
-    def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None, **others: Any) -> Any:
+        for name, value in others.items():
+            if value is not None and value is not False and name not in _NOT_FOR_ATTENTION:
+                raise NotImplementedError(f"a converted layer cannot honour {name}; call the model without it")
         mask, mode = attention_mask, "mul"
         if mask is not None and not isinstance(mask, Tensor):
             raise TypeError(
@@ -60,5 +69,5 @@ class TransformersSparseSelfAttention(BertSparseSelfAttention):
         if mask is not None and mask.is_floating_point():
             mask, mode = mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf), "add"
         masks = (None, mask) if mask is not None and mask.dim() == 4 and mask.shape[1:3] != (1, 1) else (mask, None)
-        context = self.sparse_self_attention._attend(*self._project(hidden_states), None, masks, (mode, mode))
+        context = self.sparse_self_attention(*self._project(hidden_states), None, *masks, _modes=(mode, mode))
         return context.transpose(1, 2).flatten(2), None

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...call import checks
 from ...pattern.storage.csr import unexpanded
-from ..eager import eager
+from ...runtime.private import is_traced
+from ..eager import unseen
 
 NEGLIGIBLE = -9000.0
 """An added value up to this leaves no weight beside an unmasked key. BERT's -10000 is -9984 in bfloat16."""
@@ -42,14 +43,14 @@ def _matrices(name: str, term: Tensor, shape: Sequence[int]) -> Tensor:
     return term
 
 
-@eager
+@unseen
 def only_hides(mask: Tensor, stored: Tensor | None) -> bool:
     """Whether adding `mask` comes to the same as hiding where it is not zero. It costs one host sync.
 
     Zero and -inf always do. So does a negligible value in a key padding mask, if every row sees an unmasked key:
     pass the layout as `stored`, unless something else may take that key away.
     """
-    if mask.requires_grad or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if mask.requires_grad or is_traced(mask) or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
         return False
     values = unexpanded(mask)
     keeps = values == 0

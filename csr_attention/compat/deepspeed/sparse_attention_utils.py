@@ -104,6 +104,9 @@ def _base_of(model: Any) -> tuple[Any, int]:
 def _replace(config: Any, layers: Sequence[Any], sparsity_config: SparsityConfig | None, length: int) -> None:
     if getattr(config, "is_decoder", False):
         raise ValueError("config.is_decoder is set, but only encoders can be converted: the layers are not causal")
+    for name, _ in (named for layer in layers for named in layer.attention.self.named_parameters()):
+        if name.split(".")[0] not in ("query", "key", "value"):
+            raise ValueError(f"a sparse layer has no place for the attention's {name}; convert a model without it")
     sparsity_config = FixedSparsityConfig(num_heads=4) if sparsity_config is None else sparsity_config
     length += -length % sparsity_config.block
     for layer in layers:

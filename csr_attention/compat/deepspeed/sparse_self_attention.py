@@ -13,10 +13,12 @@ from ...call import checks
 from ...functional import sparse_attention
 from ...pattern import Pattern
 from ...pattern.storage.csr import unexpanded
-from ...runtime.private import unobserved
-from ..eager import eager
+from ...runtime.cache import Cache
+from ...runtime.private import unobserved, version_of
+from ..eager import unseen
 from .masks import as_attn_mask, as_key_padding, as_rpe, check_mode, only_hides
 from .matmul import MatMul
+from .overrides import check_overrides
 from .softmax import Softmax
 from .sparsity_config import FixedSparsityConfig, SparsityConfig
 
@@ -28,6 +30,7 @@ CAPACITY = 32
 """A module keeps the patterns and operators of this many of the latest lengths."""
 
 _MASKS = ("key_padding_mask", "attn_mask")
+_STEPS = ("get_ops", "transpose_key_for_scores", "transpose_mask_for_sparse")
 
 _patterns: weakref.WeakValueDictionary[Hashable, Pattern] = weakref.WeakValueDictionary()
 """By layout, so that the layers of a model share a pattern and its plans."""
@@ -72,10 +75,45 @@ class SparseSelfAttention(nn.Module):
         rpe: Tensor | None = None,
         key_padding_mask: Tensor | None = None,
         attn_mask: Tensor | None = None,
+        *,
+        _modes: tuple[str, str] | None = None,
     ) -> Tensor:
         """Attends with `[B, H, L, D]` tensors; `rpe` is `[B, H, L, L]`, and the masks are `[B, L]` and `[L, L]`."""
-        modes = (self.key_padding_mask_mode, self.attn_mask_mode)
-        return self._attend(query, key, value, rpe, (key_padding_mask, attn_mask), modes)
+        masks, modes = (key_padding_mask, attn_mask), _modes or (self.key_padding_mask_mode, self.attn_mask_mode)
+        batch, heads, length, _ = checks.check_dense("query", query).shape
+        if checks.check_dense("key", key).shape[2] != length:
+            key = key.mT
+        if not query.shape == key.shape == checks.check_dense("value", value).shape:
+            raise NotImplementedError(
+                f"query, key and value must have one shape, got {[list(t.shape) for t in (query, key, value)]}; "
+                "csr_attention.sparse_attention takes other shapes"
+            )
+        device, shape = query.device, (batch, heads, length, length)
+        pattern, stored = self._remembered((heads, length, device), lambda: self._pattern(heads, length, device))
+
+        terms = [] if rpe is None else [as_rpe(checks.check_float("rpe", rpe, device), shape)]
+        keep: dict[str, Tensor] = {}
+        is_padding_alone = rpe is None and masks[1] is None
+        for name, shaped, mask, mode in zip(_MASKS, (as_key_padding, as_attn_mask), masks, modes):
+            if mask is None:
+                continue
+            mask = unexpanded(shaped(checks.check_tensor(name, mask, device), shape))
+            if check_mode(f"{name}_mode", mode) == "mul":
+                keep[name] = mask.bool()
+                continue
+            if mask.dtype == torch.bool:
+                warnings.warn(f"a boolean {name} in 'add' mode hides nothing; use {name}_mode='mul'", stacklevel=2)
+            mask = mask.to(query.dtype)
+            if only_hides(mask, stored if is_padding_alone else None):
+                keep[name] = mask == 0
+            else:
+                terms.append(mask)
+
+        padding, attn_mask = (keep.get(name) for name in _MASKS)
+        dtype = torch.promote_types(query.dtype, torch.float32)
+        bias = functools.reduce(torch.add, (pattern.gather(t).to(dtype) for t in terms)) if terms else None
+        padding = None if padding is None else padding[:, 0, 0]
+        return sparse_attention(query, key, value, pattern, None, padding, attn_mask, bias=bias)
 
     def get_layout(self, L: int) -> Tensor:
         """The top-left corner of `master_layout` that covers `L` tokens, on the CPU."""
@@ -96,50 +134,6 @@ class SparseSelfAttention(nn.Module):
 
         return self._remembered((H, L), build)
 
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        rpe: Tensor | None,
-        masks: tuple[Tensor | None, Tensor | None],
-        modes: tuple[str, str],
-    ) -> Tensor:
-        batch, heads, length, _ = checks.check_dense("query", query).shape
-        if checks.check_dense("key", key).shape[2] != length:
-            key = key.mT
-        if not query.shape == key.shape == checks.check_dense("value", value).shape:
-            raise NotImplementedError(
-                f"query, key and value must have one shape, got {[list(t.shape) for t in (query, key, value)]}; "
-                "csr_attention.sparse_attention takes other shapes"
-            )
-        device, shape = query.device, (batch, heads, length, length)
-        pattern, stored = self._remembered((heads, length, device), lambda: self._pattern(heads, length, device))
-
-        terms = [] if rpe is None else [as_rpe(checks.check_float("rpe", rpe, device), shape)]
-        keep: dict[str, Tensor] = {}
-        is_padding_alone = rpe is None and masks[1] is None
-        for name, shaped, mask, mode in zip(_MASKS, (as_key_padding, as_attn_mask), masks, modes):
-            if mask is None:
-                continue
-            mask = unexpanded(shaped(checks.check_tensor(name, mask, device), shape))
-            if mode == "mul":
-                keep[name] = mask.bool()
-                continue
-            if mask.dtype == torch.bool:
-                warnings.warn(f"a boolean {name} in 'add' mode hides nothing; use {name}_mode='mul'", stacklevel=2)
-            mask = mask.to(query.dtype)
-            if only_hides(mask, stored if is_padding_alone else None):
-                keep[name] = mask == 0
-            else:
-                terms.append(mask)
-
-        padding, attn_mask = (keep.get(name) for name in _MASKS)
-        dtype = torch.promote_types(query.dtype, torch.float32)
-        bias = functools.reduce(torch.add, (pattern.gather(t).to(dtype) for t in terms)) if terms else None
-        padding = None if padding is None else padding[:, 0, 0]
-        return sparse_attention(query, key, value, pattern, None, padding, attn_mask, bias=bias)
-
     def _layout_for(self, heads: int, length: int) -> Tensor:
         """With a single head if all are alike."""
         layout = self.get_layout(length)
@@ -151,12 +145,13 @@ class SparseSelfAttention(nn.Module):
 
     def _pattern(self, heads: int, length: int, device: torch.device) -> tuple[Pattern, Tensor]:
         """The pattern, and its layout as booleans on the same device."""
+        check_overrides(self, SparseSelfAttention, _STEPS, ("forward",))
         stored, block = self._layout_for(heads, length) != 0, self.sparsity_config.block
         key = (stored.shape, stored.numpy().tobytes(), block, device)
         stored = stored.to(device)
         return _patterns.get(key) or _patterns.setdefault(key, Pattern.from_block_layout(stored, block)), stored
 
-    @eager
+    @unseen
     def _remembered(self, key: Hashable, build: Callable[[], Value]) -> Value:
         self._broadcast_once()
         return self._derived.get(self.master_layout, key, build)
@@ -187,27 +182,20 @@ class _Derived:
     """Values that hold while a layout keeps its contents. A copy or a pickle starts empty."""
 
     def __init__(self) -> None:
-        self._values: dict[Hashable, Any] = {}
+        self._values: Cache[Any] = Cache(CAPACITY)
         self._source: Tensor | None = None
         self._version: int | None = None
         self._contents = torch.empty(0, device="cpu")
 
     def get(self, layout: Tensor, key: Hashable, build: Callable[[], Value]) -> Value:
-        version = None if layout.is_inference() else layout._version
+        version = version_of(layout)
         if version is None or self._source is not layout or self._version != version:
             # DistributedDataParallel rewrites buffers on every step, so a new version need not be a new layout.
             contents = layout.to("cpu", copy=True)
             if not torch.equal(contents, self._contents):
-                self._values, self._contents = {}, contents
+                self._values, self._contents = Cache(CAPACITY), contents
             self._source, self._version = layout, version
-        value = self._values.pop(key, None)
-        if value is None:
-            with unobserved():
-                value = build()
-        self._values[key] = value
-        if len(self._values) > CAPACITY:
-            self._values.pop(next(iter(self._values)), None)
-        return value
+        return self._values.get(key, build)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Derived, ()

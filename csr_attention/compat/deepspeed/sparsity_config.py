@@ -9,6 +9,9 @@ from torch import Tensor
 
 from ...pattern.checks import check_count
 from ..blocks import check_positive
+from .overrides import check_overrides
+
+_STEPS = (*(f"set_{kind}_layout" for kind in ("local", "global", "random", "sliding_window")), "set_global_layout_itc")
 
 
 class SparsityConfig:
@@ -35,6 +38,7 @@ class SparsityConfig:
 
     def make_layout(self, seq_len: int) -> Tensor:
         """Int64 `[num_heads, n, n]`: 1 where a block of queries attends to a block of keys."""
+        check_overrides(self, SparsityConfig, _STEPS, ("make_layout", "_draw"))
         layout = self.setup_layout(seq_len)
         for head in range(self.num_layout_heads):
             self._draw(layout[head], head)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...call import checks
-from ...runtime.private import without_subclasses
+from ...runtime.private import without_subclasses, wrapper_tensor
+from ..eager import unseen
 
 Self = TypeVar("Self", bound="SparseTensor")
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -34,7 +35,7 @@ class SparseTensor(Tensor):
 
     @classmethod
     def _wrap(cls: type[Self], values: Tensor, structure: Any, shape: Sequence[int]) -> Self:
-        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=values.dtype, device=values.device)
+        tensor = wrapper_tensor(cls, shape, values)
         tensor._data, tensor._structure = values, structure
         return tensor
 
@@ -44,6 +45,9 @@ class SparseTensor(Tensor):
 
     def _structure_on(self, device: torch.device) -> Any:
         return self._structure
+
+    def _dense(self, values: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def _sampled(self: Self, a: Tensor, b: Tensor) -> Self:
         """`a @ b` on this pattern."""
@@ -55,6 +59,7 @@ class SparseTensor(Tensor):
     def _softmax(self, values: Tensor) -> Tensor:
         raise NotImplementedError
 
+    @unseen
     def _same_pattern(self, other: Any) -> bool:
         return (
             type(other) is type(self)
@@ -64,6 +69,9 @@ class SparseTensor(Tensor):
 
     def values(self) -> Tensor:
         return self._data
+
+    def to_dense(self, dtype: torch.dtype | None = None) -> Tensor:  # type: ignore[override]
+        return self._dense(self._data.to(dtype))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -126,10 +134,28 @@ _WRAPPED = (
 )
 _PLAIN = (
     *(_attribute(name).__get__ for name in ("requires_grad", "is_leaf", "grad_fn")),
-    *(_attribute(name).__set__ for name in ("requires_grad", "grad")),
-    *map(_attribute, ("retain_grad", "backward")),
+    _attribute("requires_grad").__set__,
+    Tensor.retain_grad,
 )
 _handlers.update({function: _on_values(function, wrap=function in _WRAPPED) for function in _WRAPPED + _PLAIN})
+
+
+def _gradient_values(input: SparseTensor, gradient: Any) -> Any:
+    if isinstance(gradient, SparseTensor) and not (isinstance(input, SparseTensor) and input._same_pattern(gradient)):
+        raise ValueError(
+            "a sparse gradient must have the tensor's shape and pattern, since its values are used in order"
+        )
+    return _unwrapped(gradient)
+
+
+@_handles(Tensor.backward)
+def _backward(input: SparseTensor, gradient: Any = None, **options: Any) -> None:
+    input._data.backward(_gradient_values(input, gradient), **options)
+
+
+@_handles(_attribute("grad").__set__)
+def _set_grad(input: SparseTensor, gradient: Any) -> None:
+    input._data.grad = _gradient_values(input, gradient)
 
 
 @_handles(torch.softmax, Tensor.softmax, torch.nn.functional.softmax)

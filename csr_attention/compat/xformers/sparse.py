@@ -12,6 +12,7 @@ from ...call import checks
 from ...pattern import Pattern
 from ...pattern.checks import check_count
 from .. import blocks
+from ..eager import unseen
 from .base import SparseTensor
 
 __all__ = ["BlockSparseTensor", "SparseCSRTensor"]
@@ -28,8 +29,8 @@ class BlockSparseTensor(SparseTensor):
         structure = blocks.BlockLayout(layout, values.shape[3])
         return cls._wrap(structure.check_values("values", values), structure, (len(values), *structure.shape))
 
-    def to_dense(self, *_: Any) -> Tensor:  # type: ignore[override]
-        return self._structure.to_dense(self._data)
+    def _dense(self, values: Tensor) -> Tensor:
+        return self._structure.to_dense(values)
 
     def _sampled(self, a: Tensor, b: Tensor) -> "BlockSparseTensor":
         return self._with(blocks.matmul(a, b, self._structure, "sdd"))
@@ -68,11 +69,8 @@ class SparseCSRTensor(SparseTensor):
         """The nonzeros of `matrix`, `[B, M, N]`, which must lie at the same places throughout the batch."""
         if checks.check_tensor("matrix", matrix).dim() != 3:
             raise ValueError(f"matrix must be [batch, rows, columns], got {list(matrix.shape)}; try matrix[None]")
-        nonzero = matrix != 0
-        stored = nonzero.any(0)
-        if not (nonzero == stored).all():
-            raise ValueError("matrix must have its nonzeros at the same places in every batch element")
-        return cls._wrap(matrix[:, stored], Pattern.from_dense(stored), matrix.shape)
+        stored, pattern = _shared_pattern(matrix != 0)
+        return cls._wrap(matrix[:, stored], pattern, matrix.shape)
 
     @property
     def _csr_row_offsets(self) -> Tensor:
@@ -87,10 +85,10 @@ class SparseCSRTensor(SparseTensor):
         """The rows, longest first."""
         return self._csr_row_offsets.diff().argsort(descending=True, stable=True).int()
 
-    def to_dense(self, *_: Any) -> Tensor:  # type: ignore[override]
+    def _dense(self, values: Tensor) -> Tensor:
         batch, rows, columns = self.shape
         places = self._structure.rows[0, 0].long() * columns + self._csr_column_indices
-        return self._data.new_zeros(batch, rows * columns).index_add(1, places, self._data).view(self.shape)
+        return values.new_zeros(batch, rows * columns).index_add(1, places, values).view(self.shape)
 
     def transpose(self, dim0: int, dim1: int) -> "SparseCSRTensor":  # type: ignore[override]
         if {dim + 3 if dim < 0 else dim for dim in (dim0, dim1)} != {1, 2}:
@@ -146,6 +144,14 @@ class SparseCSRTensor(SparseTensor):
 
     def _softmax(self, values: Tensor) -> Tensor:
         return functional.softmax(values[None], self._structure)[0]
+
+
+@unseen
+def _shared_pattern(nonzero: Tensor) -> tuple[Tensor, Pattern]:
+    stored = nonzero.any(0)
+    if not (nonzero == stored).all():
+        raise ValueError("matrix must have its nonzeros at the same places in every batch element")
+    return stored, Pattern.from_dense(stored)
 
 
 _METHODS: dict[Any, Any] = {
