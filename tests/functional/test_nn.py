@@ -121,6 +121,9 @@ def test_a_checkpoint_with_extra_key_biases_is_refused():
     [
         ({"key_padding_mask": torch.zeros(2, 5).bool()}, TypeError, "keep_keys=~key_padding_mask"),
         ({"attn_mask": torch.zeros(5, 5).bool()}, TypeError, "keep_pairs=~attn_mask"),
+        ({"key_padding_mask": torch.ones(2, 5)}, TypeError, "only 0 and -inf"),
+        ({"attn_mask": torch.zeros(5, 5, requires_grad=True)}, TypeError, "gets no gradient"),
+        ({"attn_mask": torch.zeros(3, 5, 5)}, ValueError, "attn_mask must be"),
         ({"keep_keys": torch.zeros(2, 5)}, TypeError, "keep_keys must be boolean"),
         ({"keep_keys": torch.ones(2, 4).bool()}, ValueError, r"keep_keys must be \[batch, keys\]"),
         ({"keep_pairs": torch.ones(8, 5, 5).bool()}, ValueError, "keep_pairs must be"),
