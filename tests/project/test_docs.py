@@ -1,13 +1,12 @@
 """Runs the Python blocks of each page of the manual, top to bottom in one namespace."""
 
-import os
 import re
-import subprocess
-import sys
+import runpy
 import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^[ \t]*```python\n(.*?)^[ \t]*```", re.MULTILINE | re.DOTALL)
@@ -26,14 +25,18 @@ def script_of(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path):
-    """In a process of its own, since pages register things with other libraries and write files."""
+def test_page(page, tmp_path, monkeypatch):
     script = tmp_path / f"{page.stem}_page.py"
     script.write_text(script_of(page), "utf-8")
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "MPLBACKEND": "Agg"}
-    run = subprocess.run([sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    missing = re.search(r"No module named '(\w+)", run.stderr)
-    if run.returncode and missing and missing[1] in EXTRAS:
-        pytest.skip(f"needs {missing[1]}")
-    assert run.returncode == 0, run.stderr
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except ImportError as error:
+        missing = getattr(error.__cause__, "name", None) or error.name or ""
+        if missing.partition(".")[0] not in EXTRAS:
+            raise
+        pytest.skip(f"needs {missing}")
+    finally:
+        torch.compiler.reset()  # what a page compiled would count towards other tests' limits
