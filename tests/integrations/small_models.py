@@ -27,6 +27,10 @@ MODELS = {
         "GptOssForCausalLM",
         DECODER | MIXED | {"experts_implementation": "eager", "num_local_experts": 2, "num_experts_per_tok": 2},
     ),
+    "modernbert": (
+        "ModernBertForMaskedLM",
+        COMMON | LAYERS | {"intermediate_size": 32, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
+    ),
     "opt": ("OPTForCausalLM", COMMON | LAYERS | {"ffn_dim": 32, "word_embed_proj_dim": 64}),
     "bloom": ("BloomForCausalLM", COMMON | LAYERS),
     "t5": ("T5ForConditionalGeneration", SEQ2SEQ | {"d_kv": 16, "num_heads": 4, "d_ff": 32, "num_layers": 1}),

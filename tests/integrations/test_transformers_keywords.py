@@ -48,7 +48,7 @@ def test_what_is_meant_for_other_parts_passes():
 
 
 @pytest.mark.parametrize("extras", ["none", "use_cache", "attention_mask"])
-@pytest.mark.parametrize("kind", ["gpt_oss", "opt", "llama", "bert"])
+@pytest.mark.parametrize("kind", ["gpt_oss", "opt", "llama", "bert", "modernbert"])
 def test_each_packed_document_gives_what_it_gives_alone(device, kind, extras):
     ids, lengths = tokens()["input_ids"][:2], [[1, 6, 5], [9, 3]]
     positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in lengths])
@@ -66,7 +66,7 @@ def test_padding_neither_ends_a_document_nor_joins_two(device):
     close(logits[keep], torch.cat([reference("llama")(part[None]).logits[0] for part in ids[keep].split([3, 2])]))
 
 
-@pytest.mark.parametrize(("kind", "positions"), [("llama", [0, 1, 1, 1, 2, 7]), ("bert", [3, 0, 5, 1, 4, 2])])
+@pytest.mark.parametrize(("kind", "positions"), [("llama", [0, 1, 1, 1, 2, 7]), ("modernbert", [3, 0, 5, 1, 4, 2])])
 def test_positions_that_repeat_skip_or_are_shuffled_are_one_document(kind, positions):
     inputs = {"input_ids": tokens()["input_ids"][:, :6], "position_ids": torch.tensor([positions])}
     close(sparse(kind, "cpu")(**inputs).logits, reference(kind)(**inputs).logits)

@@ -12,7 +12,7 @@ from .rule import MaskRule
 def with_documents(rule: MaskRule, keywords: dict[str, Any], device: torch.device) -> MaskRule:
     """A self-attention rule, confined to the documents that `position_ids` or `seq_idx` mark."""
     shapes = ((1, rule.num_queries), (rule.batch, rule.num_queries))
-    marks = [keywords.get(name) for name in ("position_ids", "seq_idx")]
+    marks = keywords.get("position_ids", rule.positions), keywords.get("seq_idx")
     positions, numbers = (t if isinstance(t, Tensor) and t.shape in shapes else None for t in marks)
     if positions is None and numbers is None:
         return rule
@@ -44,9 +44,9 @@ def _restarts(rule: MaskRule, positions: Tensor) -> Tensor:
     follows, step = is_real & (previous >= 0), positions - positions.gather(1, previous.clamp(min=0))
     lowest = torch.where(is_real, positions, positions.max()).amin(1, keepdim=True)
     starts = follows & ((step < 0) | ((step == 0) & (positions == lowest)))
-    if rule.is_bidirectional:  # an encoder may be given its tokens in any order
-        starts &= ~(follows & (step > 1)).any(1, keepdim=True)
-    return starts
+    place = positions.new_full((1, 1, 1), first, dtype=torch.long)
+    looks_ahead = rule.allows(place, place + 1)[:, 0]  # an encoder, which may be given its tokens in any order
+    return starts & ~(looks_ahead & (follows & (step > 1)).any(1, keepdim=True))
 
 
 def _warn_of_cached_documents(rule: MaskRule, positions: Tensor, is_real: Tensor) -> None:

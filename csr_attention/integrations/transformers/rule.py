@@ -1,5 +1,6 @@
 """A transformers model's attention mask, kept as the rule that makes it and evaluated only at a pattern's entries."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -26,6 +27,7 @@ class MaskRule:
     key_start: int = 0  # above 0 once a sliding cache has dropped its oldest keys
     padding: Tensor | None = None  # [B, key_start + num_keys], False for padding; None if there is none
     needs_vmap: bool = False  # `function` takes one position at a time
+    positions: Any = None  # the model's `position_ids`
     derived: Cache[Any] = field(default_factory=lambda: Cache(256), init=False)  # what the pass's layers share
 
     @property
@@ -145,8 +147,17 @@ def make_mask(
         # A static cache's offset is a tensor that its layers advance in place: read it now.
         starts = int(q_offset), int(kv_offset)
         rule = MaskRule(mask_function, batch_size, q_length, kv_length, *starts, needs_vmap=use_vmap)
+        rule.positions = _models_positions()
         if attention_mask is not None:
             unlisted = rule.key_start + kv_length - attention_mask.shape[1]
             padding = torch.nn.functional.pad(attention_mask.bool(), (0, unlisted))
             rule.padding = None if padding[:, : rule.key_end].all() else padding
     return RuleTensor(rule, device)
+
+
+def _models_positions() -> Any:
+    """The `position_ids` of the model that asks for a mask. Some, such as ModernBERT, hand them to nothing of ours."""
+    frame = inspect.currentframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), torch.nn.Module):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals.get("position_ids")
