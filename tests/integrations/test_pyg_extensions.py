@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -229,3 +230,39 @@ def test_dispatch_modes_see_nothing_of_the_conversion(device, form, aggr):
     step = on_a_new_graph()
     assert operations(lambda: step(x)) == operations(lambda: step(x))
     close(*(torch.autograd.grad(loss, x)[0] for loss in (checkpointed(on_a_new_graph(), x), step(x))))
+
+
+def warnings_of(layer, *inputs):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            layer(*inputs)
+    return [str(warning.message) for warning in caught if "Pattern" in str(warning.message)]
+
+
+@pytest.mark.parametrize("aggr", ["add", "mean"])
+def test_features_of_a_changed_pattern_follow_its_entries_with_a_warning(device, aggr):
+    ours, theirs = pair(device, edge_dim=EDGE_DIM, aggr=aggr)
+    edges, x, features = torch.tensor([[1, 2, 0], [2, 0, 1]]), torch.randn(3, WIDTH), torch.randn(3, EDGE_DIM)
+    expected = theirs(x.double(), edges, features.double())
+    x, features, pattern = x.to(device), features.to(device), Pattern.from_edge_index(edges.to(device), 3)
+    changed = pattern.without_self_loops()
+    for right in (pattern, Pattern.from_edge_index(changed.to_edge_index(), 3).without_self_loops(), pattern | pattern):
+        assert warnings_of(ours, x, right, features) == []
+    (message,) = warnings_of(ours, x, changed, features)
+    assert "pattern.align(edge_attr)" in message
+    close(ours(x, changed, changed.align(features)), expected)
+    assert len(warnings_of(copy.deepcopy(ours), x, pattern.transpose(), features)) == 1
+
+
+@pytest.mark.parametrize("aggr", ["add", "mean"])
+def test_the_rows_of_a_pattern_are_the_targets_whatever_the_flow(device, aggr):
+    ours, theirs = pair(device, flow="target_to_source", aggr=aggr)
+    edges, x = random_edges(), torch.randn(NODES, WIDTH)
+    both_ways, pattern = (
+        Pattern.from_edge_index(e.to(device), NODES) for e in (torch.cat([edges, edges.flip(0)], 1), edges)
+    )
+    assert warnings_of(ours, x.to(device), both_ways) == []
+    (message,) = warnings_of(ours, x.to(device), pattern)
+    assert "flip(0)" in message
+    close(ours(x.to(device), pattern), theirs(x.double(), edges.flip(0)))

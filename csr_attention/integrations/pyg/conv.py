@@ -1,6 +1,6 @@
 """The layer."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 import torch_geometric.nn
@@ -15,13 +15,14 @@ from ...runtime.private import script_overload
 from .edges import Edges, attend_in_stages
 from .fusion import can_convert, can_fuse, is_linear_map, is_pygs_propagate
 from .graphs import check_graph, edges_of, pattern_of
+from .readings import warn_once
 
 Nodes = Tensor | tuple[Tensor, Tensor]
 if TYPE_CHECKING:
     from typing import overload
 
-    Graph = Tensor | Pattern | SparseTensor
-    Result = Any
+    Graph: TypeAlias = Tensor | Pattern | SparseTensor
+    Result: TypeAlias = Any
 else:  # TorchScript reads these
     overload, Graph = script_overload, Adj
     Result = Tensor | tuple[Tensor, tuple[Tensor, Tensor]] | tuple[Tensor, SparseTensor]
@@ -114,6 +115,7 @@ class TransformerConv(torch_geometric.nn.TransformerConv):
         fuses = can_fuse(self) and not (isinstance(edge_attr, Tensor) and edge_attr.dim() > 2)
         flipped = self.flow == "target_to_source"
         if isinstance(graph, Pattern):
+            warn_once(self, graph, flipped=flipped, per_edge=edge_attr is not None or with_weights)
             if fuses:
                 return self._fused(graph, query, key, value, edge_attr, with_weights)
             edges, rows = edges_of(graph, flipped=flipped)
@@ -136,7 +138,7 @@ class TransformerConv(torch_geometric.nn.TransformerConv):
         self, graph: Graph, query: Tensor, key: Tensor, value: Tensor, edge_attr: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         out = self.propagate(graph, query=query, key=key, value=value, edge_attr=edge_attr)
-        weights = self._alpha
+        weights = self._alpha  # type: ignore[has-type]
         self._alpha = None
         return out, weights
 

@@ -57,5 +57,5 @@ def is_linear_map(module: nn.Module) -> bool:
     return _is_plain(module, Linear) and module.bias is None and type(module.weight) in (nn.Parameter, Tensor)
 
 
-def _is_plain(module: Any, kind: type) -> bool:
+def _is_plain(module: nn.Module, kind: Any) -> bool:
     return type(module) is kind and "forward" not in vars(module) and not has_hooks(module)

@@ -47,10 +47,11 @@ _names: Cache[_Names] = Cache(256)
 
 
 def check_keywords(module: nn.Module, keywords: dict[str, Any]) -> None:
+    layer: Any = type(module)
     for name, value in keywords.items():
         if value is None or value is False or name in HONOURED or _FOR_OTHER_PARTS.fullmatch(name):
             continue
-        if name in UNSUPPORTED or _may_matter(name, value, _names.get(type(module), lambda: _read(type(module)))):
+        if name in UNSUPPORTED or _may_matter(name, value, _names.get(layer, lambda: _read(layer))):
             meaning = UNSUPPORTED.get(name, "gives its attention an unknown keyword")
             raise NotImplementedError(
                 f"this model {meaning} ({name}), which attention over a pattern cannot honour; "
