@@ -190,3 +190,12 @@ def unseen() -> contextlib.AbstractContextManager[Any]:
 @torch._disable_dynamo
 def _call_untraced(function: Any, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+# Process groups
+
+
+def timeout_of(group: Any) -> Any:
+    """How long the group's collectives may take, a `timedelta`."""
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", torch.distributed.default_pg_timeout)
