@@ -15,10 +15,11 @@ import zipfile
 from pathlib import Path
 
 import torch
-from stored import ARCHIVE, MODULES, OBJECTS, PATTERNS, Local, numbers, qkv
+from stored import ARCHIVE, MODULES, OBJECTS, PATTERNS, Local, numbers, one_rank, qkv, use_sharded
 from surface import parameters, parser_of
 
 import csr_attention
+from csr_attention import distributed
 from csr_attention.compat.deepspeed.sparse_attention_utils import _keep_mask_small
 
 ROOT = Path(csr_attention.__file__).parents[1]
@@ -111,6 +112,12 @@ def files():
         with tempfile.TemporaryDirectory() as folder:
             make().save(path := Path(folder, "pattern.npz"))
             yield f"{name} pattern/file.npz", path.read_bytes()
+
+    with one_rank():
+        sharded = distributed.ShardedPattern(PATTERNS["window"]())
+        yield "sharded/fresh.pt", saved(sharded)
+        results["sharded"] = use_sharded(sharded)
+        yield "sharded/used.pt", saved(sharded)
 
     program = torch.export.export(module := Local(), (numbers(2, 8, 8),))
     for node in program.graph.nodes:

@@ -3,6 +3,7 @@
 `record.py` runs this with the release, and the tests with today's code, so it uses only what the release has.
 """
 
+import contextlib
 import importlib
 import math
 from pathlib import Path
@@ -11,7 +12,7 @@ from types import SimpleNamespace
 import torch
 
 import csr_attention
-from csr_attention import Pattern, patterns
+from csr_attention import Pattern, distributed, patterns
 from csr_attention.compat import deepspeed, triton, xformers
 from csr_attention.compat.deepspeed.bert_sparse_self_attention import TransformersSparseSelfAttention
 from csr_attention.nn import SparseMultiheadAttention
@@ -47,6 +48,19 @@ def use_pattern(pattern):
     columns = pattern.columns.where(pattern.listed, -1)
     order = pattern.order if pattern.order is None or not pattern.is_padded else pattern.order.where(pattern.listed, -1)
     return pattern.shape, pattern.offset, columns, order, out
+
+
+@contextlib.contextmanager
+def one_rank():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def use_sharded(sharded):
+    return distributed.sparse_attention(*qkv(), sharded, is_causal=True), sharded.keys_sent, sharded.shape
 
 
 class Local(torch.nn.Module):

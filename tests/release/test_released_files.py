@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 import torch
-from stored import ARCHIVE, MODULES, OBJECTS, PATTERNS, numbers, use_pattern
+from stored import ARCHIVE, MODULES, OBJECTS, PATTERNS, numbers, one_rank, use_pattern, use_sharded
 
 from csr_attention import Pattern
 
@@ -66,6 +66,12 @@ def test_functions_and_classes_held_by_reference(extra, word):
     names = [name for name in references if (f"integrations.{word}" in name if word else "integrations" not in name)]
     assert names
     assert [name for name in names if pickle.loads(references[name]) is not pkgutil.resolve_name(name)] == []
+
+
+@pytest.mark.parametrize("file", ["fresh", "used"])
+def test_a_sharded_pattern(file):
+    with one_rank():
+        torch.testing.assert_close(use_sharded(load(f"sharded/{file}.pt", weights_only=False)), RESULTS["sharded"])
 
 
 def test_an_explanation():
