@@ -1,5 +1,6 @@
 """`python -m csr_attention`."""
 
+import inspect
 import re
 import subprocess
 import sys
@@ -108,3 +109,38 @@ def test_bad_files_are_refused(arrays, message, tmp_path, capsys):
 )
 def test_bad_options_are_refused(options, message, file, capsys):
     assert message in refusal(capsys, file, *options)
+
+
+def test_every_option_of_load_is_a_flag(tmp_path, capsys):
+    assert set(command.LOAD_OPTIONS) == set(inspect.signature(Pattern.load).parameters) - {"path"}
+    (path := tmp_path / "edges.csv").write_text("time,a,b\n7,1,2\n8,2,3\n")
+    assert "such as --source 0 --target 1" in refusal(capsys, str(path))
+    flags = "--source a --target 2 --symmetric --first-index 1 --num-queries 4 --num-keys 4 --device cpu"
+    assert command.main([str(path), *flags.split()]) == 0
+    assert "shape=(1, 1, 4, 4), nnz=4" in capsys.readouterr().out
+    assert "applies to matrices" in refusal(capsys, str(path), *flags.split(), "--drop-zeros")
+    assert "--first-index applies to a PATTERN_FILE" in refusal(capsys, "--first-index", "0")
+
+
+def test_a_warning_names_the_flag(tmp_path, capsys):
+    (path := tmp_path / "edges.csv").write_text("row,col\n1,0\n")
+    assert command.main([str(path), "--device", "cpu"]) == 0
+    assert re.match("warning: .*--source", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "shape", "is_noted"),
+    [
+        ("35\t1155073\n35\t40\n40\t103482\n", [], (4, 4), True),
+        ("% bip\n1 2000000\n2 5\n3 5\n", [], (2, 3), True),
+        ("0 1\n1 99\n", [], (100, 100), True),
+        ("0 1\n1 99\n", ["--num-queries", "100"], (100, 100), False),
+        ("1 0\n2 0\n3 0\n", [], (4, 4), False),
+    ],
+)
+def test_sparse_ids_are_noted_first(text, flags, shape, is_noted, tmp_path, capsys):
+    (path := tmp_path / "edges").write_text(text)
+    assert command.main([str(path), "--device", "cpu", *flags]) == 0
+    out = capsys.readouterr().out
+    assert out.startswith("note:   most rows are empty, because the ids are sparse") == is_noted
+    assert f"shape={(1, 1, *shape)}" in out

@@ -111,12 +111,12 @@ def test_an_array_header_that_claims_terabytes(load):
         (gzip.compress(b"0 1\n")[:-3], "gzip data is damaged"),
         (npz(csr_attention_version=2), "format version 2.*upgrade"),
         (npz(offset=[0, 1]), "columns is missing"),
-        (npz(edges=[0, 1]), r"holds the arrays \['edges'\]"),
+        (npz(a=[0, 1], b=[1]), r"holds the arrays \['a', 'b'\].*source="),
         (npz(offset=[0.0, 1.0], columns=[0]), "offset must hold integers"),
         (npz(offset=np.array([0, None]), columns=[0]), "pickled objects"),
         (npz(offset=[0, 2], columns=[0]), "past the end of columns"),
         (npz(format="coo", shape=[10**9, 5], data=[1], row=[0], col=[0]), "1,000,000,000 rows.*only 1 entries"),
-        (b"\x93NUMPY\x01\x00", "binary data"),
+        (b"\x93NUMPY\x01\x00", "array is damaged or cut short"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -209,6 +209,7 @@ def test_bad_matrix_market(load, sparse, text, message):
     ],
     ids=lambda content: ascii(content[:20]),
 )
+@pytest.mark.filterwarnings("ignore:.*direction of the edges")
 def test_edge_lists(load, content):
     pattern = load(content)
     assert pattern.shape == (1, 1, 3, 3)
@@ -243,7 +244,7 @@ def test_edge_list_options(load):
         ("0,1\n1.23457E+06,2\n", {}, "line 2 .* whole numbers"),
         ("0,1\n1,99999999999999999999\n", {}, "line 2 .* whole numbers"),
         ("0,1\n#\n1,1900000000\n", {}, "line 3 .* 1,900,000,001 rows"),
-        ("0 1 2 3\n1 2 3 0\n", {}, "line 1 .* 4 columns.*header"),
+        ("0 1 2 3\n1 2 3 0\n", {}, "line 1 .* 4 columns.*source=0, target=1"),
         ("id,a,b\n0,1,2\n", {}, "unclear which are the edge"),
         ("target,other\n0,1\n", {}, "direction"),
         ("1 2\n0 1\n", {"first_index": 1}, "line 2 .* below first_index"),

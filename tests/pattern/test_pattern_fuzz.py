@@ -74,6 +74,7 @@ def test_scipy_archives_with_wrong_arrays(load, kind):
 @pytest.mark.parametrize(
     "whole", [b"0,1\n2,1\n3,0\n", b"# note\n0 1 0.5\n2 1 1\n3 0 2\n", b'source;target\n0;1\n"2";1\n3;0\n']
 )
+@pytest.mark.filterwarnings("ignore:.*source=")
 def test_damaged_edge_lists_lose_and_invent_no_plain_edge(load, whole):
     for _ in range(CASES):
         content = damaged(whole)

@@ -5,10 +5,16 @@ import io
 import math
 import zipfile
 from collections.abc import Iterator
+from typing import IO
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from .room import check_room
+
+_COPIES = 3
+"""An array is held as bytes, as a tensor, and once more while it is checked."""
 
 
 class Archive:
@@ -24,19 +30,11 @@ class Archive:
     def array(self, name: str) -> np.ndarray:
         if name not in self.names:
             raise ValueError(f"the array {name} is missing; the archive holds {sorted(self.names)}")
+        member = self._zip.getinfo(f"{name}.npy")
         with damaged(f"the array {name}"):
-            content = self._zip.read(f"{name}.npy")
-            stream, npy = io.BytesIO(content), np.lib.format
-            read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-            shape, fortran_order, dtype = read_header(stream)
-        if dtype.hasobject:
-            raise ValueError(f"the array {name} holds pickled objects, which are never loaded; save it as integers")
-        with damaged(f"the array {name}"):
-            if math.prod(shape) * dtype.itemsize != (size := len(content) - stream.tell()):
-                raise ValueError(f"its header claims shape {shape} of {dtype}, but {size:,} bytes follow")
-            return np.frombuffer(content, dtype, offset=stream.tell()).reshape(
-                shape, order="F" if fortran_order else "C"
-            )
+            stream = self._zip.open(member)
+        with stream:
+            return read_array(f"the array {name}", stream, member.file_size)
 
     def integers(self, name: str) -> Tensor:
         array = self.array(name)
@@ -45,6 +43,7 @@ class Archive:
         if array.size == 0:  # NumPy makes an empty list float64
             with damaged(f"the array {name}"):
                 return torch.zeros(array.shape, dtype=torch.int32, device="cpu")
+        check_room(f"the array {name}", 8 * array.size)
         return torch.from_numpy(array.astype(np.int32 if np.can_cast(array.dtype, np.int32) else np.int64, order="C"))
 
     def number(self, name: str) -> int:
@@ -52,6 +51,21 @@ class Archive:
         if value.numel() != 1:
             raise ValueError(f"{name} must be one integer, but has shape {list(value.shape)}")
         return int(value)
+
+
+def read_array(what: str, stream: IO[bytes], size: int) -> np.ndarray:
+    """Reads an npy file of `size` bytes, once its header is known to agree with that."""
+    check_room(what, _COPIES * size)
+    with damaged(what):
+        npy = np.lib.format
+        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(stream)
+    if dtype.hasobject:
+        raise ValueError(f"{what} holds pickled objects, which are never loaded; save it as integers")
+    with damaged(what):
+        if math.prod(shape) * dtype.itemsize != (size := size - stream.tell()):
+            raise ValueError(f"its header claims shape {shape} of {dtype}, but {size:,} bytes follow")
+        return np.frombuffer(stream.read(size), dtype).reshape(shape, order="F" if fortran_order else "C")
 
 
 @contextlib.contextmanager
