@@ -122,6 +122,7 @@ def test_mirrored_edges_are_added_once_and_point_at_their_line(load):
     for pattern in (load("% sym unweighted\n" + edges, first_index=1), load(edges, first_index=1, symmetric=True)):
         assert as_lists(pattern) == [[[[1, 2], [0], [0, 2]]]]
         assert pattern.order.tolist() == [0, 3, 0, 2, 1]
+        assert pattern.align(torch.tensor([10, 20, 30, 40])).tolist() == [10, 40, 10, 30, 20]
 
 
 def test_sizes(load):

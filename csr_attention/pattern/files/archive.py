@@ -27,23 +27,22 @@ class Archive:
                 self._zip.open(member).close()  # compares the two copies of its name
         self.names = {name.removesuffix(".npy") for name in self._zip.namelist() if name.endswith(".npy")}
 
-    def array(self, name: str) -> np.ndarray:
+    def array(self, name: str, work: int = 0) -> np.ndarray:
         if name not in self.names:
             raise ValueError(f"the array {name} is missing; the archive holds {sorted(self.names)}")
         member = self._zip.getinfo(f"{name}.npy")
         with damaged(f"the array {name}"):
             stream = self._zip.open(member)
         with stream:
-            return read_array(f"the array {name}", stream, member.file_size)
+            return read_array(f"the array {name}", stream, member.file_size, work)
 
     def integers(self, name: str) -> Tensor:
-        array = self.array(name)
+        array = self.array(name, work=8)
         if array.dtype.kind not in "iu" and array.size:
             raise ValueError(f"the array {name} must hold integers, but its dtype is {array.dtype}")
         if array.size == 0:  # NumPy makes an empty list float64
             with damaged(f"the array {name}"):
                 return torch.zeros(array.shape, dtype=torch.int32, device="cpu")
-        check_room(f"the array {name}", 8 * array.size)
         return torch.from_numpy(array.astype(np.int32 if np.can_cast(array.dtype, np.int32) else np.int64, order="C"))
 
     def number(self, name: str) -> int:
@@ -53,8 +52,8 @@ class Archive:
         return int(value)
 
 
-def read_array(what: str, stream: IO[bytes], size: int) -> np.ndarray:
-    """Reads an npy file of `size` bytes, once its header is known to agree with that."""
+def read_array(what: str, stream: IO[bytes], size: int, work: int = 0) -> np.ndarray:
+    """Reads an npy file of `size` bytes, if its header agrees and there is room for `work` more bytes an element."""
     check_room(what, _COPIES * size)
     with damaged(what):
         npy = np.lib.format
@@ -65,6 +64,8 @@ def read_array(what: str, stream: IO[bytes], size: int) -> np.ndarray:
     with damaged(what):
         if math.prod(shape) * dtype.itemsize != (size := size - stream.tell()):
             raise ValueError(f"its header claims shape {shape} of {dtype}, but {size:,} bytes follow")
+    check_room(what, size + work * math.prod(shape))
+    with damaged(what):
         return np.frombuffer(stream.read(size), dtype).reshape(shape, order="F" if fortran_order else "C")
 
 

@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 
+from ..checks import MAX_SIZE
 from .edges import Edges
 from .options import READABLE, Options, named_ends, words
 from .text import quote
@@ -39,6 +40,12 @@ class _Line:
     def __str__(self) -> str:
         return quote(self.file, self.start)
 
+    def node(self, column: int) -> int:
+        field = self.fields[column]
+        if not re.fullmatch(_NODE, field) or (value := float(field)) >= MAX_SIZE or value % 1:
+            raise ValueError(f"{self} has {field[:40]!r} for a node; {Edges.RULE}")
+        return int(value)
+
     def numbers(self) -> list[bool]:
         """Which words are numbers, however they are separated."""
         return [bool(_NUMBER.fullmatch(word)) for word in re.findall(r"""[^\s,;|"'()\[\]]+""", self.text)] or [False]
@@ -58,17 +65,17 @@ def read(text: str, options: Options) -> Edges:
         if line.width > width or len(line.fields) < least:
             count = f"{line.width} columns, not" if line.width > width else f"{line.width} of"
             raise ValueError(f"{line} has {count} the {width} columns expected. {READABLE}")
-        if wrong := [line.fields[i] for i in ends if not re.fullmatch(_NODE, line.fields[i])]:
-            raise ValueError(f"{line} has {wrong[0][:40]!r} for a node; {Edges.RULE}")
-        return "\n" + first.gap.join(line.fields[i] if i in ends else "0" for i in range(least))
+        return "\n" + first.gap.join(str(line.node(i)) if i in ends else "0" for i in range(least))
 
     def place(edge: int) -> str:
         number = plain.count("\n", 0, next(islice(re.finditer("\n.", plain), edge, None)).start())
         return quote(text, first.start + next(islice(re.finditer("\n", body), number, None)).start())
 
-    plain = re.sub(rf"\n(?!{_plain_line(first.gap, ends, least, width)}(?![^\n])).+", tidied, body)
-    gap, stream = first.gap.strip(" ") or None, io.BytesIO(plain.encode())
-    nodes = np.loadtxt(stream, delimiter=gap, usecols=ends, comments=None, quotechar='"', ndmin=2, encoding="utf-8")
+    is_bare = all(field.isdigit() for i, field in enumerate(first.fields) if i in ends)  # parses much faster
+    node, dtype = ("[0-9]{1,10}", "i8") if is_bare else (_NODE, "f8")
+    plain = re.sub(rf"\n(?!{_plain_line(node, first.gap, ends, least, width)}(?![^\n])).+", tidied, body)
+    gap, stream = first.gap.strip(" ") or None, io.TextIOWrapper(io.BytesIO(plain.encode()), "utf-8")
+    nodes = np.loadtxt(stream, dtype, comments=None, delimiter=gap, usecols=ends, quotechar='"', ndmin=2)
     if not header and len(nodes) - 1 == nodes[0, 1] > 2 and nodes[0, 0] >= nodes[1:].max():
         options.doubts.append(f"{first} was read as an edge; if it counts the nodes and edges, start it with #")
     if not kind and options.symmetric is None and "undirected" in (text[: first.start] + first.text).lower():
@@ -76,11 +83,11 @@ def read(text: str, options: Options) -> Edges:
     return Edges(*nodes.T, place, is_symmetric=kind == "sym", is_bipartite=kind == "bip")
 
 
-def _plain_line(gap: str, ends: tuple[int, int], least: int, width: int) -> str:
+def _plain_line(number: str, gap: str, ends: tuple[int, int], least: int, width: int) -> str:
     """Matches the sound lines that NumPy can read as they are."""
-    node, other, between = f'(?: *{_NODE} *|"{_NODE}")', rf'(?:[^"\n{gap}]*|"[^"\n]*")', re.escape(gap)
+    node, other, between = f'(?: *{number} *|"{number}")', rf'(?:[^"\n{gap}]*|"[^"\n]*")', re.escape(gap)
     if gap == " ":
-        node, other, between = f'(?:{_NODE}|"{_NODE}")', r'(?:[^\s",;|#/{][^\s",;|]*|"[^"\n]*")', " +"
+        node, other, between = f'(?:{number}|"{number}")', r'(?:[^\s",;|#/{][^\s",;|]*|"[^"\n]*")', " +"
     low, high = sorted(ends)
     start = " *" * (gap == " ") + rf'(?![ \t"]*[#%/])(?:{other}{between}){{{low}}}' * (low > 0)
     middle = f"(?:{other}{between}){{{high - low - 1}}}" * (high - low > 1)

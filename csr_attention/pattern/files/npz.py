@@ -10,7 +10,7 @@ from ..storage.entries import Entries
 from . import saved
 from .archive import Archive, damaged, read_array
 from .edges import Edges
-from .options import READABLE, Options, named_ends
+from .options import BYTES_PER_ENTRY, READABLE, Options, named_ends
 
 _SCIPY_INDICES = ("indices", "indptr", "row", "col", "coords", "offsets")
 
@@ -40,7 +40,7 @@ def _read_edges(archive: Archive, options: Options, has_names: bool) -> Edges:
     names = sorted(archive.names)
     tables = [name for name in ("edge_index", "edges") if name in names] or (names if len(names) == 1 else [])
     if tables and not has_names:
-        return _from_table(f"the array {tables[0]}", archive.array(tables[0]), options)
+        return _from_table(f"the array {tables[0]}", archive.array(tables[0], BYTES_PER_ENTRY // 2), options)
     ends = options.pick(names, named_ends(names)) if has_names else named_ends(names)
     if ends is None or any(isinstance(end, int) for end in options.ends):
         raise ValueError(

@@ -12,7 +12,7 @@ READABLE = (
 )
 _FREE_SIZE = 5_000_000
 _SIZE_PER_ENTRY = 100
-_BYTES_PER_ROW, _BYTES_PER_ENTRY = 24, 64
+_BYTES_PER_ROW, BYTES_PER_ENTRY = 24, 64
 """About what building a pattern takes at its peak."""
 _ROLES = ("source|src|from|key|sender", "target|tgt|dst|dest|destination|to|query|receiver")
 _SHORT_ROLES = ("k|kv", "q")
@@ -76,7 +76,7 @@ class Options:
                 f"sparse, renumber them, and if the sizes are right, pass num_queries={rows}, num_keys={keys}"
             )
         what = f"{entries:,} entries" + f" in {rows:,} rows" * (rows > 0)
-        check_room(what, _BYTES_PER_ROW * rows + _BYTES_PER_ENTRY * entries)
+        check_room(what, _BYTES_PER_ROW * rows + BYTES_PER_ENTRY * entries)
 
 
 def named_ends(names: list[str], exact: bool = False) -> tuple[int, int] | None:
