@@ -3,13 +3,14 @@ from pathlib import Path
 
 import numpy
 import pytest
-import train_cora
+import train_cora as released_path
+from examples import train_cora
 
 CORA = Path(__file__).resolve().parents[3] / "shared" / "data" / "cora.npz"
 
 
 def accuracy(capsys, *arguments):
-    train_cora.main([str(argument) for argument in arguments])
+    released_path.main([str(argument) for argument in arguments])
     return float(re.search(r"test accuracy ([\d.]+)%", capsys.readouterr().out)[1])
 
 
