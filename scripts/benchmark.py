@@ -1,7 +1,7 @@
-"""Times the engines beside their peers, on fixed workloads or on your own pattern files.
+"""Times the library beside its peers, as a training loop meets it: on fixed cases, or on your own pattern files.
 
 Every result is first checked against float64 on sampled rows. Progress goes to stderr and Markdown tables to stdout.
-The exit status is 1 if an engine failed or was wrong.
+The exit status is 1 if our side failed or was wrong. To time another version of the package, put it on PYTHONPATH.
 """
 
 import argparse
@@ -11,28 +11,39 @@ from pathlib import Path
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-from bench import chart, report, runner
-from bench.peers import DEFAULT_PEERS, PEERS
-from bench.trial import ENGINES
-from bench.workloads import STANDARD, WORKLOADS, Layout
+from bench import chart, measure, report, results, runner
+from bench.case import Entry, Layout, Setup
+from bench.cases import BY_DEFAULT, GROUPS, catalogue
+from bench.ours import ENGINES, OURS
+from bench.peers import PEERS
 
-from csr_attention import Pattern
+import csr_attention
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    for option, names in (("--workloads", WORKLOADS), ("--engines", ENGINES), ("--peers", PEERS)):
+    cases = f"groups ({', '.join(GROUPS)}) or cases ({', '.join(catalogue(Setup('cpu')))}); or none"
+    add("--cases", "--workloads", nargs="+", metavar="NAME", help=cases)
+    for option, names in (("--engines", OURS), ("--peers", PEERS)):
         add(option, nargs="+", choices=[*names, "none"], metavar="NAME", help=f"any of {', '.join(names)}; or none")
+    add("--quick", action="store_const", dest="peers", const=["none"], help="time only our side")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--size", type=float, default=1.0, help="multiplies the rows of the workloads")
-    add("--seconds", type=float, help="time spent on each median (default: 0.1 on CUDA, 1 on the CPU)")
+    add("--size", type=float, default=1.0, help="multiplies the rows of the cases")
+    add("--tokens", type=int, help="of the block cases: a multiple of 128 from 384 (default: 4096; 1024 on the CPU)")
+    add("--edge-dims", nargs="+", type=int, default=[0, 16], help="of the layer cases; 0 means no edge features")
+    add("--data", type=Path, metavar="FOLDER", help="where tolokers.npz is")
+    add("--seconds", type=float, default=measure.SECONDS, help="time spent on each figure (default: %(default)s)")
+    add("--timeout", type=float, default=0, metavar="SECONDS", help="give up on a contestant after this long")
     add("--precompile", type=int, default=0, metavar="WORKERS", help="compile in this many processes before timing")
+
+    add = parser.add_argument_group("results").add_argument
     add("--json", type=Path, help="where to keep the results, which are written after every row")
     add("--chart", type=Path, help="where to draw the speed-ups, as .png or .svg")
-    add("--report", type=Path, metavar="JSON", help="make the tables and chart from earlier results; run nothing")
+    add("--report", type=Path, nargs="+", metavar="JSON", help="merge and report earlier results; run nothing")
+    add("--baseline", type=Path, nargs="+", metavar="JSON", help="also compare our steps with those in these results")
 
     add = parser.add_argument_group("your own patterns").add_argument
     add("--files", nargs="+", default=[], metavar="FILE", help="anything that Pattern.load reads")
@@ -44,58 +55,75 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def make_settings(args: argparse.Namespace, scratch: Path) -> runner.Settings:
+def make_setup(args: argparse.Namespace) -> Setup:
     """Raises `ValueError` or `OSError` for options that no contestant could serve."""
-    on_gpu = args.device == "cuda"
-    if on_gpu and not torch.cuda.is_available():
+    if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda needs a GPU and a CUDA build of torch; use --device cpu")
     for option in ("size", "heads", "kv_heads", "dim"):
         if (value := getattr(args, option)) is not None and not 0 < value < float("inf"):
             raise ValueError(f"--{option.replace('_', '-')} must be positive, got {value}")
+    for option, value in (("seconds", args.seconds), ("timeout", args.timeout), ("edge-dims", min(args.edge_dims))):
+        if not 0 <= value < float("inf"):
+            raise ValueError(f"--{option} must be at least 0, got {value}")
+    if args.tokens is not None and (args.tokens < 384 or args.tokens % 128):
+        raise ValueError(f"--tokens must be a multiple of 128, and at least 384, got {args.tokens}")
     if args.heads % (args.kv_heads or 1):
         raise ValueError(f"--kv-heads must divide --heads, got {args.kv_heads} and {args.heads}")
     for file in args.files:
-        pattern = Pattern.load(file)
+        pattern = csr_attention.Pattern.load(file)
         if pattern.nnz == 0:
             raise ValueError(f"{file} has no entries, so there is nothing to time")
         if args.heads % pattern.shape[1]:
             raise ValueError(f"{file} has {pattern.shape[1]} heads; pass a multiple of that as --heads")
+    dtype = getattr(torch, args.dtype or ("bfloat16" if args.device == "cuda" else "float32"))
+    layout = Layout(1, args.heads, args.dim, args.kv_heads, dtype, node_major=not args.head_major)
+    return Setup(args.device, args.size, tuple(args.files), layout, args.data, args.tokens, tuple(args.edge_dims))
 
-    def chosen(names: list[str]) -> list[str]:
-        return [name for name in dict.fromkeys(names) if name != "none"]
 
-    problems = chosen(args.workloads or ([] if args.files else [workload.name for workload in STANDARD])) + args.files
-    contestants = chosen(
-        (args.engines or [*ENGINES[: None if on_gpu else 1]]) + (args.peers or DEFAULT_PEERS[args.device])
-    )
-    if not problems or not contestants:
-        raise ValueError("nothing to run: choose at least one workload or file, and one engine or peer")
-    dtype = getattr(torch, args.dtype or ("bfloat16" if on_gpu else "float32"))
-    return runner.Settings(
-        problems=problems,
-        contestants=contestants,
-        device=args.device,
-        size=args.size,
-        seconds=(0.1 if on_gpu else 1.0) if args.seconds is None else args.seconds,
-        file_layout=Layout(1, args.heads, args.dim, args.kv_heads, dtype, node_major=not args.head_major),
-        compile_workers=max(args.precompile, 0),
-        path=args.json or scratch / "results.json",
-    )
+def choose(args: argparse.Namespace, setup: Setup) -> dict[str, list[str]]:
+    """The contestants of each chosen case."""
+
+    def contestants(entry: Entry) -> list[str]:
+        ours = args.engines or ["auto", *(name for name in entry.others if name in OURS)]
+        peers = args.peers or [n for n, p in PEERS.items() if args.device in p.devices and args.device in p.by_default]
+        return [name for name in dict.fromkeys(ours + peers) if name in ENGINES or name in entry.others]
+
+    entries, chosen = catalogue(setup), {}
+    for word in (args.cases or ([] if args.files else BY_DEFAULT[args.device])) + args.files:
+        names = [word] if word in entries else [name for name, entry in entries.items() if entry.group == word]
+        if not names and word != "none":
+            raise ValueError(f"there is no case or group called {word}; --help lists them")
+        chosen |= {name: found for name in names if (found := contestants(entries[name]))}
+    if not chosen:
+        raise ValueError("nothing to run: choose at least one case or file, and an engine or a peer that it has")
+    return chosen
+
+
+def run(args: argparse.Namespace) -> results.Results:
+    setup = make_setup(args)
+    with tempfile.TemporaryDirectory() as scratch:
+        plan = runner.Plan(setup, choose(args, setup), args.seconds, args.timeout, args.json or Path(scratch, "json"))
+        print(f"timing {Path(csr_attention.__file__).parent}", file=sys.stderr, flush=True)
+        if args.precompile > 0:
+            runner.precompile(plan, args.precompile)
+        return runner.run(plan)
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = make_parser()
     args = parser.parse_args(argv)
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            results = report.load(args.report) if args.report else runner.run(make_settings(args, Path(scratch)))
-        print(report.markdown(results), flush=True)
+        baseline = args.baseline and results.merge([results.load(path) for path in args.baseline])
+        found = results.merge([results.load(path) for path in args.report]) if args.report else run(args)
+        print(report.markdown(found), flush=True)
+        if baseline:
+            results.check_comparable([found, baseline])
+            print(f"\n{report.comparison(found, baseline)}", flush=True)
         if args.chart:
-            chart.draw(results, args.chart)
+            chart.draw(found, args.chart)
     except (ValueError, OSError, ImportError) as error:
         parser.exit(2, f"error: {error}\n")
-    statuses = {row["status"] for row in results["rows"] if row["contestant"] in ENGINES}
-    return 1 if statuses & {"wrong", "failed"} else 0
+    return int(any(row["contestant"] in OURS and row["status"] in ("wrong", "failed") for row in found["rows"]))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bench.workloads import WORKLOADS
+from bench.cases.workloads import WORKLOADS
 
 from csr_attention import Pattern
 from csr_attention.distributed import split_pattern, traffic
@@ -26,7 +26,7 @@ def load(source: str, bytes_per_key: int) -> tuple[Pattern, int]:
     workload = WORKLOADS[source]
     layout = workload.layout
     elements = layout.batch * (layout.kv_heads or layout.heads) * 2 * layout.dim
-    return Pattern(*workload.csr("cpu")), elements * layout.dtype.itemsize
+    return Pattern(*workload.csr(workload.n, "cpu")), elements * layout.dtype.itemsize
 
 
 def table_row(name: str, pattern: Pattern, ranks: int, bytes_per_key: int) -> str:

@@ -1,91 +1,88 @@
 """The results as lines of progress and as Markdown tables."""
 
-import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .peers import SPECIALISTS
-from .trial import ENGINES, Row
-
-Results = dict[str, Any]
-
-CONDITIONS = ("sustained", "threaded")
-"""The other ways in which a step is timed on a GPU: see trial.py."""
+from .ours import ENGINES, OURS
+from .peers import PEERS
+from .results import Results
+from .trial import Row
 
 
 class Standing(NamedTuple):
-    """The rows that matter on one problem. Only right results count."""
+    """The rows that matter on one case. Only right results count."""
 
     name: str
-    facts: dict[str, Any]
     ours: Row  # "auto" if it was run, else the fastest engine
-    peer: Row | None  # the one with the fastest step
-    specialist: Row | None
-    speedups_when: dict[str, float]  # under those of CONDITIONS that were timed
+    yardstick: Row | None
+    specialist: Row | None  # the fastest
 
-    @property
-    def speedup(self) -> float | None:
-        return self.peer["step_ms"] / self.ours["step_ms"] if self.peer else None
+    def speedup(self, other: Row) -> float:
+        return other["step_ms"] / self.ours["step_ms"]
 
 
-def load(path: Path) -> Results:
-    try:
-        results = json.loads(path.read_text())
-    except ValueError:
-        results = None
-    if not (isinstance(results, dict) and results.get("machine") and {"problems", "rows"} <= results.keys()):
-        raise ValueError(f"{path} holds no results; make such a file with --json")
-    return results
-
-
-def standings(results: Results) -> list[Standing]:
-    has_auto = any(row["contestant"] == "auto" for row in results["rows"])
-    found = []
-    for name, facts in results["problems"].items():
-        rows = [row for row in results["rows"] if row["problem"] == name and row["status"] == "ok" and "step_ms" in row]
-        rows.sort(key=lambda row: row["step_ms"])
-        ours = next((row for row in rows if row["contestant"] in (("auto",) if has_auto else ENGINES)), None)
-        peer = next((row for row in rows if row["contestant"] not in ENGINES + SPECIALISTS), None)
-        specialist = next((row for row in rows if row["contestant"] in SPECIALISTS), None)
-        if ours:
-            found.append(Standing(Path(name).name, facts, ours, peer, specialist, _speedups_when(ours, rows)))
+def groups(results: Results) -> dict[str, list[str]]:
+    """The cases of each group, under its title."""
+    found: dict[str, list[str]] = {}
+    for name in dict.fromkeys(row["problem"] for row in results["rows"]):
+        group = results["problems"].get(name, {}).get("group", "workloads")
+        found.setdefault("CPU" if group == "cpu" else group.capitalize(), []).append(name)
     return found
 
 
-def _speedups_when(ours: Row, rows: list[Row]) -> dict[str, float]:
-    peers, found = [row for row in rows if row["contestant"] not in ENGINES + SPECIALISTS], {}
-    for condition in CONDITIONS:
-        key = f"{condition}_step_ms"
-        if key in ours and (times := [row[key] for row in peers if key in row]):
-            found[condition] = min(times) / ours[key]
+def standings(results: Results, names: Iterable[str]) -> list[Standing]:
+    specialists = {name for name, peer in PEERS.items() if peer.is_specialist}
+    found = []
+    for name in names:
+        rows = {row["contestant"]: row for row in results["rows"] if row["problem"] == name}
+        fixed = results["problems"].get(name, {}).get("yardstick")
+        yardsticks = {fixed} if fixed else PEERS.keys() - specialists
+        if ours := _fastest(rows, ["auto"] if "auto" in rows else ENGINES):
+            peers = _fastest(rows, yardsticks), _fastest(rows, specialists - yardsticks)
+            found.append(Standing(Path(name).name, ours, *peers))
     return found
 
 
 def progress(row: Row, seconds: float) -> str:
-    figures = [f"{key} {number(row[f'{key}_ms'])}" for key in ("forward", "step", "never_seen") if f"{key}_ms" in row]
-    if "errors" in row:
-        figures.append(f"error {max(row['errors'].values()):.0e}")
-    if row["status"] != "ok":
-        figures.append(_trouble(row) if row["status"] != "not applicable" else row["status"])
-    return f"{Path(row['problem']).name:<12} {_label(row):<14} {'  '.join(figures)}  ({seconds:.1f} s)"
+    if row["status"] == "ok":
+        text = f"{number(row['step_ms'])} ms, {_mebibytes(row)} MiB, error {max(row['errors'].values()):.0e}"
+    else:
+        text = _trouble(row)
+    return f"{Path(row['problem']).name:<19}{row['contestant']:<15}{text}  ({seconds:.1f} s)"
 
 
 def markdown(results: Results) -> str:
     machine = results["machine"]
-    heading = (
-        f"{machine['name']}, {machine['threads']} threads, torch {machine['torch']}: a copy moves "
-        f"{machine['copy_gb_per_s']:,.0f} GB/s and a matrix product runs at {number(machine['matmul_tflop_per_s'])} "
-        "TFLOP/s. Times are median milliseconds; a step is forward plus backward."
-    )
-    troubles = [
-        f"- {row['contestant']} on {row['problem']}: {_trouble(row)}"
-        for row in results["rows"]
-        if row["status"] in ("wrong", "failed")
+    parts = [
+        f"{machine['name']}, {machine['threads']} threads, torch {machine['torch']}. "
+        f"Times are milliseconds a step, timed {results['method']}."
     ]
-    parts = (heading, _all_times(results), _engine_details(results), _summary(results), "\n".join(troubles))
+    for group, names in groups(results).items():
+        found = standings(results, names)
+        parts += [f"### {group}", _summary(found), _means(found), _all_times(results, names)]
+    troubled = (row for row in results["rows"] if row["status"] in ("wrong", "failed", "missing"))
+    parts.append("\n".join(f"- {row['contestant']} on {row['problem']}: {_trouble(row)}" for row in troubled))
     return "\n\n".join(part for part in parts if part)
+
+
+def comparison(results: Results, baseline: Results) -> str:
+    """Our steps beside those of another version, the most slowed first."""
+    before = {(row["problem"], row["contestant"]): row for row in baseline["rows"] if row["status"] == "ok"}
+    pairs = [
+        (row["step_ms"] / old["step_ms"] - 1, row, old)
+        for row in results["rows"]
+        if row["contestant"] in OURS
+        and row["status"] == "ok"
+        and (old := before.get((row["problem"], row["contestant"])))
+    ]
+    lines = [
+        [Path(row["problem"]).name, row["contestant"], number(row["step_ms"]), number(old["step_ms"])]
+        + [f"{change:+.1%}", _mebibytes(row), _mebibytes(old)]
+        for change, row, old in sorted(pairs, key=lambda pair: -pair[0])
+    ]
+    return table(["Case", "Ours", "Step", "Baseline's step", "Change", "Peak MiB", "Baseline's peak"], lines)
 
 
 def number(value: float) -> str:
@@ -93,69 +90,61 @@ def number(value: float) -> str:
     return f"{value:,.{sum(value < limit for limit in (99.95, 9.995, 0.9995))}f}"
 
 
-def _summary(results: Results) -> str:
-    found = [standing for standing in standings(results) if standing.peer]
-    if not found:
-        return ""
-    header = ["Workload", "Engine", "Step", "Fastest peer", "Its step", "Speed-up", *map(str.title, CONDITIONS)]
-    lines = [
-        [s.name, s.ours["engine"], number(s.ours["step_ms"]), s.peer["contestant"], number(s.peer["step_ms"])]
-        + [f"{speedup:.2f}×" if speedup else "" for speedup in (s.speedup, *map(s.speedups_when.get, CONDITIONS))]
-        + [number(s.specialist["step_ms"]) if s.specialist else ""]
-        for s in found
-        if s.peer
+def table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    """Without its empty columns, and with those of figures aligned right."""
+    columns = [
+        [title, "--:" if any(cell.lstrip("+-")[:1].isdigit() for cell in cells) else "---", *cells]
+        for title, *cells in zip(header, *lines)
+        if any(cells)
     ]
-    mean = statistics.geometric_mean([s.speedup for s in found if s.speedup])
-    others = {when: [s.speedups_when[when] for s in found if when in s.speedups_when] for when in CONDITIONS}
-    also = "".join(f", {statistics.geometric_mean(ratios):.2f}× {when}" for when, ratios in others.items() if ratios)
-    verdict = f"Geometric mean speed-up over the fastest peer on these {len(found)}: {mean:.2f}×{also}."
-    return "\n\n".join([table([*header, "Specialist's step"], lines), verdict])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns))
 
 
-def _all_times(results: Results) -> str:
-    rows = {(r["problem"], r["contestant"]): r for r in results["rows"] if r["status"] != "not applicable"}
-    problems, contestants = (list(dict.fromkeys(key[i] for key in rows)) for i in (0, 1))
-
-    def cell(row: Row | None) -> str:
-        if row is None:
-            return "n/a"
-        if row["status"] != "ok" or "step_ms" not in row:
-            return row["status"]
-        return f"{number(row['forward_ms'])} / {number(row['step_ms'])}"
-
-    lines = [[Path(name).name, *(cell(rows.get((name, c))) for c in contestants)] for name in problems]
-    return table(["Forward / step", *contestants], lines)
+def _fastest(rows: dict[str, Row], names: Iterable[str]) -> Row | None:
+    right = (rows[name] for name in names if name in rows and rows[name]["status"] == "ok")
+    return min(right, key=lambda row: row["step_ms"], default=None)
 
 
-def _engine_details(results: Results) -> str:
-    header = ["Workload", "Engine", "Step", "Floor", "× floor", "Never seen", "× step", "Peak MiB", "× budget"]
-    lines = []
-    for row in (row for row in results["rows"] if "peak_bytes" in row):
-        facts, step, never_seen = results["problems"][row["problem"]], row["step_ms"], row.get("never_seen_ms")
-        floor = facts["step_floor"]
-        lines.append(
-            [Path(row["problem"]).name, _label(row), number(step)]
-            + [f"{number(floor['ms'])} ({floor['bound']})", f"{step / floor['ms']:.1f}"]
-            + ([number(never_seen), f"{never_seen / step:.2f}"] if never_seen else ["", ""])
-            + [number(row["peak_bytes"] / 2**20), f"{row['peak_bytes'] / facts['budget_bytes']:.2f}"]
-            + [f"{row['pattern_bytes'] / facts['csr_bytes']:.2f}"]
-        )
-    return table([*header, "Pattern × CSR"], lines)
+def _summary(found: list[Standing]) -> str:
+    def beside(s: Standing, peer: Row | None) -> list[str]:
+        return [peer["contestant"], number(peer["step_ms"]), f"{s.speedup(peer):.2f}×"] if peer else ["", "", ""]
+
+    lines = [
+        [s.name, s.ours.get("engine") or "", number(s.ours["step_ms"]), *beside(s, s.yardstick)]
+        + [*beside(s, s.specialist), _mebibytes(s.ours), _mebibytes(s.yardstick)]
+        for s in found
+    ]
+    peers = ["Yardstick", "Its step", "Speed-up", "Specialist", "Its step", "Speed-up"]
+    return table(["Case", "Engine", "Step", *peers, "Peak MiB", "Yardstick's peak"], lines)
 
 
-def _label(row: Row) -> str:
-    return f"auto: {row['engine']}" if row["contestant"] == "auto" and "engine" in row else row["contestant"]
+def _means(found: list[Standing]) -> str:
+    ratios = [(s.speedup(s.yardstick), s.speedup(s.specialist or s.yardstick)) for s in found if s.yardstick]
+    if not ratios:
+        return ""
+    mean, least = statistics.geometric_mean(r[0] for r in ratios), statistics.geometric_mean(map(min, ratios))
+    also = f", or {least:.2f}× where a faster specialist takes the yardstick's place" if least < mean else ""
+    return f"Geometric mean speed-up on these {len(ratios)}: {mean:.2f}×{also}."
+
+
+def _all_times(results: Results, names: list[str]) -> str:
+    def cell(row: Row) -> str:
+        if row["status"] == "wrong":
+            return f"{number(row['step_ms'])} (wrong)"
+        return number(row["step_ms"]) if row["status"] == "ok" else "failed" if row["status"] == "failed" else ""
+
+    cells = {(row["problem"], row["contestant"]): cell(row) for row in results["rows"]}
+    contestants = [*OURS, *PEERS]
+    lines = [[Path(name).name, *(cells.get((name, c), "") for c in contestants)] for name in names]
+    return table(["Every step", *contestants], lines)
+
+
+def _mebibytes(row: Row | None) -> str:
+    return number(row["peak_bytes"] / 2**20) if row and "peak_bytes" in row else ""
 
 
 def _trouble(row: Row) -> str:
     if row["status"] == "wrong":
-        return "WRONG, with errors " + ", ".join(f"{name} {error:.0e}" for name, error in row["errors"].items())
-    return f"FAILED: {row['note']}"
-
-
-def table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    if not lines:
-        return ""
-    widths = [max(map(len, column)) for column in zip(header, *lines)]
-    rule = ["-" * width for width in widths]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in (header, rule, *lines))
+        name, error = max(row["errors"].items(), key=lambda item: item[1])
+        return f"WRONG by {error:.1e} in {name}"
+    return f"{'FAILED' if row['status'] == 'failed' else 'skipped'}: {row['note']}"

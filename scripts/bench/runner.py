@@ -1,148 +1,138 @@
 """Runs the trials in a child process, and starts another where a contestant takes that one down."""
 
-import contextlib
+import faulthandler
 import gc
-import json
 import multiprocessing
+import os
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from csr_attention import Pattern
+from . import report, results
+from .case import NotApplicable, NotInstalled, Setup
+from .cases import catalogue
+from .ours import OURS
+from .peers import PEERS
+from .trial import Trials
 
-from . import limits, report, trial
-from .problem import NotApplicable, Problem
-from .workloads import WORKLOADS, Layout
-
-COMPILE_SECONDS = 150
-COMPILE_ATTEMPTS = 4
+COMPILE_ATTEMPTS = 5
 
 
 @dataclass(frozen=True)
-class Settings:
-    problems: list[str]  # workload names and paths of pattern files
-    contestants: list[str]
-    device: str
-    size: float
+class Plan:
+    setup: Setup
+    contestants: dict[str, list[str]]  # of each case
     seconds: float
-    file_layout: Layout
-    compile_workers: int
+    timeout: float
     path: Path
 
-    def problem(self, name: str) -> Problem:
-        if name in WORKLOADS:
-            return Problem.from_workload(WORKLOADS[name].sized(self.device, self.size), self.device)
-        pattern = Pattern.load(name)
-        return Problem.from_pattern(pattern, replace(self.file_layout, batch=pattern.shape[0]), self.device)
 
-
-def run(settings: Settings) -> report.Results:
-    """The results, which are also in `settings.path` from the first row on."""
-    _save({"size": settings.size, "machine": None, "problems": {}, "rows": []}, settings.path)
-    if settings.compile_workers:
-        _precompile(settings)
-    rows_before = 0
+def run(plan: Plan) -> results.Results:
+    """The results, which are also in `plan.path` from the first row on."""
+    found = results.empty(plan.setup)
+    results.save(found, plan.path)
     while True:
-        succeeded = _in_child(_run_remaining, settings)
-        results = json.loads(settings.path.read_text())
+        rows_before = len(found["rows"])
+        succeeded = _in_child(_run_remaining, plan)
+        found = results.load(plan.path)
         if succeeded:
-            return results
-        if len(results["rows"]) == rows_before:
+            return found
+        if len(found["rows"]) == rows_before:
             raise ChildProcessError("the benchmark failed outside any contestant; see the error above")
-        rows_before = len(results["rows"])
 
 
-def _run_remaining(settings: Settings) -> None:
-    if settings.compile_workers:
-        _compile_in_this_process()
-    results = json.loads(settings.path.read_text())
-    results["machine"] = results["machine"] or limits.describe_machine(torch.device(settings.device))
-    done = {(row["problem"], row["contestant"]) for row in results["rows"]}
-    for name in settings.problems:
-        problem = None
-        for contestant in (c for c in settings.contestants if (name, c) not in done):
+def _run_remaining(plan: Plan) -> None:
+    found, entries = results.load(plan.path), catalogue(plan.setup)
+    done = {(row["problem"], row["contestant"]) for row in found["rows"]}
+    for name, contestants in plan.contestants.items():
+        trials = Trials(entries[name], plan.setup)
+        found["problems"][name] = {"group": entries[name].group, "yardstick": entries[name].yardstick}
+        for contestant in (c for c in contestants if (name, c) not in done):
             began = time.perf_counter()
-            row = {"problem": name, "contestant": contestant, "status": "failed", "note": "its process died"}
-            results["rows"].append(row)
-            _save(results, settings.path)
+            row = {"problem": name, "contestant": contestant, "status": "failed", "note": "it crashed or timed out"}
+            found["rows"].append(row)
+            results.save(found, plan.path)
+            if plan.timeout:
+                faulthandler.dump_traceback_later(plan.timeout, exit=True)
             try:
-                if problem is None:
-                    problem = settings.problem(name)
-                    results["problems"][name] = limits.describe_problem(problem, results["machine"])
-                trial.run(contestant, problem, row, settings.seconds)
-                del row["note"]
+                row.update(trials.run(contestant, plan.seconds), note="")
             except NotApplicable as reason:
-                row.update(status="not applicable", note=str(reason))
+                row.update(status="missing" if isinstance(reason, NotInstalled) else "not applicable", note=str(reason))
             except Exception as error:
                 traceback.print_exc(limit=-6)
-                row.update(status="failed", note=f"{type(error).__name__}: {error}".splitlines()[0][:200])
-            _save(results, settings.path)
-            print(report.progress(row, time.perf_counter() - began), file=sys.stderr, flush=True)
-            if settings.device == "cuda" and row["status"] != "not applicable":
-                gc.collect()
-                torch.cuda.synchronize()  # raises after an illegal access, which only a new process gets over
-                torch.cuda.empty_cache()
+                row["note"] = _describe(error)
+            results.save(found, plan.path)
+            _say(report.progress(row, time.perf_counter() - began))
+            _tidy(contestant, plan.setup.device)
+    if plan.timeout:
+        faulthandler.cancel_dump_traceback_later()
 
 
-def _precompile(settings: Settings) -> None:
-    """Compiles side by side what the trials would compile in turn. They compile whatever fails here."""
+def precompile(plan: Plan, workers: int) -> None:
+    """Fills the caches on disk side by side, the slowest compiles first. The trials compile whatever fails here."""
     began = time.perf_counter()
-    groups = (["pyg-compiled"], ["flex"], ["auto", "gather", "tile"])
-    jobs = [(name, _worth_compiling(settings, name, group)) for group in groups for name in settings.problems]
-    jobs = [(name, contestants) for name, contestants in jobs if contestants]
-    print(f"compiling in {len(jobs)} processes", file=sys.stderr, flush=True)
-    with ThreadPoolExecutor(settings.compile_workers) as pool:
-        finished = sum(pool.map(lambda job: _in_child(_compile, settings, *job, timeout=COMPILE_SECONDS), jobs))
-    print(f"{finished} of them finished, in {time.perf_counter() - began:.0f} s", file=sys.stderr, flush=True)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each process starts another for every core
+    tasks = [(name, c) for name, chosen in plan.contestants.items() for c in chosen if c in OURS or PEERS[c].compiles]
+    tasks.sort(key=lambda task: -PEERS[task[1]].compiles if task[1] in PEERS else 0)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        futures = [pool.submit(_compile, plan, *task) for task in tasks]
+        for (name, contestant), future in zip(tasks, futures):
+            if failure := future.exception() or future.result():
+                _say(f"{contestant} on {name} was not compiled ahead: {failure}")
+    _say(f"compiled ahead in {time.perf_counter() - began:.0f} s")
 
 
-def _worth_compiling(settings: Settings, name: str, contestants: list[str]) -> list[str]:
-    is_graph = (WORKLOADS[name].layout if name in WORKLOADS else settings.file_layout).node_major
-    return [c for c in contestants if c in settings.contestants and (is_graph or c != "pyg-compiled")]
-
-
-def _compile(settings: Settings, name: str, contestants: list[str]) -> None:
-    _compile_in_this_process()
+def _compile(plan: Plan, name: str, contestant: str) -> str | None:
+    """Returns what went wrong."""
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # or fla keeps the tuning that it found on a crowded GPU
     for attempt in range(COMPILE_ATTEMPTS):
-        time.sleep(3 * attempt)  # the workers share the GPU's memory, but each needs much of it only briefly
-        with contextlib.suppress(torch.OutOfMemoryError):
-            problem = settings.problem(name)
-            for contestant in contestants:
-                with contextlib.suppress(NotApplicable):
-                    trial.compile_only(contestant, problem)
-            return
+        time.sleep(2 * attempt)  # the workers share the GPU's memory, but each needs much of it only briefly
+        if plan.timeout:
+            faulthandler.dump_traceback_later(2 * plan.timeout, exit=True)
+        try:
+            Trials(catalogue(plan.setup)[name], plan.setup).make(contestant).step()
+            return None
+        except NotApplicable:
+            return None
+        except Exception as error:
+            if "out of memory" not in str(error):
+                return _describe(error)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            _tidy(contestant, plan.setup.device)
+    return "too little free memory"
+
+
+def _tidy(contestant: str, device: str) -> None:
+    if contestant in PEERS and PEERS[contestant].compiles:
+        torch.compiler.reset()  # or it would stop compiling after eight shapes
+    if device == "cuda":
         gc.collect()
+        torch.cuda.synchronize()  # raises after an illegal access, which only a new process gets over
         torch.cuda.empty_cache()
-    sys.exit(f"{name}: too little free memory to compile {', '.join(contestants)} ahead")
 
 
-def _compile_in_this_process() -> None:
-    """Otherwise Inductor starts a process for each core, which would crowd the other workers and disturb timing."""
-    from torch._inductor import config
-
-    config.compile_threads = 1
-
-
-def _in_child(function: Callable[..., None], *arguments: Any, timeout: float | None = None) -> bool:
-    """Whether `function(*arguments)` ended well in a process of its own."""
-    child = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
+def _in_child(function: Callable[[Plan], None], plan: Plan) -> bool:
+    """Whether `function(plan)` ended well in a process of its own."""
+    child = multiprocessing.get_context("spawn").Process(target=function, args=(plan,))
     child.start()
     try:
-        child.join(timeout)
+        child.join()
     finally:
         child.kill()
         child.join()
     return child.exitcode == 0
 
 
-def _save(results: report.Results, path: Path) -> None:
-    unfinished = path.with_name(f"{path.name}.part")
-    unfinished.write_text(json.dumps(results, indent=1) + "\n")
-    unfinished.replace(path)
+def _describe(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

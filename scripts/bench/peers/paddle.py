@@ -14,7 +14,8 @@ import numpy
 import torch
 from torch import Tensor
 
-from .problem import Contestant, NotApplicable, Problem
+from ..case import Contestant, NotApplicable
+from ..problem import Problem
 
 SOFTMAX_SOURCE = Path(__file__).with_name("paddle_softmax.cu")
 WARPS_PER_BLOCK = 4
@@ -25,12 +26,10 @@ FLOAT32, INT32, ROW_MAJOR, BASE_ZERO, DEFAULT_ALGORITHM = 0, 2, 2, 0, 0
 
 
 def paddle(problem: Problem) -> Contestant:
-    if problem.device.type != "cuda":
-        raise NotApplicable("it needs CUDA")
-    if problem.layout.dtype == torch.float64:
+    if problem.qkv[0].dtype == torch.float64:
         raise NotApplicable("it computes in float32")
     recipe = _Recipe(problem)
-    return Contestant(recipe.forward, recipe.step, recipe.results)
+    return Contestant(recipe.step, recipe.results, (recipe.query, recipe.key, recipe.value))
 
 
 class _Head(NamedTuple):
@@ -60,25 +59,21 @@ class _Recipe:
         module = cupy.RawModule(code=SOFTMAX_SOURCE.read_text())
         self.softmax, self.softmax_backward = map(module.get_function, ("softmax_forward", "softmax_backward"))
         self.launch = (-(-problem.num_rows // WARPS_PER_BLOCK),), (32 * WARPS_PER_BLOCK,)
-        self.scalars = numpy.int32(problem.num_rows), numpy.float32(problem.layout.dim**-0.5)
+        self.scalars = numpy.int32(problem.num_rows), numpy.float32(problem.dim**-0.5)
 
-        self.query, self.key, self.value = (t.float().contiguous() for t in problem.qkv)
-        self.grad_out = torch.empty_like(self.query).copy_(problem.grad_out)
+        self.query, self.key, self.value = (t.detach().float().contiguous() for t in problem.qkv)
+        self.grad_out = torch.randn_like(self.query)
         self.out, self.grad_query = torch.zeros_like(self.query), torch.zeros_like(self.query)
         batch, heads, _, dim = self.query.shape
         self.grad_key, self.grad_value = (self.query.new_zeros(batch, heads, problem.num_keys, dim) for _ in range(2))
         self.heads = [self._head(b, h) for b, h in itertools.product(range(batch), range(heads))]
 
-    def forward(self) -> None:
+    def step(self) -> None:
         multiply = self.cusparse.multiply
         for h in self.heads:
             multiply("cusparseSDDMM", PLAIN, TRANSPOSED, h.q, h.k, h.p)
             self.softmax(*self.launch, (h.offset.data_ptr(), h.weights.data_ptr(), *self.scalars))
             multiply("cusparseSpMM", PLAIN, PLAIN, h.p, h.v, h.o)
-
-    def step(self) -> None:
-        self.forward()
-        multiply = self.cusparse.multiply
         for h in self.heads:
             multiply("cusparseSpMM", TRANSPOSED, PLAIN, h.p, h.do, h.dv)
             multiply("cusparseSDDMM", PLAIN, TRANSPOSED, h.do, h.v, h.ds)
@@ -90,7 +85,7 @@ class _Recipe:
     def results(self, grad_out: Tensor) -> tuple[Tensor, ...]:
         self.grad_out.copy_(grad_out)
         self.step()
-        self.grad_out.copy_(self.problem.grad_out)
+        self.grad_out.normal_()
         summed = (t.unflatten(1, (self.key.shape[1], -1)).sum(2) for t in (self.grad_key, self.grad_value))
         return self.out, self.grad_query, *summed
 

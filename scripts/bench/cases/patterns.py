@@ -1,12 +1,11 @@
 """The workloads' patterns as (rows, columns) pairs, and as rules. They are built without the library under test."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
+from ..reference import Rule
+
 Pairs = tuple[Tensor, Tensor]
-Rule = Callable[[Tensor, Tensor], Tensor]
 
 DOCUMENT_LENGTHS = (700, 3900, 150, 2300, 1250, 4050, 410, 1800, 924, 900)
 PACK = sum(DOCUMENT_LENGTHS)
@@ -33,6 +32,10 @@ def join(*parts: Pairs) -> Pairs:
 
 def band(n: int, low: int, high: int, step: int = 1) -> Pairs:
     return from_table(torch.arange(n)[:, None] + torch.arange(low, high + 1) * step)
+
+
+def band_rule(left: int, right: int = 0) -> Rule:
+    return lambda i, j: (j - i <= right) & (i - j <= left)
 
 
 def random(n: int, per_row: int) -> Pairs:
@@ -88,16 +91,15 @@ def document_lengths(n: int) -> Tensor:
 
 def documents(n: int) -> Pairs:
     columns = torch.arange(n)[:, None] - torch.arange(int(document_lengths(n).max()))
-    return from_table(columns, columns >= _document_start(n)[:, None])
+    return from_table(columns, columns >= _document_start(document_lengths(n))[:, None])
 
 
-def documents_rule(n: int) -> Rule:
-    start = _document_start(n)
+def documents_rule(lengths: Tensor) -> Rule:
+    start = _document_start(lengths)
     return lambda i, j: (j <= i) & (j >= start[i])
 
 
-def _document_start(n: int) -> Tensor:
-    lengths = document_lengths(n)
+def _document_start(lengths: Tensor) -> Tensor:
     return (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
 
 

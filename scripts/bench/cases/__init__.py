@@ -1,0 +1,13 @@
+"""Every case, by name."""
+
+from ..case import Entry, Setup
+from . import blocks, cpu, graphs, sequences, workloads
+
+GROUPS = ("workloads", "jobs", "layers", "blocks", "cpu")
+BY_DEFAULT = {"cuda": ["workloads", "jobs"], "cpu": ["workloads"]}
+
+
+def catalogue(setup: Setup) -> dict[str, Entry]:
+    files = {path: workloads.file_entry(path, setup.file_layout) for path in setup.files}
+    jobs = sequences.ENTRIES | graphs.ENTRIES
+    return workloads.ENTRIES | jobs | graphs.layer_entries(setup.edge_dims) | blocks.ENTRIES | cpu.ENTRIES | files
