@@ -7,12 +7,18 @@ import torch
 from torch import Tensor
 
 from .checks import check_below
+from .limits import check_memory, check_rows, check_total
 from .origin import Origin
-from .storage.entries import Entries, check_array, check_integers, check_total, from_cells, runs
+from .scans import firsts
+from .storage.entries import Entries, check_array, check_integers, from_cells, runs
+
+_SORT_BYTES = 16
+"""The least memory that comparing entries takes for each."""
 
 
 def union(*parts: Entries) -> Entries:
     parts = _aligned(parts)
+    check_memory("entries", sum(len(part.columns) for part in parts), parts[0].columns.device, _SORT_BYTES)
     cells = torch.cat([part.cells() for part in parts])
     return from_cells(_distinct(cells), parts[0].shape)
 
@@ -21,7 +27,7 @@ def without_repeats(entries: Entries) -> Entries:
     if entries.origin is None:
         return union(entries)
     cells, source = entries.cells().sort(stable=True)
-    is_first = cells.diff(prepend=cells[:1] - 1) > 0
+    is_first = firsts(cells)
     origin = entries.origin.with_places(entries.origin.places[source[is_first]])
     return from_cells(cells[is_first], entries.shape)._replace(origin=origin)
 
@@ -36,6 +42,7 @@ def difference(left: Entries, right: Entries) -> Entries:
 
 def _filtered(left: Entries, right: Entries, *, keep_shared: bool) -> Entries:
     left, right = _aligned((left, right))
+    check_memory("entries", max(len(left.columns), len(right.columns)), left.columns.device, _SORT_BYTES)
     cells, others = _distinct(left.cells()), _distinct(right.cells())
     others = torch.nn.functional.pad(others, (0, 1), value=-1)  # what a search past the end finds
     is_shared = others.index_select(0, torch.searchsorted(others[:-1], cells, out_int32=True)) == cells
@@ -46,7 +53,8 @@ def _distinct(cells: Tensor) -> Tensor:
     """`cells` in ascending order, each once."""
     if (cells[1:] > cells[:-1]).all():
         return cells
-    return cells.sort().values.unique_consecutive()
+    cells = cells.sort().values
+    return cells[firsts(cells)]
 
 
 def select(offset: Tensor, columns: Tensor, num_keys: int, origin: Origin | None, index: Any) -> Entries:
@@ -64,6 +72,7 @@ def select(offset: Tensor, columns: Tensor, num_keys: int, origin: Origin | None
         raise IndexError("index a Pattern as pattern[rows] or pattern[batch, heads, rows]; keys cannot be sliced")
     sizes = {"batch": b, "heads": h, "rows": offset.shape[2] - 1}
     batch, head, row = (_chosen(name, part, size, offset.device) for (name, size), part in zip(sizes.items(), index))
+    check_rows(len(batch) * len(head) * len(row), offset.device)
     batch, head = batch[:, None, None], head[:, None]
     starts = offset[batch, head, row].long()
     lengths = offset[batch, head, row + 1] - starts
@@ -80,6 +89,7 @@ def _chosen(name: str, index: Any, size: int, device: torch.device) -> Tensor:
     index = check_array(name, index).to(device)
     if index.dim() > 1 or (index.dtype == torch.bool and index.shape != (size,)):
         raise IndexError(f"{name} must be a slice, 1-D integers or {size} booleans, got shape {list(index.shape)}")
+    check_rows(index.numel(), device)
     if index.dtype == torch.bool:
         return index.nonzero()[:, 0]
     index = check_integers(name, index).long().reshape(-1)
@@ -95,6 +105,7 @@ def stacked(parts: Sequence[Entries], dim: int) -> Entries:
     """Joins along the batch (0) or the heads (1). The other of the two broadcasts."""
     _check_alike(parts, same_matrix=True)
     size = _common_size(parts, 1 - dim)
+    _check_spread(parts, [size * part.shape[dim] for part in parts])
     parts = [_spread(p, size, p.shape[1]) if dim else _spread(p, p.shape[0], size) for p in parts]
     return _joined(parts, dim, parts[0].num_keys)
 
@@ -104,6 +115,7 @@ def block_diagonal(parts: Sequence[Entries]) -> Entries:
     _check_alike(parts, same_matrix=False)
     check_total("keys", sum(part.num_keys for part in parts))
     b, h = _common_size(parts, 0), _common_size(parts, 1)
+    _check_spread(parts, [b * h] * len(parts))
     check_total("given edges", b * h * sum(part.origin.count for part in parts if part.origin))
     shifted, num_keys, given = [], 0, 0
     for part in parts:
@@ -114,7 +126,6 @@ def block_diagonal(parts: Sequence[Entries]) -> Entries:
 
 
 def _joined(parts: Sequence[Entries], dim: int, num_keys: int) -> Entries:
-    check_total("entries", sum(len(part.columns) for part in parts))
     lengths, columns = torch.cat([p.lengths for p in parts], dim), torch.cat([p.columns for p in parts])
     origins, origin = [part.origin for part in parts if part.origin], None
     if len(origins) == len(parts):
@@ -138,7 +149,7 @@ def with_self_loops(entries: Entries) -> Entries:
     """Appends its own key to each row that lacks it. Other entries keep their order and their repeats."""
     is_missing = without_self_loops(entries._replace(origin=None)).lengths == entries.lengths
     lengths = entries.lengths + is_missing
-    starts = lengths.flatten().cumsum(0).view_as(lengths) - lengths
+    starts = entries._replace(lengths=lengths).starts()
     total, old = check_total("entries", int(lengths.sum())), runs(starts, entries.lengths)
     grown = entries.rearranged(lengths, lambda values: values.new_full((total,), -1).index_put_((old,), values))
     grown.columns[(starts + entries.lengths)[is_missing]] = is_missing.nonzero()[:, 2].int()
@@ -154,7 +165,17 @@ def _aligned(parts: Sequence[Entries]) -> tuple[Entries, ...]:
     """The parts, brought to one shape."""
     _check_alike(parts, same_matrix=True)
     b, h = _common_size(parts, 0), _common_size(parts, 1)
+    for part in parts:
+        _check_spread([part], [b * h])
     return tuple(_spread(part, b, h) for part in parts)
+
+
+def _check_spread(parts: Sequence[Entries], heads: Sequence[int]) -> None:
+    """Refuses the parts if together they are too large, once each is spread over its number of `heads`."""
+    device = parts[0].columns.device
+    check_rows(sum(count * part.shape[2] for part, count in zip(parts, heads)), device)
+    entries = (len(part.columns) * count // max(part.shape[0] * part.shape[1], 1) for part, count in zip(parts, heads))
+    check_total("entries", sum(entries), device)
 
 
 def _check_alike(parts: Sequence[Entries], *, same_matrix: bool) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.private import unseen
 from .base import PatternBase
 from .origin import Origin
 from .storage.csr import per_head
@@ -114,9 +115,9 @@ def _picked(values: Tensor, dim: int, index: Tensor) -> Tensor:
     """`values` at `index`, `[b, h, size]`, along `dim`. With nothing to pick from, zeros."""
     if values.shape[dim] == 0:
         values = values.sum(dim, keepdim=True, dtype=values.dtype)
-    if index.shape[:2] == (1, 1):
-        return values.index_select(dim, index[0, 0])
-    index = _spread(index, values, dim)
+    is_shared, index = index.shape[:2] == (1, 1), _spread(index, values, dim)
+    if is_shared:
+        return values.index_select(dim, index.flatten())
     shape = [
         other if size == 1 and d != dim else size for d, (size, other) in enumerate(zip(index.shape, values.shape))
     ]
@@ -126,8 +127,9 @@ def _picked(values: Tensor, dim: int, index: Tensor) -> Tensor:
 def _spread(index: Tensor, values: Tensor, dim: int) -> Tensor:
     """`[b, h, size]` in a shape that broadcasts against `values`, with `size` along `dim`."""
     shape = [1] * values.dim()
-    if index.shape[:2] != (1, 1):
-        index = index if values.shape[1] == 1 else per_head(index, values.shape[1])
-        shape[:2] = index.shape[:2]
-    shape[dim] = index.shape[2]
-    return index.reshape(shape)
+    with unseen():
+        if index.shape[:2] != (1, 1):
+            index = index if values.shape[1] == 1 else per_head(index, values.shape[1])
+            shape[:2] = index.shape[:2]
+        shape[dim] = index.shape[2]
+        return index.reshape(shape)

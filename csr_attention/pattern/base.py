@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..runtime.private import is_traced, unobserved, version_of
+from ..runtime.private import is_traced, unobserved, unseen, version_of
 from ..runtime.store import Store, tensors_in
 from . import owners
 from .checks import Summary, check_count, check_layout, check_size, checked_copies, checked_when_run, listed
@@ -20,7 +20,8 @@ class PatternBase:
     """Checked, immutable indices and the facts about them. `Pattern` adds the operations."""
 
     def __init__(self, offset: Tensor, columns: Tensor, num_keys: int | None = None) -> None:
-        offset, columns = check_layout(offset, columns)
+        with unseen():
+            offset, columns = check_layout(offset, columns)
         self._num_keys = offset.shape[2] - 1 if num_keys is None else check_count("num_keys", num_keys)
         self._order: Tensor | None = None
         self._origin: Origin | Table | None = None
@@ -104,12 +105,14 @@ class PatternBase:
     @property
     def rows(self) -> Tensor:
         """`[b, h, E]`, int32: each entry's row, and 0 for padding."""
-        return csr.rows_of(self._traceable_indices()[0], self._columns.shape[2])
+        with unseen():
+            return csr.rows_of(self._traceable_indices()[0], self._columns.shape[2])
 
     @property
     def listed(self) -> Tensor:
         """`[b, h, E]`, bool: True for entries, False for padding."""
-        return listed(*self._traceable_indices())
+        with unseen():
+            return listed(*self._traceable_indices())
 
     @property
     def order(self) -> Tensor | None:

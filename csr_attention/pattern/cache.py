@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.cache import Cache
-from ..runtime.private import base_of, unobserved, version_of
+from ..runtime.private import base_of, unobserved, unseen, version_of
 from .checks import check_layout
 from .core import Pattern
 
@@ -43,7 +43,8 @@ def cached_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Pattern:
 
 def uncached_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Pattern:
     """A new pattern, in which heads or batch elements that `expand` made are shared."""
-    return Pattern(*_shared(offset, columns), num_keys)
+    with unseen():
+        return Pattern(*_shared(offset, columns), num_keys)
 
 
 def _shared(offset: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:

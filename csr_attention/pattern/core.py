@@ -1,5 +1,6 @@
 """The `Pattern` class: each operation is a few lines here, on top of the module that does the work."""
 
+import math
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -7,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..runtime.private import is_traced, unobserved
+from ..runtime.private import is_traced, unobserved, unseen
 from . import algebra, conversions, files, lookup, matrices, picture, rules
 from . import origin as origins
 from .alignment import Aligned
 from .base import owned
 from .checks import Summary, check_size
+from .limits import check_memory, index_work
 from .origin import Lineage, Origin
 from .storage import csr
 from .storage import cuda as cuda_indices
@@ -61,6 +63,7 @@ class Pattern(Aligned):
             origin = origin.with_places(entries._replace(columns=origin.places + 1).to_csr()[1] - 1)
         return cls._trusted(*entries.to_csr(), entries.num_keys, origin=origin)
 
+    @index_work
     def _entries(self, *, with_origin: bool = False) -> Entries:
         origin = self._find_origin() if with_origin else None
         return from_csr(*self.indices(), self._num_keys, origin, padded=self.is_padded)
@@ -69,21 +72,25 @@ class Pattern(Aligned):
         """This pattern on `device`; itself if it is already there."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device must be a device, got {type(device).__name__}; use pattern.to(tensor.device)")
-        offset, columns = (t.to(torch.device(device)) for t in (self._offset, self._columns))
-        if offset is self._offset:
-            return self
-        moved = Pattern(offset, columns, self._num_keys)
-        moved._order = None if self._order is None else self._order.to(device)
-        moved._origin = origins.moved(self._origin, moved._order, offset.device)
-        return moved
+        with unseen():
+            offset, columns = (t.to(torch.device(device)) for t in (self._offset, self._columns))
+            if offset is self._offset:
+                return self
+            moved = Pattern(offset, columns, self._num_keys)
+            moved._order = None if self._order is None else self._order.to(device)
+            moved._origin = origins.moved(self._origin, moved._order, offset.device)
+            return moved
 
+    @index_work
     def to_dense(self) -> Tensor:
         """`[b, h, M, N]`, bool: True where a row lists a key."""
+        check_memory("cells", math.prod(self.shape), self.device, 1)
         dense = torch.zeros(self.shape, dtype=torch.bool, device=self.device)
         b, h, entry = self.listed.nonzero(as_tuple=True)
         dense[b, h, self.rows[b, h, entry], self._columns[b, h, entry]] = True
         return dense
 
+    @index_work
     def transpose(self) -> "Pattern":
         """The pattern in which each key lists the rows that attend to it, ascending. It has an `order`."""
         return self.derived("transpose", lambda: self._transposed(with_order=True, origin=self._find_origin()))
@@ -103,6 +110,7 @@ class Pattern(Aligned):
         summary = Summary(self.nnz, longest)
         return Pattern._trusted(offset, columns, self.shape[2], order=order, origin=origin, summary=summary)
 
+    @index_work
     def equal(self, other: "Pattern") -> bool:
         """Whether both have one shape and list the same columns in the same order. Padding and device do not count."""
         if not isinstance(other, Pattern):
@@ -132,33 +140,40 @@ class Pattern(Aligned):
     def __sub__(self, other: "Pattern") -> "Pattern":
         return self._combined(algebra.difference, other)
 
+    @index_work
     def _combined(self, operation: Callable[[Entries, Entries], Entries], other: Any) -> "Pattern":
         if not isinstance(other, Pattern):
             return NotImplemented
         return self._of(operation(self._entries(), other._entries()))
 
+    @index_work
     def __getitem__(self, index: Any) -> "Pattern":
         """`pattern[rows]` or `pattern[batch, heads, rows]`, by slices, indices or masks. No dimension is dropped."""
         return self._of(algebra.select(*self.indices(), self._num_keys, self._find_origin(), index))
 
+    @index_work
     def without_repeats(self) -> "Pattern":
         """Each row sorted, with each of its keys once."""
         return self._of(algebra.without_repeats(self._entries(with_origin=True)))
 
+    @index_work
     def with_self_loops(self) -> "Pattern":
         """Each row that lacks its own key gets it as its last entry."""
         return self._of(algebra.with_self_loops(self._entries(with_origin=True)))
 
+    @index_work
     def without_self_loops(self) -> "Pattern":
         """No row lists its own key."""
         return self._of(algebra.without_self_loops(self._entries(with_origin=True)))
 
     @classmethod
+    @index_work
     def from_dense(cls, mask: Tensor) -> "Pattern":
         """From a mask, `[M, N]` or `[b, h, M, N]`, in which zero or False hides."""
         return cls._of(conversions.from_dense(mask))
 
     @classmethod
+    @index_work
     def from_edge_index(cls, edge_index: Tensor, num_queries: int, num_keys: int | None = None) -> "Pattern":
         """From `[2, E]` edges as in PyG: target `edge_index[1]` attends to source `edge_index[0]`.
 
@@ -169,11 +184,13 @@ class Pattern(Aligned):
             *entries.to_csr(), entries.num_keys, order=order, origin=origins.of_order(order, len(order))
         )
 
+    @index_work
     def to_edge_index(self) -> Tensor:
         """`[2, E]`, int64: keys above queries, in the pattern's order."""
         return conversions.to_edge_index(self._entries())
 
     @classmethod
+    @index_work
     def from_block_layout(
         cls,
         layout: "Tensor | Pattern",
@@ -189,16 +206,19 @@ class Pattern(Aligned):
         blocks = layout._entries() if isinstance(layout, Pattern) else layout
         return cls._of(conversions.from_block_layout(blocks, block_size, num_queries, num_keys))
 
+    @index_work
     def to_block_layout(self, block_size: int | tuple[int, int]) -> Tensor:
         """`[b, h, R, C]`, bool: True for each block that holds an entry."""
         return conversions.to_block_layout(self._entries(), block_size)
 
     @classmethod
+    @index_work
     def from_block_mask(cls, block_mask: Any) -> "Pattern":
         """From FlexAttention's `BlockMask`, entry for entry, with that mask's batch and head sizes."""
         return cls._of(rules.from_block_mask(block_mask))
 
     @classmethod
+    @index_work
     def from_sparse(cls, matrix: Tensor, *, drop_zeros: bool = False) -> "Pattern":
         """From a 2-D or 4-D sparse tensor of any layout. A stored zero is an entry, unless `drop_zeros`."""
         return cls._of(matrices.from_sparse(matrix, drop_zeros))
@@ -215,14 +235,17 @@ class Pattern(Aligned):
         return matrices.to_sparse(self._entries(), matrices.listed_values(values, self.listed), layout, block)
 
     @classmethod
+    @index_work
     def from_scipy(cls, matrix: Any, *, drop_zeros: bool = False) -> "Pattern":
         """From a SciPy matrix, in the order of `matrix.tocsr()`. A stored zero is an entry, unless `drop_zeros`."""
         return cls._of(matrices.from_scipy(matrix, drop_zeros))
 
+    @index_work
     def to_scipy(self, values: Tensor | None = None) -> Any:
         """`values`, or ones, as a `scipy.sparse.csr_array` in the pattern's order."""
         return matrices.to_scipy(self._entries(), matrices.listed_values(values, self.listed))
 
+    @index_work
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an npz archive to exactly `path`, atomically."""
         files.save(path, *self.indices(), self._num_keys, Lineage(self._order, self._find_origin()))
@@ -248,26 +271,31 @@ class Pattern(Aligned):
         `drop_zeros` leaves out a matrix's stored zeros. An option that the format cannot honour is refused.
         """
         options = files.Options(num_queries, num_keys, first_index, drop_zeros, source, target, symmetric)
-        offset, columns, keys, found = files.load(path, options)
-        order, origin = found if isinstance(found, Lineage) else (found, origins.implied(found))
-        return cls._trusted(offset, columns, keys, order=order, origin=origin)
+        with unseen():
+            offset, columns, keys, found = files.load(path, options)
+            order, origin = found if isinstance(found, Lineage) else (found, origins.implied(found))
+            return cls._trusted(offset, columns, keys, order=order, origin=origin)
 
+    @index_work
     def picture(self, *, size: int = 32, batch: int = 0, head: int = 0) -> str:
         """One head as text, at most `size` cells a side: `.` is empty, `:-+*` are ever fuller and `#` is full."""
         return picture.text(picture.pick(*self.indices(), self._num_keys, None, batch, head), size)
 
+    @index_work
     def plot(
         self, values: Tensor | None = None, *, batch: int = 0, head: int = 0, bins: int = 256, ax: "Axes | None" = None
     ) -> "Axes":
         """Draws one head with matplotlib, or its `values`, `[E]` or `[B, H, E]`, in at most `bins` cells a side."""
         return picture.plot(picture.pick(*self.indices(), self._num_keys, values, batch, head), bins, ax)
 
+    @index_work
     def __reduce__(self) -> tuple[Any, ...]:
         arguments, origin = (self._offset, self._columns, self._num_keys, self._order), self._find_origin()
         if Lineage(self._order, origin).is_implied:
             return _restore, arguments
         return _restore, (*arguments, origin[:2] if origin else ())
 
+    @index_work
     def __repr__(self) -> str:
         facts = "" if self._offset.is_meta else f"{picture.describe(self.indices()[0], self.shape)}, "
         return f"Pattern(shape={self.shape}, {facts}device='{self.device}')"
@@ -279,6 +307,7 @@ def _summarise(offset: Tensor) -> Summary:
     return Summary(*torch.stack([offset[..., -1].sum(), offset.diff().max()]).tolist())
 
 
+@index_work
 def _restore(
     offset: Tensor, columns: Tensor, num_keys: int, order: Tensor | None, origin: tuple[Any, ...] | None = None
 ) -> Pattern:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.private import unseen
 from .checks import listed
 from .storage.csr import per_head, rows_of
 
@@ -13,15 +14,17 @@ def gather(dense: Tensor, offset: Tensor, columns: Tensor, num_keys: int, *, may
     """`[B, H, E]`, with 0 for padding, from checked indices and a tensor that `check_dense` has returned."""
     counts = (columns.shape[1], dense.shape[1])
     heads = 0 if min(counts) == 0 else max(counts)
-    is_entry = per_head(listed(offset, columns), heads)
+    with unseen():
+        is_entry = per_head(listed(offset, columns), heads)
     if columns.numel() == 0 or offset.shape[2] == 1 or num_keys == 0:  # nothing to index, but a gradient to connect
         zeros = per_head(dense[:, :, :0].sum((2, 3), dtype=dense.dtype), heads)
         return torch.where(is_entry, zeros[..., None], dense.new_zeros(()))
-    rows, columns = (per_head(t, heads) for t in (rows_of(offset, columns.shape[2]), columns))
-    batch = torch.arange(dense.shape[0], device=dense.device)[:, None, None]
-    head = per_head(torch.arange(dense.shape[1], device=dense.device)[None, :, None], heads)
-    columns = columns * is_entry if may_be_padded else columns
-    rows, columns = (index if size > 1 else index * 0 for index, size in zip((rows, columns), dense.shape[2:]))
+    with unseen():
+        rows, columns = (per_head(t, heads) for t in (rows_of(offset, columns.shape[2]), columns))
+        batch = torch.arange(dense.shape[0], device=dense.device)[:, None, None]
+        head = per_head(torch.arange(dense.shape[1], device=dense.device)[None, :, None], heads)
+        columns = columns * is_entry if may_be_padded else columns
+        rows, columns = (index if size > 1 else index * 0 for index, size in zip((rows, columns), dense.shape[2:]))
     picked = dense[batch, head, rows, columns]
     return torch.where(is_entry, picked, dense.new_zeros(())) if may_be_padded else picked
 

@@ -9,8 +9,10 @@ from torch import Tensor
 from ..runtime.private import uncoalesced
 from .checks import check_below, check_count, check_size, check_values
 from .conversions import check_single
+from .limits import check_memory, check_rows, check_total, index_work
 from .optional import require
-from .storage.entries import Entries, check_total, from_cells, from_csr
+from .scans import distinct
+from .storage.entries import Entries, from_cells, from_csr
 
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
@@ -25,14 +27,14 @@ def from_sparse(matrix: Any, drop_zeros: bool) -> Entries:
         )
     matrix = matrix.detach()
     b, h, m, n = (1, 1, *matrix.shape)[-4:]
-    check_total("rows", b * h * m)
+    check_rows(b * h * m, matrix.device)
     check_count("the number of keys", n)
     if matrix.layout == torch.sparse_csr:
         offset, columns = (t.reshape(b, h, t.shape[-1]) for t in (matrix.crow_indices(), matrix.col_indices()))
         entries, values = _checked(offset, columns, n), matrix.values().flatten()
     else:
         cells, values = _coordinates(matrix) if matrix.layout == torch.sparse_coo else _blocks(matrix)
-        cells, position = cells.unique(return_inverse=True)
+        cells, position = distinct(cells)
         entries = from_cells(cells, (b, h, m, n))
         if drop_zeros:  # values stored for one position add up
             values = values.new_zeros(len(cells)).index_put_((position,), values, accumulate=True)
@@ -57,6 +59,7 @@ def _blocks(matrix: Tensor) -> tuple[Tensor, Tensor]:
     view = matrix if by_rows else matrix.mT
     offset, others = (t.reshape(b, h, t.shape[-1]) for t in (view.crow_indices(), view.col_indices()))
     blocks = _checked(offset, others, n // width if by_rows else m // height)
+    check_total("entries", len(blocks.columns) * height * width, matrix.device, 24)
     lines, count = blocks.rows(), max(blocks.shape[2], 1)
     head, line, other = lines // count, lines % count, blocks.columns.long()
     row, column = (line, other) if by_rows else (other, line)
@@ -83,15 +86,26 @@ def to_sparse(entries: Entries, values: Tensor, layout: torch.layout, block_size
     if layout != torch.sparse_coo:
         check_single(entries, f"a tensor of layout {layout}")
     b, h, m, n = entries.shape
+    if layout == torch.sparse_csc:
+        check_memory("keys", n, values.device, 8)
     if block_size is not None and (m % block_size[0] or n % block_size[1]):
         raise ValueError(f"block_size {block_size} must divide the pattern's {m} rows and {n} keys")
+    indices = _indices_of(entries)
+    shape = entries.shape[-len(indices) :]
+    matrix = torch.sparse_coo_tensor(indices, values.clone(), shape, check_invariants=False).coalesce()
+    return matrix if layout == torch.sparse_coo else matrix.to_sparse(layout=layout, blocksize=block_size)
+
+
+@index_work
+def _indices_of(entries: Entries) -> Tensor:
+    """`[2, nnz]`, or `[4, nnz]` for several heads."""
+    b, h, m, _ = entries.shape
+    check_memory("entries", len(entries.columns), entries.columns.device, 32)
     rows = entries.rows()
     indices = [rows % max(m, 1), entries.columns.long()]
     if (b, h) != (1, 1):
         indices = [rows // max(h * m, 1), rows // max(m, 1) % max(h, 1), *indices]
-    shape = entries.shape[-len(indices) :]
-    matrix = torch.sparse_coo_tensor(torch.stack(indices), values.clone(), shape, check_invariants=False).coalesce()
-    return matrix if layout == torch.sparse_coo else matrix.to_sparse(layout=layout, blocksize=block_size)
+    return torch.stack(indices)
 
 
 def from_scipy(matrix: Any, drop_zeros: bool) -> Entries:
@@ -101,6 +115,8 @@ def from_scipy(matrix: Any, drop_zeros: bool) -> Entries:
         raise ValueError(f"matrix must be 2-D, got shape {matrix.shape}")
     for size in matrix.shape:
         check_count("each size of matrix", size)
+    check_rows(matrix.shape[0], torch.device("cpu"))
+    check_total("entries", matrix.nnz, torch.device("cpu"), 12)
     if matrix.format == "csc":  # SciPy's conversions trust the indices
         _scipy_indices(matrix, matrix.shape[0])
     elif matrix.format == "bsr":

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .checks import MAX_SIZE, check_below, check_count
+from .scans import cumsum_
 
 
 class Origin(NamedTuple):
@@ -67,7 +68,7 @@ def packed(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     keep = keys >= 0
     keep[..., 1:] &= keys[..., 1:] != keys[..., :-1]
     # One scan through all heads: a GPU scans a few long rows far more slowly.
-    rank = keep.flatten().cumsum(0, dtype=torch.int32).view(b, h, m, k)
+    rank = cumsum_(keep.flatten().int()).view(b, h, m, k)
     before_head = rank[..., :1, 0] - keep[..., :1, 0].int()
     offset = pad(rank[..., -1] - before_head, (1, 0))
     # What is dropped lands in one of `m` spare slots in front, so that rows do not contend for an address.

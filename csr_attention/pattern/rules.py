@@ -1,6 +1,7 @@
 """`Entries` from FlexAttention's `mask_mod` functions and block masks."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,23 +10,27 @@ from torch import Tensor
 
 from . import conversions
 from .checks import check_below
-from .storage.entries import Entries, check_total, from_cells
+from .dependence import depends_on
+from .limits import check_total
+from .storage.entries import Entries, from_cells
 
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+_CALLER = 5
+"""The user's frame, above the warning's, the builder's and the two of `index_work`."""
 
 
 def from_rule(rule: Rule, position: Tensor, heads: int, num_keys: int) -> Entries:
     """Asks `rule` about every key, for queries at `position`, `[b, M]`, a few rows at a time."""
     batch, m = position.shape
-    check_total("rows", batch * heads * m)
     lengths = position.new_zeros(batch, heads, m)
     columns, total = [position.new_zeros(0, dtype=torch.int32)], 0
-    keys = torch.arange(num_keys, device=position.device)
+    keys = torch.arange(check_total("keys", num_keys, position.device, 16), device=position.device)
     step = max(conversions.CHUNK // max(num_keys, 1), 1)
     for b, h, row in itertools.product(range(batch), range(heads), range(0, m if num_keys else 0, step)):
         mask = _evaluate(rule, b, h, position[b, None, row : row + step], keys[None])[0]
         lengths[b, h, row : row + step], found = conversions.mask_rows(mask)
-        total = check_total("entries", total + len(found))
+        total = check_total("entries", total + len(found), position.device, 8)
         columns.append(found)
     return Entries(lengths, torch.cat(columns), num_keys)
 
@@ -40,10 +45,23 @@ def from_block_mask(mask: Any) -> Entries:
     width = mask.BLOCK_SIZE[1]
     partial = _listed_blocks(mask.kv_num_blocks, mask.kv_indices, -(-n // width))
     cells = [partial.lengths.new_zeros(0), *_partial_cells(mask, partial)]
+    if len(partial.columns):
+        row, key = partial.rows()[0] % partial.shape[2] * mask.BLOCK_SIZE[0], partial.columns[0].long() * width
+        unstated = {"B=": partial.shape[0] == 1, "H=": partial.shape[1] == 1}
+        warn_of_unstated_sizes(mask.mask_mod, row.clamp(max=m - 1), key, unstated, "create the block mask with {}")
     if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
         full = _listed_blocks(mask.full_kv_num_blocks, mask.full_kv_indices, -(-n // width))
         cells.append(conversions.enlarged(full, mask.BLOCK_SIZE, m, n).cells())
     return from_cells(torch.cat(cells).unique(), (*partial.shape[:2], m, n))
+
+
+def warn_of_unstated_sizes(rule: Rule, query: Tensor, key: Tensor, unstated: dict[str, bool], remedy: str) -> None:
+    """`unstated` names the arguments for the batch and the heads, and says which were left out."""
+    point = torch.zeros_like(query), torch.zeros_like(query), query, key
+    for place, (word, (name, is_unstated)) in enumerate(zip(("batch element", "head"), unstated.items())):
+        if is_unstated and depends_on(place, rule, point):
+            message = f"mask_mod depends on the {word}, but every {word} will get the first one's mask"
+            warnings.warn(f"{message}; {remedy.format(name)}", stacklevel=_CALLER)
 
 
 def _listed_blocks(counts: Tensor, table: Tensor, limit: int) -> Entries:

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from .. import Pattern, algebra
 from ..checks import check_count, check_positive
-from ..storage.entries import Entries, check_total
-from .positions import Device, between
+from ..limits import check_rows, check_total, index_work
+from ..storage.entries import Entries
+from .positions import Device, between, resolved
 
 
+@index_work
 def neighborhood(
     shape: Sequence[int],
     size: int | Sequence[int],
@@ -29,9 +31,11 @@ def neighborhood(
     shape = _check_shape(shape)
     if border not in ("shift", "clip", "wrap"):
         raise ValueError(f"border must be 'shift', 'clip' or 'wrap', got {border!r}")
-    axes = zip(shape, _per_axis("size", size, len(shape)), _per_axis("dilation", dilation, len(shape)))
+    axes = list(zip(shape, _per_axis("size", size, len(shape)), _per_axis("dilation", dilation, len(shape))))
+    device = resolved(device)
+    check_total("entries", math.prod(axis[0] * _most(*axis, border) for axis in axes), device)
+    check_rows(max(math.prod(shape), *shape), device)
     lines = [_line(*axis, border, device) for axis in axes]
-    check_total("entries", math.prod(line.numel() for line in lines))
     table, keep = lines[0], lines[0] >= 0
     for line in lines[1:]:
         table = (table[:, None, :, None] * len(line) + line[:, None]).flatten(2).flatten(0, 1)
@@ -43,11 +47,16 @@ def neighborhood(
     return Pattern._of(Entries(lengths[None, None], columns, math.prod(shape)))
 
 
-def _line(side: int, size: int, step: int, border: str, device: Device) -> Tensor:
+def _most(side: int, size: int, step: int, border: str) -> int:
+    """The most neighbours that a cell has along one axis."""
+    return min(size, side // math.gcd(side, step) if border == "wrap" else -(-side // step))
+
+
+def _line(side: int, size: int, step: int, border: str, device: torch.device) -> Tensor:
     """`[side, k]`, int32: each cell's neighbours along one axis, ascending, with -1 for none."""
+    k = _most(side, size, step, border)
+    check_total("entries", side * k, device, 16)
     cell = torch.arange(side, device=device)[:, None]
-    k = min(size, side // math.gcd(side, step) if border == "wrap" else -(-side // step))
-    check_total("entries", side * k)
     slot = torch.arange(k, device=device)
     if border == "wrap":
         return ((cell + (slot - size // 2) * step) % max(side, 1)).int().sort().values
@@ -60,15 +69,18 @@ def _line(side: int, size: int, step: int, border: str, device: Device) -> Tenso
     return torch.where(place < torch.minimum(first + size, count), phase + place * step, -1).int()
 
 
+@index_work
 def axial(shape: Sequence[int], *, axis: int | None = None, causal: bool = False, device: Device = None) -> Pattern:
     """Each cell attends along the lines through it: along every axis, or along `axis`; with `causal`, only back."""
     shape = _check_shape(shape)
     if axis is not None and not (hasattr(axis, "__index__") and -len(shape) <= axis < len(shape)):
         raise ValueError(f"axis must be one of the {len(shape)} axes of shape, got {axis!r}")
-    n = math.prod(shape)
-    cell = torch.arange(n, device=device)[None, None]
+    n, device = math.prod(shape), resolved(device)
+    axes = range(len(shape)) if axis is None else [axis % len(shape)]
+    check_total("entries", n + n * sum(shape[along] - 1 for along in axes) // (2 if causal else 1), device)
+    cell = torch.arange(check_rows(n, device), device=device)[None, None]
     parts = []
-    for along in range(len(shape)) if axis is None else [axis % len(shape)]:
+    for along in axes:
         side, step = max(shape[along], 1), max(math.prod(shape[along + 1 :]), 1)
         first = cell - cell // step % side * step
         parts.append(between(first, cell if causal else first + (side - 1) * step, n, step))

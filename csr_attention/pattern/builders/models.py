@@ -3,12 +3,15 @@
 from typing import Any
 
 from .. import Pattern, algebra
-from ..checks import check_count
+from ..checks import check_count, check_positive
+from ..limits import check_total, index_work
 from . import sampling, sequences
-from .positions import Device, Start
+from .positions import Device, Start, place
 from .sequences import Tokens
+from .tables import TABLE_BYTES
 
 
+@index_work
 def longformer(
     n: int,
     reach: int,
@@ -26,6 +29,7 @@ def longformer(
     return near | sequences.global_tokens(n, global_tokens, causal=causal, device=near.device, **where)
 
 
+@index_work
 def bigbird(
     n: int,
     reach: int,
@@ -44,8 +48,11 @@ def bigbird(
     For BigBird by blocks, count in blocks and pass the result to `Pattern.from_block_layout`.
     """
     where: dict[str, Any] = {"num_keys": num_keys, "query_start": query_start}
-    near = sequences.window(n, check_count("reach", reach), 0 if causal else reach, device=device, **where)
+    at = place(n, num_keys, query_start, device)
+    reach, random = check_count("reach", reach), check_count("random", random)
+    check_total("entries", at.rows * check_positive("heads", heads) * min(random, at.num_keys), at.device, TABLE_BYTES)
+    near = sequences.window(n, reach, 0 if causal else reach, device=device, **where)
     where |= {"causal": causal, "device": near.device}
     hubs = sequences.global_tokens(n, global_tokens, **where)
-    far = sampling.random(n, check_count("random", random), seed=seed, heads=heads, **where)
+    far = sampling.random(n, random, seed=seed, heads=heads, **where)
     return Pattern._of(algebra.union(near._entries(), hubs._entries(), far._entries()))

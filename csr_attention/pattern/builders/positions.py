@@ -1,19 +1,49 @@
 """Where a builder's queries stand among its keys."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..checks import MAX_SIZE, check_count, check_positive
-from ..storage.entries import Entries, check_integers, check_total, runs
+from ..limits import check_rows
+from ..storage.entries import Entries, check_integers, runs
 
 Device = torch.device | str | int | None
 Start = int | Sequence[int] | Tensor | None
 
 
-def place(n: int, num_keys: int | None, query_start: Start, device: Device) -> tuple[Tensor, int]:
-    """Each query's position, `[b, 1, n]`, and the number of keys."""
+class Placement(NamedTuple):
+    """`n` queries for each batch element. Nothing is allocated until `positions` is called."""
+
+    starts: list[int]
+    n: int
+    num_keys: int
+    device: torch.device
+
+    @property
+    def rows(self) -> int:
+        return len(self.starts) * self.n
+
+    def positions(self) -> Tensor:
+        """`[b, 1, n]`, int64."""
+        check_rows(self.rows, self.device)
+        if len(self.starts) == 1:
+            return torch.arange(self.starts[0], self.starts[0] + self.n, device=self.device)[None, None]
+        starts = torch.tensor(self.starts, device="cpu").to(self.device, non_blocking=self.device.type == "cuda")
+        return starts[:, None, None] + torch.arange(self.n, device=self.device)
+
+    def batch_size(self, batch: int | None) -> int:
+        """None means as many elements as `query_start` gave."""
+        if batch is None:
+            return len(self.starts)
+        if len(self.starts) not in (1, batch := check_positive("batch", batch)):
+            raise ValueError(f"batch is {batch}, but query_start has {len(self.starts)} values")
+        return batch
+
+
+def place(n: int, num_keys: int | None, query_start: Start, device: Device) -> Placement:
     n = check_count("n", n)
     if num_keys is not None:
         num_keys = check_count("num_keys", num_keys)
@@ -22,26 +52,26 @@ def place(n: int, num_keys: int | None, query_start: Start, device: Device) -> t
             f"query_start is required for {n} queries and {num_keys} keys; pass {num_keys - n} "
             "if the queries are the last positions, as in decoding, or 0 if they are the first"
         )
-    start = check_integers("query_start", 0 if query_start is None else query_start).long()
-    if start.dim() > 1 or start.numel() == 0:
-        raise ValueError(f"query_start must be an integer or one per batch element, got shape {list(start.shape)}")
-    starts = start.flatten().tolist()
+    if query_start is None or type(query_start) is int:
+        starts = [query_start or 0]
+    else:
+        start = check_integers("query_start", query_start)
+        if start.dim() > 1 or start.numel() == 0:
+            raise ValueError(f"query_start must be an integer or one per batch element, got shape {list(start.shape)}")
+        starts, device = start.flatten().tolist(), start.device if device is None else device
     if max(map(abs, starts)) > MAX_SIZE:
         raise ValueError(f"query_start must be within ±{MAX_SIZE:,}, got {query_start}")
     if num_keys is None:
         num_keys = check_count("query_start + n", max(*starts, 0) + n)
-    check_total("rows", len(starts) * n)
-    start = start if device is None else start.to(device)
-    return start.reshape(-1, 1, 1) + torch.arange(n, device=start.device), num_keys
+    return Placement(starts, n, num_keys, resolved(device))
 
 
-def per_batch(position: Tensor, batch: int | None) -> Tensor:
-    """The positions of `batch` elements; None means as many as `query_start` gave."""
-    if batch is None:
-        return position
-    if len(position) not in (1, check_positive("batch", batch)):
-        raise ValueError(f"batch is {batch}, but query_start has {len(position)} values")
-    return position.expand(batch, -1, -1)
+def resolved(device: Device) -> torch.device:
+    """A model built under `torch.device("meta")` still needs its pattern's values."""
+    if device is not None:
+        return torch.device(device)
+    default = torch.get_default_device()
+    return torch.device("cpu") if default.type == "meta" else default
 
 
 def visible_keys(position: Tensor, num_keys: int, causal: bool) -> Tensor:

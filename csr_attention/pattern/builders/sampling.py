@@ -8,14 +8,15 @@ from torch import Tensor
 
 from .. import Pattern
 from ..checks import check_count, check_positive
-from ..storage.entries import check_total
-from .positions import Device, Start, per_batch, place, visible_keys
-from .tables import table_pattern
+from ..limits import check_rows, check_total, index_work
+from .positions import Device, Start, place, visible_keys
+from .tables import TABLE_BYTES, table_pattern
 
 _CHUNK = 1 << 20
 _ROUNDS = 6
 
 
+@index_work
 def random(
     n: int,
     per_row: int,
@@ -34,10 +35,12 @@ def random(
     """
     if isinstance(seed, bool) or not hasattr(seed, "__index__"):
         raise TypeError(f"seed must be an integer, got {seed!r}")
-    position, num_keys = place(n, num_keys, 0 if query_start is None and not causal else query_start, device)
-    position, heads = per_batch(position, batch), check_positive("heads", heads)
+    where = place(n, num_keys, 0 if query_start is None and not causal else query_start, device)
+    batch, heads, num_keys = where.batch_size(batch), check_positive("heads", heads), where.num_keys
     k = min(check_count("per_row", per_row), num_keys)
-    check_total("entries", position.numel() * heads * max(k, 1))
+    check_total("entries", batch * heads * where.n * k, where.device, TABLE_BYTES)
+    check_rows(batch * heads * where.n, where.device)
+    position = where.positions().expand(batch, -1, -1)
 
     row_seed = position.new_tensor(int.from_bytes(hashlib.sha256(b"%d" % operator.index(seed)).digest()[:4], "big"))
     batch_index, head_index = (torch.arange(size, device=position.device) for size in (len(position), heads))

@@ -7,27 +7,28 @@ from torch import Tensor
 
 from .. import Pattern
 from ..checks import check_below, check_count, check_positive
-from ..storage.entries import check_integers, check_total, copied_runs
+from ..limits import check_rows, check_total, index_work
+from ..scans import prefix_sums, repeated
+from ..storage.entries import check_integers, copied_runs
+from .diagonals import ALL, diagonals
 from .positions import Device, Start, between, place, visible_keys
 
 Tokens = int | Sequence[int] | Tensor
 
 
+@index_work
 def full(n: int, *, num_keys: int | None = None, device: Device = None) -> Pattern:
     """Each of `n` queries attends to every key."""
-    n = check_count("n", n)
-    num_keys = n if num_keys is None else check_count("num_keys", num_keys)
-    check_total("entries", n * num_keys)
-    first = torch.zeros(1, 1, n, dtype=torch.int64, device=device)
-    return Pattern._of(between(first, first + num_keys - 1, num_keys))
+    return diagonals(place(n, num_keys, 0, device), ALL, ALL)
 
 
+@index_work
 def causal(n: int, *, num_keys: int | None = None, query_start: Start = None, device: Device = None) -> Pattern:
     """Each query attends to the keys up to its own position."""
-    position, num_keys = place(n, num_keys, query_start, device)
-    return Pattern._of(between(torch.zeros_like(position), position, num_keys))
+    return diagonals(place(n, num_keys, query_start, device), ALL, 0)
 
 
+@index_work
 def window(
     n: int,
     left: int,
@@ -40,10 +41,10 @@ def window(
 ) -> Pattern:
     """Each query attends to its own position, `left` keys before it and `right` after it, `dilation` apart."""
     left, right, step = check_count("left", left), check_count("right", right), check_positive("dilation", dilation)
-    position, num_keys = place(n, num_keys, query_start, device)
-    return Pattern._of(between(position - left * step, position + right * step, num_keys, step))
+    return diagonals(place(n, num_keys, query_start, device), left, right, step)
 
 
+@index_work
 def strided(
     n: int,
     stride: int,
@@ -55,10 +56,10 @@ def strided(
 ) -> Pattern:
     """Each query attends to the keys a multiple of `stride` away; with `causal`, to none after it."""
     stride = check_positive("stride", stride)
-    position, num_keys = place(n, num_keys, query_start, device)
-    return Pattern._of(between(position % stride, visible_keys(position, num_keys, causal) - 1, num_keys, stride))
+    return diagonals(place(n, num_keys, query_start, device), ALL, 0 if causal else ALL, stride)
 
 
+@index_work
 def documents(lengths: Sequence[int] | Tensor, *, causal: bool = False, device: Device = None) -> Pattern:
     """Documents packed into one sequence: each query attends within its own, with `causal` up to itself.
 
@@ -74,12 +75,14 @@ def documents(lengths: Sequence[int] | Tensor, *, causal: bool = False, device: 
     if len(totals) > 1:
         raise ValueError(f"each row of lengths must have the same sum, got {totals}; add the padding as a document")
     n = totals[0]
-    check_total("rows", len(sizes) * n)
-    ends = sizes.cumsum(1)
-    first, end = (t.flatten().repeat_interleave(sizes.flatten()).view(len(sizes), 1, n) for t in (ends - sizes, ends))
+    check_rows(len(sizes) * n, sizes.device)
+    check_total("entries", int((sizes * (sizes + 1) // 2 if causal else sizes * sizes).sum()), sizes.device)
+    ends, document = prefix_sums(sizes)[:, 1:], repeated(sizes.flatten(), len(sizes) * n)
+    first, end = (t.flatten()[document].view(len(sizes), 1, n) for t in (ends - sizes, ends))
     return Pattern._of(between(first, torch.arange(n, device=sizes.device) if causal else end - 1, n))
 
 
+@index_work
 def global_tokens(
     n: int,
     tokens: Tokens,
@@ -93,8 +96,9 @@ def global_tokens(
 
     `tokens` lists their positions, or is a count of leading tokens.
     """
-    position, num_keys = place(n, num_keys, query_start, device)
-    every_key = torch.arange(num_keys, dtype=torch.int32, device=position.device)
+    where = place(n, num_keys, query_start, device)
+    position, num_keys = where.positions(), where.num_keys
+    every_key = torch.arange(check_total("keys", num_keys, where.device), dtype=torch.int32, device=position.device)
     chosen = check_integers("tokens", tokens)
     if chosen.dim() > 1:
         raise ValueError(f"tokens must be a count or a 1-D list of positions, got shape {list(chosen.shape)}")
@@ -104,6 +108,6 @@ def global_tokens(
     chosen = chosen.to(position.device, torch.int64).unique()
 
     visible = visible_keys(position, num_keys, causal)
-    is_global = torch.isin(position, chosen)
+    is_global = torch.searchsorted(chosen, position, right=True) > torch.searchsorted(chosen, position)
     lengths = torch.where(is_global, visible, torch.searchsorted(chosen, visible))
     return Pattern._of(copied_runs(torch.cat([chosen.int(), every_key]), is_global * len(chosen), lengths, num_keys))

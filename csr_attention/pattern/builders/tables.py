@@ -3,15 +3,19 @@
 import torch
 from torch import Tensor
 
-from ...runtime.private import is_traced, transforms_active
+from ...runtime.private import is_traced, transforms_active, unseen
 from .. import Pattern
 from ..checks import MAX_SIZE, check_count
+from ..limits import check_memory, check_total, index_work
 from ..origin import Table, packed
 from ..storage.cuda import WIDEST_TABLE, from_table
-from ..storage.entries import Entries, check_array, check_integers, check_total, with_batch_and_heads
+from ..storage.entries import Entries, check_array, check_integers, with_batch_and_heads
 
 _CHUNK = 1 << 24
 """How many distances are held at a time."""
+
+TABLE_BYTES = 16
+"""The least memory that sorting a table takes for each index."""
 
 
 def top_k(indices: Tensor, num_keys: int | None = None) -> Pattern:
@@ -21,10 +25,15 @@ def top_k(indices: Tensor, num_keys: int | None = None) -> Pattern:
     so no shape depends on a value and `torch.compile` can trace this. `num_keys=None` means `M`.
     `align` takes one value for each index, in the order of `indices.flatten(-2)`.
     """
+    with unseen():
+        return _from_table(indices, num_keys)
+
+
+def _from_table(indices: Tensor, num_keys: int | None) -> Pattern:
     indices = with_batch_and_heads("indices", check_integers("indices", indices))
     b, h, m, k = indices.shape
     num_keys = m if num_keys is None else check_count("num_keys", num_keys)
-    check_total("slots", b * h * m * (k + 1))
+    check_total("slots", b * h * m * (k + 1), indices.device, TABLE_BYTES)
     table = indices.clamp(-1, MAX_SIZE).int().contiguous()  # a copy, in which what is too large stays so
     if table.numel() == 0:
         offset, columns = table.new_zeros(b, h, m + 1), table.new_zeros(b, h, 0)
@@ -43,6 +52,7 @@ def top_k(indices: Tensor, num_keys: int | None = None) -> Pattern:
     return pattern
 
 
+@index_work
 def knn(points: Tensor, k: int, *, keys: Tensor | None = None, include_self: bool = True) -> Pattern:
     """Each of `points`, `[M, d]` or `[B, M, d]`, attends to its `k` nearest among `keys`, or among the points.
 
@@ -59,7 +69,9 @@ def knn(points: Tensor, k: int, *, keys: Tensor | None = None, include_self: boo
         raise ValueError("include_self=False needs points to be their own keys; leave keys out")
     b, m, n = len(queries) if len(others) == 1 else len(others), queries.shape[1], others.shape[1]
     k = min(check_count("k", k), n if include_self else max(n - 1, 0))
-    check_total("entries", b * m * k)
+    check_total("entries", b * m * k, queries.device, TABLE_BYTES)
+    queries = _finite("points", queries)
+    others = queries if keys is None else _finite("keys", others)
 
     centre = others.mean(1, keepdim=True)  # far from the origin, the expansion of |q - k|^2 below would cancel
     queries, others = queries - centre, others - centre
@@ -75,16 +87,22 @@ def knn(points: Tensor, k: int, *, keys: Tensor | None = None, include_self: boo
 
 
 def _check_points(name: str, points: Tensor) -> Tensor:
-    """`[B, M, d]`, float64."""
+    """`[B, M, d]`."""
     points = check_array(name, points).detach()
     if points.dim() not in (2, 3) or points.is_complex():
         raise ValueError(
             f"{name} must be real, [count, coordinates] or [batch, count, coordinates]; "
             f"got {points.dtype} of shape {list(points.shape)}"
         )
+    return points[None] if points.dim() == 2 else points
+
+
+def _finite(name: str, points: Tensor) -> Tensor:
+    """As float64."""
+    check_memory("coordinates", points.numel(), points.device, 16)
     if not points.isfinite().all():
         raise ValueError(f"{name} holds NaN or infinite coordinates; remove those points")
-    return (points[None] if points.dim() == 2 else points).double()
+    return points.double()
 
 
 def table_pattern(table: Tensor, num_keys: int) -> Pattern:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from ..checks import listed
+from ..limits import check_memory
+from ..scans import repeated
 
 
 def segment_lengths(offset: Tensor, entries: int) -> Tensor:
@@ -15,8 +17,8 @@ def rows_of(offset: Tensor, entries: int) -> Tensor:
     """`[b, h, E]`: each entry's row, and 0 for padding."""
     b, h, segments = offset.shape
     labels = torch.arange(segments, dtype=offset.dtype, device=offset.device) % max(segments - 1, 1)
-    lengths = segment_lengths(offset, entries).flatten()
-    return labels.repeat(b * h).repeat_interleave(lengths, output_size=b * h * entries).view(b, h, entries)
+    segment = repeated(segment_lengths(offset, entries).flatten(), b * h * entries)
+    return labels.repeat(b * h).index_select(0, segment).view(b, h, entries)
 
 
 def transposed(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, Tensor, int]:
@@ -25,6 +27,8 @@ def transposed(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, 
     One stable sort serves all heads, so the result is the same on every run. Padding stays at the end of its head.
     """
     b, h, entries = columns.shape
+    check_memory("keys", b * h * num_keys, offset.device, 12)
+    check_memory("entries", b * h * entries, offset.device, 20)
     heads = torch.arange(b * h, dtype=torch.int32, device=offset.device).view(b, h, 1)
     keys = torch.where(listed(offset, columns), columns, num_keys) + heads * (num_keys + 1)
     keys, source = keys.flatten().sort(stable=True)

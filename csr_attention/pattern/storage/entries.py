@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..checks import MAX_SIZE, listed
+from ..checks import listed
+from ..limits import check_rows, check_total
 from ..origin import Origin
+from ..scans import cumsum_, prefix_sums, repeated
+from .csr import unexpanded
 
 
 class Entries(NamedTuple):
@@ -25,11 +28,11 @@ class Entries(NamedTuple):
 
     def rows(self) -> Tensor:
         """`[nnz]`, int64: each entry's row, counted through all heads."""
-        return torch.repeat_interleave(self.lengths.flatten(), output_size=len(self.columns))
+        return repeated(self.lengths.flatten(), len(self.columns))
 
     def starts(self) -> Tensor:
         """`[b, h, M]`: where each row begins in `columns`."""
-        return self.lengths.flatten().cumsum(0).view_as(self.lengths) - self.lengths
+        return prefix_sums(self.lengths.flatten())[:-1].view_as(self.lengths)
 
     def cells(self) -> Tensor:
         """`[nnz]`, int64: each entry's position in the flattened dense mask."""
@@ -37,7 +40,7 @@ class Entries(NamedTuple):
 
     def where(self, keep: Tensor) -> "Entries":
         """The entries for which `keep`, `[nnz]`, is True."""
-        kept_before = torch.nn.functional.pad(keep.cumsum(0, dtype=torch.int32), (1, 0))
+        kept_before = prefix_sums(keep, torch.int32)
         starts = self.starts()
         lengths = kept_before[starts + self.lengths] - kept_before[starts]
         return self.rearranged(lengths.long(), lambda values: values[keep])
@@ -55,10 +58,10 @@ class Entries(NamedTuple):
     def to_csr(self) -> tuple[Tensor, Tensor]:
         """3-D `offset` and `columns`, the shorter heads padded with zeros."""
         b, h = self.shape[:2]
-        offset = torch.nn.functional.pad(self.lengths.cumsum(2), (1, 0))
+        offset = prefix_sums(self.lengths)
         totals = offset[..., -1].flatten().tolist() if b * h != 1 else [len(self.columns)]
         slots = max(totals, default=0)
-        check_total("entries", b * h * slots)
+        check_total("entries", b * h * slots, offset.device)
         if b * h * slots == len(self.columns):
             return offset, self.columns.view(b, h, slots)
         heads = list(self.columns.split(totals))
@@ -75,7 +78,7 @@ def from_csr(offset: Tensor, columns: Tensor, num_keys: int, origin: Origin | No
 def from_cells(cells: Tensor, shape: tuple[int, int, int, int]) -> Entries:
     """The inverse of `Entries.cells`, for cells in ascending order."""
     b, h, m, n = shape
-    check_total("rows", b * h * m)
+    check_rows(b * h * m, cells.device)
     bounds = torch.searchsorted(cells, torch.arange(b * h * m + 1, device=cells.device) * n)
     return Entries(bounds.diff().view(b, h, m), (cells % max(n, 1)).int(), n)
 
@@ -83,28 +86,18 @@ def from_cells(cells: Tensor, shape: tuple[int, int, int, int]) -> Entries:
 def runs(starts: Tensor, lengths: Tensor, step: int = 1) -> Tensor:
     """`start, start + step, ...` for each start in turn, as one int32 tensor and with no other of its size."""
     starts, lengths = torch.broadcast_tensors(starts, lengths)
-    total = check_total("entries", int(lengths.sum()))
+    total = check_total("entries", int(lengths.sum()), starts.device)
     is_used = lengths > 0
     starts, lengths = starts[is_used], lengths[is_used]
     previous_end = torch.nn.functional.pad(starts + (lengths - 1) * step, (1, 0))[:-1]
     moves = torch.full((total,), step, dtype=torch.int32, device=starts.device)
-    moves[lengths.cumsum(0) - lengths] = (starts - previous_end).int()
-    return moves.cumsum_(0)
+    moves[prefix_sums(lengths)[:-1]] = (starts - previous_end).int()
+    return cumsum_(moves)
 
 
 def copied_runs(source: Tensor, starts: Tensor, lengths: Tensor, num_keys: int) -> Entries:
     """Entries in which each row is a stretch of `source`. `starts` broadcasts against `lengths`, `[b, h, M]`."""
     return Entries(lengths.contiguous(), source.index_select(0, runs(starts, lengths)).int(), num_keys)
-
-
-def check_total(what: str, count: int) -> int:
-    """Refuses a pattern that is too large, before it is allocated."""
-    if count > MAX_SIZE:
-        raise ValueError(
-            f"the pattern would have {count:,} {what} over all heads, and the limit is {MAX_SIZE:,}; "
-            "share one pattern between heads, or split it by batch, heads or rows"
-        )
-    return count
 
 
 def check_array(name: str, value: Any) -> Tensor:
@@ -127,7 +120,7 @@ def check_integers(name: str, value: Any) -> Tensor:
     tensor = check_array(name, value)
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         raise TypeError(f"{name} must hold integers, got {tensor.dtype}")
-    return tensor if tensor.dtype == torch.int32 else tensor.long()
+    return tensor if tensor.dtype in (torch.int32, torch.int64) else unexpanded(tensor).long().expand_as(tensor)
 
 
 def with_batch_and_heads(name: str, matrix: Tensor) -> Tensor:

@@ -1,0 +1,80 @@
+"""What surrounds all work on indices: sizes are refused before they are allocated, and the caller sees none of it."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from ..runtime.private import call_unseen
+from .checks import MAX_SIZE
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+ROW_BYTES = 24
+"""The least memory that making a row takes: three 64-bit numbers."""
+
+_SURELY_FITS = 1 << 26
+
+
+def index_work(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Marks a public function that computes on indices alone.
+
+    Dispatch modes see none of its operations: selective checkpointing, for one, would save some and hand them to the
+    caller's replay. Where it needs more memory than its checks foresaw, it is refused in their words.
+    """
+
+    @functools.wraps(function)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return call_unseen(function, *args, **kwargs)
+        except RuntimeError as error:
+            if "can't allocate memory" not in str(error) and "bad_alloc" not in str(error):
+                raise
+        raise ValueError(_lack_of_memory(f"{function.__name__} needs more memory than is left"))
+
+    return run
+
+
+def check_total(what: str, count: int, device: torch.device | None = None, bytes_each: int = 4) -> int:
+    """Refuses a pattern that 32-bit indices cannot address or, given the `device`, that cannot fit there."""
+    if count > MAX_SIZE:
+        raise ValueError(
+            f"the pattern would have {count:,} {what} over all heads, and the limit is {MAX_SIZE:,}; "
+            "share one pattern between heads, or split it by batch, heads or rows"
+        )
+    return count if device is None else check_memory(what, count, device, bytes_each)
+
+
+def check_rows(count: int, device: torch.device) -> int:
+    return check_total("rows", count, device, ROW_BYTES)
+
+
+def check_memory(what: str, count: int, device: torch.device, bytes_each: int) -> int:
+    """Only the CPU needs this: it may grant memory that it does not have, whereas a GPU refuses at once."""
+    size = count * bytes_each
+    if device.type == "cpu" and not torch.compiler.is_compiling() and size > _SURELY_FITS and size > memory_limit():
+        raise ValueError(_lack_of_memory(f"{count:,} {what} need at least {size / 2**20:,.0f} MiB of memory"))
+    return count
+
+
+def memory_limit() -> float:
+    """The machine's memory in bytes, or `ulimit -v` if that is less. Infinite where the system does not tell."""
+    with contextlib.suppress(ImportError, OSError, ValueError):
+        import resource
+
+        physical = os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
+        allowed = resource.getrlimit(resource.RLIMIT_AS)[0]
+        return physical if allowed == resource.RLIM_INFINITY else min(physical, allowed)
+    return math.inf
+
+
+def _lack_of_memory(need: str) -> str:
+    return (
+        f"{need}, and this process's limit is {memory_limit() / 2**20:,.0f} MiB; "
+        "share one pattern between heads, split it by batch, heads or rows, or allow more memory"
+    )
