@@ -1,5 +1,6 @@
 """The public functions. Attention is made of three of them: `spmm(softmax(sddmm(q, k, p), p), p, v)`."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,14 +8,13 @@ import torch
 from torch import Tensor
 
 from .call import checks
-from .call.arguments import check_call
-from .call.checks import check_dense, check_probability
-from .call.core import Dropout
-from .dispatch import autograd, compiled, dtensor, shortcut
+from .call.dropout import Dropout
+from .call.options import Context, checked_options, in_use
+from .dispatch.attend import attend
 from .dispatch.compiled import run_stage
-from .engines.choice import Explanation, choose, explain_choice
+from .dispatch.prepared import check_call
+from .engines.choice import Explanation, explain_choice
 from .pattern import Pattern
-from .runtime.private import is_traced
 
 
 def sparse_attention(
@@ -62,27 +62,11 @@ def sparse_attention(
     Returns:
         The output, `[B, H, M, Dv]`; or `(output, lse)` with `return_lse`.
     """
-    is_plain = key_padding_mask is attn_mask is bias is edge_key is edge_value is query_start is None
-    if is_plain and is_causal is return_lse is False and type(dropout_p) in (float, int) and dropout_p == 0:
-        out = shortcut.attend(query, key, value, offset, columns, scale, engine)
-        if out is not None:
-            return out
-
-    block = dtensor.block_of(query, key, value)
-    call = (check_call if block is None else block.check_call)(
-        query, key, value, offset, columns, key_padding_mask, attn_mask,
-        bias=bias, edge_key=edge_key, edge_value=edge_value,
-        scale=scale, is_causal=is_causal, query_start=query_start, dropout_p=dropout_p,
+    options = in_use(
+        key_padding_mask=key_padding_mask, attn_mask=attn_mask, bias=bias, edge_key=edge_key, edge_value=edge_value,
+        is_causal=is_causal, query_start=query_start, dropout_p=dropout_p,
     )  # fmt: skip
-    lse: Tensor | None
-    if block is not None and block.is_empty:
-        out, lse = dtensor.empty_results(call)
-    elif is_traced(call.operands.query):
-        out, lse = compiled.attend(engine, call, with_lse=return_lse)
-    else:
-        out, lse = autograd.attend(choose(call, engine), call, with_lse=return_lse)
-    if block is not None:
-        out, lse = block.assemble(out, lse if return_lse else None)
+    out, lse = attend(query, key, value, offset, columns, scale, options, engine, return_lse)
     return (out, lse) if return_lse else out
 
 
@@ -104,26 +88,27 @@ def attention_weights(
 
     The arguments are those of `sparse_attention`. Hidden entries and padding hold 0. The result is differentiable.
     """
-    call = check_call(
-        query, key, key, offset, columns, key_padding_mask, attn_mask,
-        bias=bias, edge_key=edge_key, scale=scale, is_causal=is_causal, query_start=query_start,
+    options = in_use(
+        key_padding_mask=key_padding_mask, attn_mask=attn_mask, bias=bias, edge_key=edge_key,
+        is_causal=is_causal, query_start=query_start,
     )  # fmt: skip
-    query, key, _, bias, edge_key, _ = call.operands
-    weights = compiled.run_stage("weights", (query, key, bias, edge_key), call.pattern, call.masks, call.scale)
-    return weights.to(query.dtype)
+    call = check_call(query, key, key, offset, columns, scale, options)
+    return run_stage("weights", call.query, call.key, call.pattern, call.scale, call.options).to(call.query.dtype)
 
 
 def explain(
     *args: Any, dropout_p: float = 0.0, return_lse: bool = False, engine: str = "auto", **kwargs: Any
 ) -> Explanation:
     """Which engine `sparse_attention` would use for these arguments, and why, without running it."""
-    query = check_dense("query", args[0] if args else kwargs.get("query"))
-    if query.is_meta:
+    given = inspect.signature(sparse_attention).bind(*args, **kwargs).arguments
+    query, key, value, offset = (given.pop(name) for name in ("query", "key", "value", "offset"))
+    columns, scale = given.pop("columns", None), given.pop("scale", None)
+    if checks.check_dense("query", query).is_meta:
         raise ValueError("query is on the meta device, but the choice depends on the device and the pattern's values")
-    check_probability("dropout_p", dropout_p)
-    call = check_call(*args, **kwargs)
+    checks.check_probability("dropout_p", dropout_p)
+    call = check_call(query, key, value, offset, columns, scale, in_use(**given))
     if dropout_p > 0:  # with no seed, since drawing one would change the caller's later random numbers
-        call = call._replace(dropout=Dropout(dropout_p, query.new_empty(0)))
+        call = call.having(dropout_p=Dropout(dropout_p, query.new_empty(0)))
     return explain_choice(call, engine)
 
 
@@ -181,7 +166,7 @@ def sddmm(a: Tensor, b: Tensor, pattern: Pattern) -> Tensor:
     checks.check_pattern(pattern, a.device)
     checks.check_pattern_fits("pattern", pattern.shape, batch, a.shape[1], a.shape[2], b.shape[2])
     operands = _widened(a, batch), _widened(b[:, :, : pattern.shape[3]], batch)
-    return run_stage("sddmm", operands, pattern).to(a.dtype)
+    return run_stage("sddmm", *operands, pattern, 1.0, {}).to(a.dtype)
 
 
 def softmax(
@@ -208,8 +193,9 @@ def softmax(
         if isinstance(mask, Tensor) and mask.dim() > 0:
             keys = max(keys, mask.shape[-1])
     checks.check_pattern_fits("pattern", pattern.shape, batch, heads, rows, keys)
-    masks = checks.check_masks(key_padding_mask, attn_mask, (batch, heads, rows, keys), values.device)
-    weights = run_stage("softmax", [_widened(values, batch)], pattern, masks, checks.check_number("scale", scale))
+    context = Context(batch, heads, rows, keys, 0, 0, pattern, values.dtype, values.device)
+    masks = checked_options(in_use(key_padding_mask=key_padding_mask, attn_mask=attn_mask), context)
+    weights = run_stage("softmax", _widened(values, batch), None, pattern, checks.check_number("scale", scale), masks)
     return weights.to(values.dtype)
 
 
@@ -231,12 +217,12 @@ def spmm(values: Tensor, pattern: Pattern, dense: Tensor) -> Tensor:
     checks.check_divides("dense", dense.shape[1], heads)
     checks.check_pattern_fits("pattern", pattern.shape, batch, heads, pattern.shape[2], dense.shape[2])
     operands = _widened(values, batch).expand(-1, heads, -1), _widened(dense[:, :, : pattern.shape[3]], batch)
-    return run_stage("spmm", operands, pattern).to(dense.dtype)
+    return run_stage("spmm", *operands, pattern, 1.0, {}).to(dense.dtype)
 
 
 def _check_values(values: Any, pattern: Any) -> tuple[int, int]:
     checks.check_pattern(pattern, checks.check_float("values", values).device)
-    entries = pattern.columns.shape[2]
+    entries = pattern.num_slots
     if values.dim() != 3 or values.shape[2] != entries:
         raise ValueError(
             f"values must be [batch, heads, {entries}], one for each slot of pattern.columns, got "

@@ -11,7 +11,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,17 +20,17 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from csr_attention.engines.fused import gather
-from csr_attention.engines.fused.job import Pass, Variant
-from csr_attention.engines.fused.tile import launch, orders, planner, sources
+from csr_attention.engines.fused.tile import orders, planner, sm90, sources
+from csr_attention.engines.fused.variants import Pass, Variant
 from csr_attention.engines.staged import warp_softmax
 from csr_attention.pattern.storage import cuda as indices
-from csr_attention.runtime.compiler import SOURCES, compile_source
+from csr_attention.runtime.compiler import SOURCES
 from csr_attention.runtime.launch import Kernel
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 HOPPER, AMPERE = "sm_90a", "sm_80"
 HOT_DIMS = (32, 64, 128)
-SCORE_OPTIONS = {"masks": True, "bias": True, "dropout": True}
+SCORE_OPTIONS = "masks bias dropout"
 
 
 class Build(NamedTuple):
@@ -60,14 +60,18 @@ class Outcome(NamedTuple):
         return self.error is not None or (self.build.is_hot and bool(self.remarks))
 
 
+def with_features(dtype: torch.dtype, key_dim: int, value_dim: int, features: str, *, groups: bool = False) -> Variant:
+    return Variant(dtype, key_dim, value_dim, frozenset(features.split()), groups)
+
+
 def tile_kernels(variant: Variant, *, tall: bool = False, pack: int = 1, scatter: bool = False) -> Iterator[Kernel]:
     """The kernels of one step, at each height of a tall window."""
-    most = launch.most_bands(max(variant.key_dim, variant.value_dim), needs_positions=variant.needs_positions)
+    most = sm90.most_bands(variant.dim, needs_positions=variant.needs_positions)
     for bands in set(most) if tall else {1}:
-        yield launch.kernel(Pass.FORWARD, variant, bands, pack, False)[0]
-        yield launch.kernel(Pass.QUERY, variant, bands, pack, scatter)[0]
+        yield sm90.kernel(Pass.FORWARD, variant, bands, pack, False)[0]
+        yield sm90.kernel(Pass.QUERY, variant, bands, pack, scatter)[0]
     if not scatter:
-        yield launch.kernel(Pass.KEY, variant._replace(groups=pack > 1), most[1] if tall else 1, 1, False)[0]
+        yield sm90.kernel(Pass.KEY, variant._replace(groups=pack > 1), most[1] if tall else 1, 1, False)[0]
 
 
 def tile_builds() -> Iterator[Build]:
@@ -76,15 +80,15 @@ def tile_builds() -> Iterator[Build]:
         hot += [tile_kernels(Variant(dtype, dim, dim), tall=tall) for dim in HOT_DIMS for tall in (False, True)]
         hot.append(tile_kernels(Variant(dtype, 128, 128), pack=16, scatter=True))
     others = [
-        tile_kernels(Variant(F16, 32, 32, masks=True)),
-        tile_kernels(Variant(F16, 64, 64, bias=True), tall=True, pack=2),
-        tile_kernels(Variant(BF16, 64, 64, **SCORE_OPTIONS)),
-        tile_kernels(Variant(BF16, 128, 128, **SCORE_OPTIONS), tall=True),
+        tile_kernels(with_features(F16, 32, 32, "masks")),
+        tile_kernels(with_features(F16, 64, 64, "bias"), tall=True, pack=2),
+        tile_kernels(with_features(BF16, 64, 64, SCORE_OPTIONS)),
+        tile_kernels(with_features(BF16, 128, 128, SCORE_OPTIONS), tall=True),
         tile_kernels(Variant(BF16, 128, 128), pack=4),
-        tile_kernels(Variant(F16, 8, 8, dropout=True), tall=True, pack=32),
+        tile_kernels(with_features(F16, 8, 8, "dropout"), tall=True, pack=32),
         tile_kernels(Variant(BF16, 72, 24)),
         tile_kernels(Variant(F16, 32, 128), tall=True),
-        tile_kernels(Variant(F16, 24, 40, **SCORE_OPTIONS), pack=8, scatter=True),
+        tile_kernels(with_features(F16, 24, 40, SCORE_OPTIONS), pack=8, scatter=True),
         tile_kernels(Variant(BF16, 64, 64), pack=32, scatter=True),
     ]
     yield from (Build(kernel, is_hot=True) for kernel in itertools.chain(*hot))
@@ -101,11 +105,11 @@ def gather_builds() -> Iterator[Build]:
     hot = gather_kernels(Variant(dtype, dim, dim) for dtype in (F32, F16, BF16) for dim in HOT_DIMS)
     others = gather_kernels(
         [
-            Variant(F32, 4, 4, masks=True),
-            Variant(F32, 24, 40, **SCORE_OPTIONS, edge_key=True, edge_value=True, groups=True),
-            Variant(F32, 512, 512, edge_value=True),
-            Variant(F16, 64, 64, bias=True, edge_key=True),
-            Variant(BF16, 72, 24, **SCORE_OPTIONS),
+            with_features(F32, 4, 4, "masks"),
+            with_features(F32, 24, 40, f"{SCORE_OPTIONS} edge_key edge_value", groups=True),
+            with_features(F32, 512, 512, "edge_value"),
+            with_features(F16, 64, 64, "bias edge_key"),
+            with_features(BF16, 72, 24, SCORE_OPTIONS),
             Variant(BF16, 512, 256, groups=True),
         ]
     )
@@ -127,7 +131,7 @@ def small_builds() -> Iterator[Build]:
         *(indices.index_kernel("finish_transpose", key_dtype=dtype) for dtype in (torch.int16, torch.int32)),
         *(indices.table_kernel(name, dtype) for name in ("sort_rows", "pack_rows") for dtype in index_types),
         gather.CUT_LONG_ROWS,
-        *(*sources.COUNT_TILES, *sources.WRITE_TILES, sources.TRANSPOSE_BITS, sources.FIND_STARTS),
+        *(*sources.COUNT_TILES.values(), *sources.WRITE_TILES.values(), sources.TRANSPOSE_BITS, sources.FIND_STARTS),
         *(orders.FIND_GRID, orders.MIN_HASH, planner.SCHEDULE),
     ]
     return itertools.starmap(Build, itertools.product(portable, (HOPPER, AMPERE)))
@@ -149,8 +153,9 @@ def uncovered(builds: Sequence[Build]) -> list[str]:
 def compile_build(build: Build) -> Outcome:
     kernel = build.kernel
     try:
-        log = compile_source(kernel.source, kernel.defines, build.architecture).log
-    except RuntimeError as error:
+        _ = kernel.parameters
+        log = kernel.compile(build.architecture).log
+    except (RuntimeError, TypeError) as error:
         return Outcome(build, error=str(error))
     report = re.search(rf"properties for {kernel.name}\n.*?(\d+) bytes spill stores.*\n.*Used (\d+) registers", log)
     if report is None:
@@ -182,7 +187,7 @@ def main() -> int:
     chosen = [build for build in builds if args.only in build.kernel.name]
     if not chosen:
         parser.error(f"no kernel has {args.only!r} in its name")
-    with ProcessPoolExecutor(args.jobs) as pool:
+    with ThreadPoolExecutor(args.jobs or os.cpu_count()) as pool:
         outcomes = list(pool.map(compile_build, chosen))
 
     print(table(outcomes))

@@ -3,7 +3,7 @@
 import math
 import numbers
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from ..pattern import Pattern
 from ..pattern.checks import MAX_SIZE
 from ..pattern.storage.csr import unexpanded
 from ..runtime.private import is_traced
-from .masks import Masks
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NUMBERS: Any = (float, int, torch.SymFloat, torch.SymInt, numbers.Real)  # the slow, abstract one last
@@ -57,18 +56,24 @@ def check_dense(name: str, tensor: Any, device: torch.device | None = None) -> T
     return tensor
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which autocast would hand `tensor` to a matrix product."""
+    kind = "cuda" if tensor.is_cuda else "cpu"
+    is_cast = torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
+
+
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:
-    """The tensors as autocast would hand them to a matrix product."""
-    kind = "cuda" if tensors[0].is_cuda else "cpu"
-    if not torch.is_autocast_enabled(kind):
-        return tensors
-    dtype = torch.get_autocast_dtype(kind)
-    return [t if t.dtype == torch.float64 else t.to(dtype) for t in tensors]
+    return [tensor.to(autocast_dtype(tensor)) for tensor in tensors]
 
 
 def check_same_dtype(**tensors: Tensor) -> None:
-    if len({t.dtype for t in tensors.values()}) > 1:
-        found = ", ".join(f"{name} is {t.dtype}" for name, t in tensors.items())
+    check_dtypes({name: tensor.dtype for name, tensor in tensors.items()})
+
+
+def check_dtypes(dtypes: Mapping[str, torch.dtype]) -> None:
+    if len(set(dtypes.values())) > 1:
+        found = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
         raise TypeError(f"dtypes must match, but {found}; cast them to one dtype, or call under torch.autocast")
 
 
@@ -131,20 +136,6 @@ def check_pattern(pattern: Any, device: torch.device) -> Pattern:
         raise TypeError(f"pattern must be a Pattern, got {type(pattern).__name__}; use Pattern(offset, columns)")
     check_device("pattern", pattern.device, device)
     return pattern
-
-
-def check_masks(key_padding_mask: Any, attn_mask: Any, shape: Sequence[int], device: torch.device) -> Masks:
-    """Both masks as 4-D booleans. `shape` is the call's `(B, H, M, N)`."""
-    key_padding = attention = None
-    if key_padding_mask is not None:
-        check_tensor("key_padding_mask", key_padding_mask, device)
-        check_broadcasts("key_padding_mask", key_padding_mask, (shape[0], shape[3]), "[batch, keys]")
-        key_padding = keep_mask("key_padding_mask", key_padding_mask)[:, None, None]
-    if attn_mask is not None:
-        rank = 2 if check_tensor("attn_mask", attn_mask, device).dim() == 2 else 4
-        check_broadcasts("attn_mask", attn_mask, shape[-rank:], "[queries, keys] or [batch, heads, queries, keys]")
-        attention = keep_mask("attn_mask", attn_mask if rank == 4 else attn_mask[None, None])
-    return Masks(key_padding, attention)
 
 
 def keep_mask(name: str, mask: Tensor) -> Tensor:

@@ -1,15 +1,19 @@
 """Dropout from a counter-based hash, so that no mask is stored. kernels/common/dropout.cuh is the same in CUDA."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime.private import apply
-from .core import Dropout
 
 _WORD = 0xFFFFFFFF
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its multiples differ throughout both 32-bit halves, which the hash reads apart
+
+
+class Dropout(NamedTuple):
+    probability: float
+    seed: Tensor  # one int64 on the call's device, so that a replayed CUDA graph draws a new one
 
 
 def draw(probability: float, device: torch.device) -> Dropout:

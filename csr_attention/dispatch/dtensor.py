@@ -4,30 +4,25 @@ Nothing here imports `torch.distributed.tensor` until a DTensor arrives, by whic
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..call import arguments, checks
-from ..call.core import Call, is_node_major, working_dtype
+from ..call import checks
+from ..call.core import DENSE, Call
 from ..call.dropout import forked
+from ..call.layouts import is_node_major, working_dtype
+from ..call.options import OPTIONS
 from ..pattern import Pattern
+from .prepared import check_call
 
-LEADING = {
-    "query": (4, 2),
-    "key": (4, 2),
-    "value": (4, 2),
-    "offset": (3, 2),
-    "columns": (3, 2),
-    "key_padding_mask": (2, 1),
-    "attn_mask": (4, 2),
-    "bias": (3, 2),
-    "edge_key": (4, 2),
-    "edge_value": (4, 2),
-    "query_start": (1, 1),
+_DIMS = {
+    **dict.fromkeys(DENSE, ("batch", "heads", "length", "dim")),
+    **dict.fromkeys(("offset", "columns"), ("batch", "heads", "length")),
+    **{name: option.dims for name, option in OPTIONS.items()},
 }
-"""The tensor arguments in order, each with its full rank and how many of `[batch, heads]` lead at that rank."""
 
 
 def block_of(query: Any, key: Any, value: Any) -> "Block | None":
@@ -44,8 +39,8 @@ def _is_dtensor(value: Any) -> bool:
 
 def empty_results(call: Call) -> tuple[Tensor, Tensor]:
     """Empty results that depend on every operand, so that this rank's backward joins the sums of their gradients."""
-    query, _, value = call.operands[:3]
-    tie = torch.stack([t.sum(dtype=working_dtype(query.dtype)) for t in call.operands if t is not None]).sum()
+    query, value = call.query, call.value
+    tie = torch.stack([t.sum(dtype=working_dtype(query.dtype)) for t in call.operands.values()]).sum()
     return tie.to(value.dtype).expand(*query.shape[:3], value.shape[3]), tie.expand(query.shape[:3])
 
 
@@ -72,12 +67,15 @@ class Block:
                 self.number = self.number * count + index
         self.is_empty = self.starts[0] == self.stops[0] or self.starts[1] == self.stops[1]
 
-    def check_call(self, *positional: Any, **options: Any) -> Call:
-        """As `arguments.check_call`, on this block's share of each argument."""
-        given = {**dict(zip(LEADING, positional)), **options}
-        local = {name: self._local(name, x) if name in LEADING else x for name, x in given.items()}
-        call = arguments.check_call(**local)
-        return call._replace(dropout=forked(call.dropout, self.number))
+    def check_call(
+        self, query: Any, key: Any, value: Any, offset: Any, columns: Any, scale: Any, options: Mapping[str, Any]
+    ) -> Call:
+        """As `prepared.check_call`, on this block's share of each argument."""
+        given = {"query": query, "key": key, "value": value, "offset": offset, "columns": columns}
+        local = {name: self._local(name, argument) for name, argument in given.items()}
+        options = {name: self._local(name, option) for name, option in options.items()}
+        call = check_call(**local, scale=scale, options=options)
+        return call.having(dropout_p=forked(call.dropout, self.number))
 
     def assemble(self, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Every rank's results, as DTensors."""
@@ -89,8 +87,9 @@ class Block:
             return self._local_pattern(argument)
         if not isinstance(argument, Tensor):
             return argument
-        rank, leading = LEADING[name]
-        sizes = argument.shape[:leading] if argument.dim() == rank else ()
+        dims = _DIMS[name]
+        leading = sum(dim in ("batch", "heads") for dim in dims)
+        sizes = argument.shape[:leading] if argument.dim() == len(dims) else ()
         self._check_sizes(name, sizes)
         cut: list[int] = []
         if _is_dtensor(argument) or argument.requires_grad:

@@ -1,7 +1,6 @@
 """Attention over a `ShardedPattern`: own keys while the others travel, then the others, merged by log-sum-exp."""
 
 import contextlib
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,12 +8,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..call import checks
-from ..call.arguments import check_call
-from ..call.core import Call, Operands, working_dtype
+from ..call.core import DENSE, Call
 from ..call.dropout import forked
+from ..call.layouts import working_dtype
 from ..call.masks import Masks
+from ..call.options import PER_ENTRY, Context, checked_options, in_use
 from ..dispatch import autograd
+from ..dispatch.prepared import check_call
 from ..engines.choice import choose
+from ..engines.interface import Engine
 from ..functional import merge_attention
 from ..pattern.checks import MAX_SIZE
 from ..pattern.storage.csr import per_head
@@ -63,12 +65,11 @@ def sparse_attention(
     # Comparing notes costs a host sync, so only the first call does it.
     with contextlib.nullcontext() if sharded.has_run else failing_together(sharded.group):
         _check_lengths(query, key, sharded)
-        call = check_call(
-            query, key, value, sharded.outline, key_padding_mask=key_padding_mask,
-            bias=bias, edge_key=edge_key, edge_value=edge_value, scale=scale, dropout_p=dropout_p,
+        options = in_use(
+            key_padding_mask=key_padding_mask, bias=bias, edge_key=edge_key, edge_value=edge_value, dropout_p=dropout_p,
             is_causal=is_causal, query_start=_query_start(query_start, is_causal, sharded),
         )  # fmt: skip
-        call = _with_attn_mask(call, attn_mask, sharded)
+        call = _with_attn_mask(check_call(query, key, value, sharded.outline, None, scale, options), attn_mask, sharded)
         own = _own_call(call, sharded)
         own_engine = choose(own, engine)
     if not sharded.has_run:
@@ -114,14 +115,14 @@ def _query_start(start: int | Tensor | None, is_causal: bool, sharded: ShardedPa
 
 
 def _with_attn_mask(call: Call, attn_mask: Any, sharded: ShardedPattern) -> Call:
-    shape = (*call.operands.query.shape[:3], sharded.shape[3])
-    mask = checks.check_masks(None, attn_mask, shape, sharded.device).attention
-    return call._replace(masks=call.masks._replace(attention=mask))
+    batch, heads, rows, _ = call.query.shape
+    context = Context(batch, heads, rows, sharded.shape[3], 0, 0, call.pattern, call.query.dtype, sharded.device)
+    return call.having(**checked_options(in_use(attn_mask=attn_mask), context))
 
 
 def _shared_facts(call: Call) -> dict[str, Any]:
     """What decides the number and size of the messages."""
-    _, key, value = call.operands[:3]
+    key, value = call.key, call.value
     return {
         "the dtype of key": str(key.dtype),
         "the [batch, heads, dim] of key": [*key.shape[:2], key.shape[3]],
@@ -133,10 +134,10 @@ def _shared_facts(call: Call) -> dict[str, Any]:
 
 def _send(call: Call, sharded: ShardedPattern) -> list[Transfer]:
     """Starts keys and values on their way as one `[keys, B, Hkv, D + Dv]` message, and their padding as another."""
-    exported = [t.permute(2, 0, 1, 3).index_select(0, sharded.exported) for t in call.operands[1:3]]
+    exported = [t.permute(2, 0, 1, 3).index_select(0, sharded.exported) for t in (call.key, call.value)]
     messages = [torch.cat(exported, dim=3)]
     if call.masks.key_padding is not None:
-        keep = call.masks.key_padding[:, 0, 0].expand(len(call.operands.key), len(sharded.keys))
+        keep = call.masks.key_padding[:, 0, 0].expand(len(call.key), len(sharded.keys))
         messages.append(keep.T.index_select(0, sharded.exported).byte())
     return [Transfer(sharded.route, message) for message in messages]
 
@@ -148,13 +149,13 @@ def _own_call(call: Call, sharded: ShardedPattern) -> Call:
     if start is not None:
         start = start + (sharded.rows.start - sharded.keys.start)
         start = start if isinstance(start, Tensor) else max(-MAX_SIZE, min(start, MAX_SIZE))
-    return _part_call(call, sharded.own, call.operands[:3], Masks(padding, attention, start), stream=0)
+    return _part_call(call, sharded.own, (call.query, call.key, call.value), Masks(padding, attention, start), stream=0)
 
 
 def _halo_call(call: Call, sharded: ShardedPattern, fetched: Tensor, keep: Tensor | None = None) -> Call:
     halo, (_, attention, start) = sharded.halo, call.masks
-    query = call.operands.query.index_select(2, halo.rows)
-    key, value = fetched.permute(1, 2, 0, 3).split([t.shape[3] for t in call.operands[1:3]], dim=3)
+    query = call.query.index_select(2, halo.rows)
+    key, value = fetched.permute(1, 2, 0, 3).split([t.shape[3] for t in (call.key, call.value)], dim=3)
     for dim, kept in ((2, halo.rows), (3, halo.keys)):
         if attention is not None and attention.shape[dim] != 1:
             attention = attention.index_select(dim, kept)
@@ -166,21 +167,22 @@ def _halo_call(call: Call, sharded: ShardedPattern, fetched: Tensor, keep: Tenso
 
 
 def _part_call(call: Call, part: Part, dense: tuple[Any, ...], masks: Masks, *, stream: int) -> Call:
-    batch, heads = call.operands.query.shape[:2]
-    operands = Operands(*dense, *(part.pick(values, batch, heads) for values in call.operands[3:]))
+    batch, heads = call.query.shape[:2]
+    per_entry = {name: part.pick(call.options.get(name), batch, heads) for name in PER_ENTRY}
     dropout = forked(call.dropout, 2 * dist.get_rank() + stream)
-    return call._replace(operands=operands, pattern=part.pattern, masks=masks, dropout=dropout)
+    operands = dict(zip(DENSE, dense))
+    return call.having(**operands, pattern=part.pattern, **per_entry, **masks.as_options(), dropout_p=dropout)
 
 
 def _hiding(call: Call, hidden: Tensor) -> Call:
-    query, bias = call.operands.query, call.operands.bias
+    query, bias = call.query, call.options.get("bias")
     if bias is None:
         bias = query.new_zeros((), dtype=working_dtype(query.dtype))
     bias = torch.where(per_head(hidden, query.shape[1]), -torch.inf, bias)
-    return call._replace(operands=call.operands._replace(bias=bias))
+    return call.having(bias=bias)
 
 
-def _attend(engine: ModuleType, call: Call) -> tuple[Tensor, Tensor]:
+def _attend(engine: Engine, call: Call) -> tuple[Tensor, Tensor]:
     out, lse = autograd.attend(engine, call, with_lse=True)
     assert lse is not None
     return out, lse

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..call.core import working_dtype
+from ..call.layouts import working_dtype
 
 
 class Route(NamedTuple):

@@ -1,20 +1,21 @@
 """Which engine serves a call: a pure function of the pattern's statistics, the shapes and the device."""
 
+import math
+from collections import defaultdict
 from dataclasses import dataclass
-from types import ModuleType
+from typing import NamedTuple
 
 from ..call.core import Call
-from .fused import gather, tile
-from .staged import engine as staged
+from .fused.gather import Gather
+from .fused.tile.engine import Tile
+from .interface import Engine, Estimate
+from .staged.engine import Staged
 
-ENGINES = {engine.NAME: engine for engine in (staged, gather, tile)}
+REFERENCE = Staged()
+"""It serves what no other need: empty calls and higher derivatives."""
 
-QUICK_SECONDS = 100e-6
-"""A step this quick is all launch overhead, so no plan can pay for itself."""
-THIN_FILL = 0.025
-"""Below this fill a plan grows past twice the size of the pattern."""
-SMALL_PATTERN, THIN_GAIN = 150_000, 1.25
-"""That is allowed only up to this many entries, where it is a megabyte or two, and only to win by this factor."""
+ENGINES: dict[str, Engine] = {"staged": REFERENCE, "gather": Gather(), "tile": Tile()}
+"""They are asked for their estimates in this order, the cheapest to ask first. The earlier one wins a tie."""
 
 
 @dataclass(frozen=True)
@@ -31,53 +32,71 @@ class Explanation:
         return "\n".join([f"engine:  {self.engine}", f"reason:  {self.reason}", f"pattern: {self.pattern}", *fill])
 
 
-def choose(call: Call, name: str) -> ModuleType:
+class _Decision(NamedTuple):
+    engine: Engine
+    estimates: dict[str, Estimate]
+    refusals: dict[str, str]
+
+
+def choose(call: Call, name: str) -> Engine:
     """The engine called `name`, or for "auto" the one with the lowest estimated cost."""
-    query, key, value, bias, edge_key, edge_value = call.operands
-    if not query.is_cuda or not isinstance(name, str):
-        return _decide(call, name)[0]
-    options = (bias is None, edge_key is None, edge_value is None, call.dropout is None, call.scale)
-    facts = (name, query.dtype, query.shape, key.shape, value.shape, options)
-    return call.pattern.store.recent(facts, lambda: _decide(call, name)[0])
+    query, key, value, pattern, scale, options = call
+    _check_name(name)
+    facts = (name, query.dtype, query.shape, key.shape, value.shape, scale, *options)
+    return pattern.store.recent(facts, lambda: _decide(call, name).engine)
 
 
 def explain_choice(call: Call, name: str) -> Explanation:
-    engine, reason, surveyed = _decide(call, name)
+    _check_name(name)
+    engine, estimates, refusals = _decide(call, name)
+    if call.is_empty:
+        reason = "there is nothing to compute"
+    elif name == "auto":
+        reason = _reason(estimates, refusals)
+    else:
+        reason, estimates = "it was asked for by name", {name: engine.estimate(call, math.inf)}
     pattern = call.pattern
     summary = f"shape {pattern.shape}, {pattern.nnz:,} entries, longest row {pattern.longest_row:,}"
-    if surveyed:
-        reason += f" (estimated step: gather {gather.cost(call) * 1e3:.3g} ms, tile {tile.cost(call) * 1e3:.3g} ms)"
-    return Explanation(engine.NAME, reason, summary, tile.fill(call) if surveyed else None)
+    fill = next((estimate.fill for estimate in estimates.values() if estimate.fill is not None), None)
+    return Explanation(engine.name, reason, summary, fill)
 
 
-def _decide(call: Call, name: str) -> tuple[ModuleType, str, bool]:
-    """The engine, the reason, and whether the pattern's tiles were counted."""
-    if name != "auto":
-        return _check_named(call, name)
-    if refusal := gather.refusal(call):
-        return staged, f"no fused engine can serve the call: {refusal}", False
-    if call.is_empty:
-        return staged, "there is nothing to compute", False
-    if refusal := tile.refusal(call):
-        return gather, f"tile cannot serve the call: {refusal}", False
-    gather_cost = gather.cost(call)
-    if gather_cost < QUICK_SECONDS:
-        return gather, "the call is too small for a tile plan to pay", False
-    is_thin = tile.fill(call) < THIN_FILL
-    if (is_thin and call.pattern.nnz > SMALL_PATTERN) or gather_cost <= tile.cost(call) * (THIN_GAIN if is_thin else 1):
-        return gather, "the rows share too few keys to fill tiles", True
-    if refusal := tile.plan_refusal(call):
-        return gather, f"tile cannot serve the call: {refusal}", True
-    return tile, "the rows share enough keys for tensor cores to win", True
-
-
-def _check_named(call: Call, name: str) -> tuple[ModuleType, str, bool]:
-    if not isinstance(name, str) or name not in ENGINES:
+def _check_name(name: object) -> None:
+    if not isinstance(name, str) or (name != "auto" and name not in ENGINES):
         raise ValueError(f"engine must be 'auto', {', '.join(map(repr, ENGINES))}; got {name!r}")
-    engine = ENGINES[name]
-    refusal = engine.refusal(call)
-    if refusal is None and engine is not staged and call.is_empty:
-        return staged, "there is nothing to compute", False
-    if refusal := refusal or (tile.plan_refusal(call) if engine is tile else None):
-        raise ValueError(f"engine={name!r} cannot serve this call: {refusal}; use engine='auto'")
-    return engine, "it was asked for by name", engine is tile
+
+
+def _decide(call: Call, name: str) -> _Decision:
+    names = list(ENGINES) if name == "auto" else [name]
+    refusals = {each: refusal for each in names if (refusal := _refusal(ENGINES[each], call))}
+    able = [each for each in names if each not in refusals]
+    if able and call.is_empty:
+        return _Decision(REFERENCE, {}, refusals)
+
+    estimates: dict[str, Estimate] = {}
+    if len(able) > 1:
+        for each in able:
+            to_beat = min((estimate.seconds for estimate in estimates.values()), default=math.inf)
+            estimates[each] = ENGINES[each].estimate(call, to_beat)
+        able.sort(key=lambda each: estimates[each].seconds)
+    for each in able:
+        if not (refusal := ENGINES[each].plan_refusal(call)):
+            return _Decision(ENGINES[each], estimates, refusals)
+        refusals[each] = refusal
+    raise ValueError(f"engine={name!r} cannot serve this call: {refusals[names[0]]}; use engine='auto'")
+
+
+def _refusal(engine: Engine, call: Call) -> str | None:
+    unserved = [name for name in call.options if name not in engine.options]
+    return engine.refusal(call) or (f"it does not take {' or '.join(unserved)}" if unserved else None)
+
+
+def _reason(estimates: dict[str, Estimate], refusals: dict[str, str]) -> str:
+    refusers = defaultdict(list)
+    for name, refusal in refusals.items():
+        refusers[refusal].append(name)
+    notes = [f"{' and '.join(names)} cannot serve the call: {refusal}" for refusal, names in refusers.items()]
+    notes += [estimate.remark for name, estimate in estimates.items() if estimate.remark and name not in refusals]
+    times = [f"{name} {seconds * 1e3:.3g} ms" for name, (seconds, *_) in estimates.items() if seconds < math.inf]
+    reason = "; ".join(notes) or "it is estimated to be the quickest"
+    return f"{reason} (estimated step: {', '.join(times)})" if len(times) > 1 else reason

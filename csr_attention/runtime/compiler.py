@@ -4,12 +4,17 @@ import atexit
 import functools
 import hashlib
 import os
+import pickle
 import shutil
+import subprocess
+import sys
 import tempfile
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from . import nvrtc
 from .dependencies import require
 
 Defines = Mapping[str, int | str]
@@ -17,6 +22,7 @@ Defines = Mapping[str, int | str]
 _PACKAGE = Path(__file__).resolve().parents[1]
 SOURCES = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"  # wheel or checkout
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_HEADER_BYTES = 1 << 16  # of a shared library, which hold its build id
 
 
 class Compiled(NamedTuple):
@@ -24,70 +30,70 @@ class Compiled(NamedTuple):
     log: str  # with the registers and spills of each kernel
 
 
-def compile_source(source: str, defines: Defines, architecture: str) -> Compiled:
-    """Compiles one `.cu` file for an architecture such as "sm_90a"."""
-    nvrtc = require("cuda.bindings.nvrtc")
-    options = [option.encode() for option in _options(defines, architecture)]
-    names, texts = zip(*((name.encode(), text) for name, text in _sources().items()))
-    program = _unwrap(nvrtc.nvrtcCreateProgram(_sources()[source], source.encode(), len(names), texts, names))
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = bytearray(_unwrap(nvrtc.nvrtcGetProgramLogSize(program)))
-        _unwrap(nvrtc.nvrtcGetProgramLog(program, log))
-        if status != 0:
-            raise RuntimeError(f"could not compile {source} with {dict(defines)}:\n{log[:-1].decode()}")
-        cubin = bytearray(_unwrap(nvrtc.nvrtcGetCUBINSize(program)))
-        _unwrap(nvrtc.nvrtcGetCUBIN(program, cubin))
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-    return Compiled(bytes(cubin), log[:-1].decode())
+def compile_source(source: str, defines: Defines, target: str, appendix: str = "") -> Compiled:
+    """Compiles one `.cu` file, followed by `appendix`, for a target such as "sm_90a"."""
+    headers = {name.encode(): text for name, text in sources().items()}
+    options = [option.encode() for option in _options(defines, target)]
+    library = _library()
+    folders = [os.path.dirname(library), os.environ.get("LD_LIBRARY_PATH")]  # NVRTC opens its builtins by name
+    answer = subprocess.run(
+        [sys.executable, "-I", "-S", nvrtc.__file__],
+        input=pickle.dumps((library, source.encode(), sources()[source] + appendix.encode(), headers, options)),
+        env={**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))},
+        capture_output=True,
+        start_new_session=True,  # what a terminal's Ctrl-C means is for the caller to decide
+    )
+    cubin, log = pickle.loads(answer.stdout) if answer.returncode == 0 else (None, repr(answer))
+    if cubin is None:
+        raise RuntimeError(f"could not compile {source} with {dict(defines)}:\n{log}")
+    return Compiled(cubin, log)
 
 
-def cubin_file(source: str, defines: Defines, architecture: str) -> Path:
+def cubin_file(source: str, defines: Defines, target: str, appendix: str = "") -> Path:
     """A file with the compiled source, from the cache if that holds an undamaged one."""
-    recipe = repr((source, _options(defines, architecture), _toolchain_digest()))
-    name = f"{source.removesuffix('.cu').replace('/', '-')}-{hashlib.sha256(recipe.encode()).hexdigest()[:32]}.cubin"
+    key = repr((source, appendix, _options(defines, target), _toolchain_digest()))
+    name = f"{source.removesuffix('.cu').replace('/', '-')}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.cubin"
     shared = cache_directory() / name
     if _is_intact(shared):
         return shared
-    cubin = compile_source(source, defines, architecture).cubin
+    cubin = compile_source(source, defines, target, appendix).cubin
     try:
         return _write(shared, cubin)
-    except OSError:  # a read-only or full cache only costs time
-        return _write(_private_directory() / name, cubin)
+    except OSError as error:
+        return _write(_stand_in(shared.parent, error.strerror) / name, cubin)
 
 
 def cache_directory() -> Path:
-    if chosen := os.environ.get("CSR_ATTENTION_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "csr_attention"
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "csr_attention")
+    return Path(os.path.expanduser(os.path.expandvars(os.environ.get("CSR_ATTENTION_CACHE") or usual))).absolute()
 
 
-def _options(defines: Defines, architecture: str) -> list[str]:
+def _options(defines: Defines, target: str) -> list[str]:
     macros = [f"-D{name}={value if isinstance(value, str) else int(value)}" for name, value in sorted(defines.items())]
-    return [f"-arch={architecture}", "-std=c++17", "--ptxas-options=-v", *macros]
+    return [f"-arch={target}", "-std=c++17", "--ptxas-options=-v", *macros]
 
 
 @functools.cache
-def _sources() -> dict[str, bytes]:
+def sources() -> dict[str, bytes]:
+    """Every kernel source and header, by its path within `kernels/`."""
     return {path.relative_to(SOURCES).as_posix(): path.read_bytes() for path in sorted(SOURCES.rglob("*.cu*"))}
+
+
+def _library() -> str:
+    """The path of the NVRTC that NVIDIA's bindings load."""
+    try:
+        require("cuda.bindings.nvrtc").nvrtcVersion()
+        return require("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc").abs_path
+    except RuntimeError as error:
+        raise ImportError(f"csr_attention could not load NVRTC ({error}); pip install nvidia-cuda-nvrtc") from error
 
 
 @functools.cache
 def _toolchain_digest() -> str:
-    """Changes with any kernel source or header, and with NVRTC's version."""
-    try:
-        version = require("cuda.bindings.nvrtc").nvrtcVersion()[1:]
-    except RuntimeError as error:
-        raise ImportError(f"csr_attention could not load NVRTC ({error}); pip install nvidia-cuda-nvrtc") from error
-    return hashlib.sha256(repr((version, _sources())).encode()).hexdigest()
-
-
-def _unwrap(result: tuple[Any, ...]) -> Any:
-    """NVRTC's bindings return a status first, and never raise."""
-    if result[0] != 0:
-        raise RuntimeError(f"NVRTC failed with {result[0]!r}")
-    return result[-1]
+    """Changes with any kernel source or header, and with NVRTC's build: its version leaves out patch releases."""
+    with open(_library(), "rb") as library:
+        build = library.read(_HEADER_BYTES), library.seek(0, os.SEEK_END)
+    return hashlib.sha256(repr((build, sources())).encode()).hexdigest()
 
 
 def _is_intact(path: Path) -> bool:
@@ -109,7 +115,13 @@ def _write(path: Path, cubin: bytes) -> Path:
 
 
 @functools.cache
-def _private_directory() -> Path:
+def _stand_in(cache: Path, reason: str | None) -> Path:
+    """A directory that lasts as long as the process, in place of a cache that cannot be written."""
+    warnings.warn(
+        f"csr_attention cannot write to its kernel cache {cache} ({reason}), so every process compiles the kernels "
+        "again; set CSR_ATTENTION_CACHE to a writable directory",
+        stacklevel=1,
+    )
     directory = tempfile.mkdtemp(prefix="csr_attention-")
     atexit.register(shutil.rmtree, directory, ignore_errors=True)
     return Path(directory)

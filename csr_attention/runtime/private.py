@@ -49,6 +49,11 @@ def _plain_mode() -> Iterator[None]:
         yield
 
 
+def opaque() -> contextlib.AbstractContextManager[Any]:
+    """The caller's dispatch modes see as little of the block as of the inside of one of torch's own kernels."""
+    return _disable_current_modes() if modes_active() else _NO_CHANGE
+
+
 def graph_break(reason: str) -> None:
     torch._dynamo.graph_break(reason)
 

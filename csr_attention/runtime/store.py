@@ -40,9 +40,13 @@ class Store:
         return item.value
 
     def recent(self, key: Hashable, build: Callable[[], Value]) -> Value:
-        """For small values that vary with the call. They may hold the addresses of other values, but no tensor."""
+        """For small values that vary with the call. They may refer to the other values, but own no tensor."""
         self._claim()
-        return self._recent.get(key, build)
+        found = self._recent.find(key)
+        if found is None:
+            with unobserved():
+                found = self._recent.put(key, build())
+        return found
 
     def values(self) -> list[Any]:
         return [item.value for item in list(self._items.values())]

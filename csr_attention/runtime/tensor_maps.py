@@ -1,34 +1,41 @@
-"""Tensor maps, from which Hopper's copy engine fetches boxes of a tensor. See `TensorMap` in kernels/ptx/hopper.cuh."""
+"""Tensor maps, by which Hopper's TMA fetches boxes of a tensor. See `TensorMap` in kernels/ptx/hopper.cuh."""
 
 import array
 import ctypes
-import functools
 from collections.abc import Sequence
+from typing import Annotated, NamedTuple
 
 import torch
 
+from .cache import Cache
 from .dependencies import require
-from .launch import enter_context, on_device
-from .recipe import Slots, Stub
+from .gpus import enter_context, on_device
+from .recipe import TensorSpec
+from .structs import SLOT_BYTES, Number, Pointer
 
-SLOTS = 16
-ALIGNMENT = 8
-"""A struct that holds a map is padded to a multiple of this many slots."""
+_WORDS = 16
 _ELEMENT_BYTES = 2
 _PROBES = (1 << 40, (1 << 41) + 16)
+_LAYOUTS_KEPT = 256
+
+_layouts: Cache[tuple[int, ...] | None] = Cache(_LAYOUTS_KEPT)
 
 
-def tensor_map(device: torch.device, tensor: Stub, rows: int, channels: int) -> Slots | None:
-    """For swizzled boxes of a 16-bit `[B, H, L, D]` tensor. None if the copy engine cannot read it."""
-    layout = _layout(device, tuple(tensor.shape), tuple(tensor.strides), rows, channels)
-    return None if layout is None else (tensor.address, *layout)
+class TensorMap(NamedTuple):
+    words: Annotated[tuple[Number | Pointer, ...], _WORDS] = (0,) * _WORDS
 
 
-@functools.lru_cache(maxsize=256)
+def tensor_map(device: torch.device, tensor: TensorSpec, rows: int, channels: int) -> TensorMap | None:
+    """For swizzled boxes of a 16-bit `[B, H, L, D]` tensor. None if TMA cannot read it."""
+    key = (device, tuple(tensor.shape), tuple(tensor.strides), rows, channels)
+    layout = _layouts.get(key, lambda: _layout(*key))
+    return None if layout is None else TensorMap((tensor.address, *layout))
+
+
 def _layout(
     device: torch.device, shape: Sequence[int], strides: Sequence[int], rows: int, channels: int
 ) -> tuple[int, ...] | None:
-    """All but the first slot. The format is not published, so two probes confirm that the address is just that slot."""
+    """All but the first word. The format is not published, so two probes confirm that the address is just that word."""
     with on_device(device):
         enter_context(device)
         first, second = (_encode(address, shape, strides, rows, channels) for address in _PROBES)
@@ -58,4 +65,4 @@ def _encode(
         return None
     if status != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"cuTensorMapEncodeTiled failed with {status!r}")
-    return array.array("q", ctypes.string_at(encoded.getPtr(), 8 * SLOTS))
+    return array.array("q", ctypes.string_at(encoded.getPtr(), SLOT_BYTES * _WORDS))

@@ -1,6 +1,6 @@
 // Names that NVRTC lacks, strided tensors, and reductions within a warp.
 //
-// Structs that the host fills are made of 8-byte slots, in order: see `record` in runtime/launch.py.
+// Structs that the host fills are made of 8-byte slots, in order: see runtime/structs.py.
 #pragma once
 
 using u32 = unsigned;

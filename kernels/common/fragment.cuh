@@ -1,19 +1,20 @@
-// A row of a dense tensor, spread over a team of kLanes threads that each move 16 bytes at a time.
+// A row of a dense tensor, spread over a subwarp of kLanes threads that each move 16 bytes at a time.
 //
-// Compile with LANES, a power of two up to 32.
+// Compile with LANES.
 #pragma once
 #include "common/problem.cuh"
 
 constexpr int kLanes = LANES;
+static_assert(kLanes >= 1 && kWarpSize % kLanes == 0, "subwarps must fill a warp exactly");
 
-__device__ inline int lane_in_team() { return threadIdx.x % kLanes; }
+__device__ inline int lane_in_subwarp() { return threadIdx.x % kLanes; }
 
 // Where this lane's vectors lie in a row of kDim values.
 template <int kDim>
 struct Spread {
   static constexpr int kVectors = ceil_div(kDim, kLanes* kVector);
   static constexpr int kValues = kVectors * kVector;
-  __device__ static int start(int vector) { return (vector * kLanes + lane_in_team()) * kVector; }
+  __device__ static int start(int vector) { return (vector * kLanes + lane_in_subwarp()) * kVector; }
   __device__ static bool has(int vector) { return kDim % (kLanes * kVector) == 0 || start(vector) < kDim; }
 };
 
@@ -47,7 +48,7 @@ struct HeadRows {
   const char* origin;
   u32 row_bytes;
 
-  __device__ HeadRows(const View<Scalar>& tensor, int batch, int head, int start = lane_in_team() * kVector)
+  __device__ HeadRows(const View<Scalar>& tensor, int batch, int head, int start = lane_in_subwarp() * kVector)
       : origin(opaque(reinterpret_cast<const char*>(tensor.at(batch, head) + start))),
         row_bytes(tensor.row_stride * sizeof(Scalar)) {}
 

@@ -2,13 +2,13 @@
 #pragma once
 #include "common/base.cuh"
 
-// A range of entries or tiles: a whole segment, or part number `part` among those of all the cut ones.
+// A range of entries or tiles: a whole segment, or split number `split` among those of all the cut ones.
 struct alignas(16) Piece {
-  int segment, begin, end, part;
+  int segment, begin, end, split;
 };
 constexpr int kWhole = -1;
 
-// For each part, the run of parts that its segment was cut into.
+// For each split, the run of splits that its segment was cut into.
 struct alignas(8) Siblings {
   int first, count;
 };
@@ -18,7 +18,7 @@ __device__ inline int piece_count(int length, int limit) {
   return length <= limit ? 1 : (length - 1) / max(limit, int(sqrtf(length))) + 1;
 }
 
-// Writes a segment's nearly equal pieces. Part numbers are also places in both arrays.
+// Writes a segment's nearly equal pieces. Split numbers are also places in both arrays.
 __device__ inline void cut(Piece* pieces, Siblings* siblings, const Piece& whole, const Siblings& run) {
   const i64 length = whole.end - whole.begin;
   for (int i = 0; i < run.count; i++) {

@@ -1,4 +1,4 @@
-// One call of a fused engine, as its kernels see it. engines/fused/job.py fills these structs.
+// One call of a fused engine, as its kernels see it. engines/structs.py mirrors these structs.
 //
 // Compile with ELEMENT (f32, f16 or bf16), KEY_DIM and VALUE_DIM, and a 0 or 1 for each HAS_ option.
 #pragma once
@@ -15,6 +15,7 @@ using Element = ELEMENT;
 constexpr int kKeyDim = KEY_DIM, kValueDim = VALUE_DIM;
 constexpr int kVectorBytes = 16;  // every row of every Element tensor starts on such a boundary
 constexpr int kVector = kVectorBytes / sizeof(Element);
+static_assert(kKeyDim > 0 && kValueDim > 0, "empty calls launch nothing");
 static_assert(kKeyDim % kVector == 0 && kValueDim % kVector == 0, "the host pads head dimensions to whole vectors");
 
 constexpr bool kHasMasks = HAS_MASKS, kHasBias = HAS_BIAS, kHasDropout = HAS_DROPOUT;
@@ -22,7 +23,7 @@ constexpr bool kHasEdgeKey = HAS_EDGE_KEY, kHasEdgeValue = HAS_EDGE_VALUE;
 constexpr bool kIsGrouped = HAS_GROUPS;  // whether a unit of the key pass can have several heads
 constexpr bool kNeedsPositions = kHasBias || kHasDropout || kHasEdgeKey || kHasEdgeValue;
 
-// A row's log-sum-exp in two parts: added up, a large peak would swallow the other.
+// A row's log-sum-exp in two terms: added up, a large peak would swallow the other.
 struct alignas(8) RowStats {
   float peak, log_total;
 };

@@ -1,7 +1,7 @@
 // Attention one line at a time on CUDA cores: the whole of the gather engine, and the tile engine's repair.
 //
-// A team of kLanes threads builds one of the three structs, calls `add` for the line's entries, then `store` or
-// `store_part`. All the teams of a warp call `add` equally often.
+// A subwarp of kLanes threads builds one of the three structs, calls `add` for the line's entries, then `store` or
+// `store_split`. All the subwarps of a warp call `add` equally often.
 #pragma once
 #include "common/fragment.cuh"
 #include "common/schedule.cuh"
@@ -80,7 +80,7 @@ __device__ inline void store_output(const Problem& problem, const Site& site, co
   out.store(problem.out.at(site.batch, site.unit, site.line));
   if constexpr (sizeof(Element) == 2)
     if (problem.residual.data) out.rounding_error().store(problem.residual.at(site.batch, site.unit, site.line));
-  if (lane_in_team() == 0) *problem.stats.at(site.batch, site.unit, site.line) = {state.peak, logf(state.total)};
+  if (lane_in_subwarp() == 0) *problem.stats.at(site.batch, site.unit, site.line) = {state.peak, logf(state.total)};
 }
 
 struct OutputRow {
@@ -117,9 +117,9 @@ struct OutputRow {
 
   __device__ void store() const { store_output(problem, site, sum, state); }
 
-  __device__ void store_part(float* part) const {
-    sum.store(part);
-    if (lane_in_team() == 0) part[kValueDim] = state.peak, part[kValueDim + 1] = state.total;
+  __device__ void store_split(float* split) const {
+    sum.store(split);
+    if (lane_in_subwarp() == 0) split[kValueDim] = state.peak, split[kValueDim + 1] = state.total;
   }
 };
 
@@ -187,7 +187,7 @@ struct QueryGradientRow {
   __device__ void store_entry_gradients(const Entry& entry, const EntryGradient& grad) const {
     const KeyFragment grad_key = query.times(grad.score * problem.scale);
     const ValueFragment grad_value = grad_out.times(grad.weight);
-    if (kHasBias && lane_in_team() == 0) *grads.bias.at(site.batch, site.unit, entry.position) = grad.score;
+    if (kHasBias && lane_in_subwarp() == 0) *grads.bias.at(site.batch, site.unit, entry.position) = grad.score;
     if (kHasEdgeKey) grad_key.store(grads.edge_key.at(site.batch, site.unit, entry.position));
     if (kHasEdgeValue) grad_value.store(grads.edge_value.at(site.batch, site.unit, entry.position));
     if (key_sums) {
@@ -198,11 +198,11 @@ struct QueryGradientRow {
   }
 
   __device__ void store_terms() const {
-    if (lane_in_team() == 0) *grads.terms.at(site.batch, site.unit, site.line) = {0, delta, stats};
+    if (lane_in_subwarp() == 0) *grads.terms.at(site.batch, site.unit, site.line) = {0, delta, stats};
   }
 
   __device__ void store() const { store_to(grads.query.at(site.batch, site.unit, site.line)); }
-  __device__ void store_part(float* part) const { store_to(part); }
+  __device__ void store_split(float* split) const { store_to(split); }
 
   template <typename Scalar>
   __device__ void store_to(Scalar* row) const {
@@ -266,7 +266,7 @@ struct KeyGradientRow {
   __device__ void store() const {
     store_to(grads.key.at(site.batch, site.unit, site.line), grads.value.at(site.batch, site.unit, site.line));
   }
-  __device__ void store_part(float* part) const { store_to(part, part + kKeyDim); }
+  __device__ void store_split(float* split) const { store_to(split, split + kKeyDim); }
 
   template <typename Scalar>
   __device__ void store_to(Scalar* key_row, Scalar* value_row) const {

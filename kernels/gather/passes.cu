@@ -1,4 +1,4 @@
-// The gather engine: a team of threads walks each line of a CSR pattern, kUnroll entries at a time.
+// The gather engine: a subwarp walks each line of a CSR pattern, kUnroll entries at a time.
 //
 // Lines longer than `limit` are cut into pieces, which come first in the grid so that they cannot hold up its end.
 //
@@ -6,6 +6,7 @@
 #include "common/merge.cuh"
 
 constexpr int kMaxThreads = MAX_THREADS, kUnroll = UNROLL;
+static_assert(kKeyDim <= 512 && kValueDim <= 512, "wider rows do not fit a warp's registers");
 constexpr u32 kRunLines = 4096;
 
 // The pattern, or its transpose in the key pass.
@@ -20,36 +21,36 @@ struct Walk {
   const short* by_length;  // may be null: within each run of kRunLines segments, their order from long to short
   const Piece* pieces;     // a segment is pattern * lines + line
   alignas(8) u32 piece_count;
-  PartBuffers parts;  // [part, sharer]
+  SplitBuffers splits;  // [split, batch-head]
   Schedule schedule;
 };
 
-// The calling team's work. A team with none still runs, on an empty range, to take part in its warp's shuffles.
+// The calling subwarp's work. A subwarp with none still runs, on an empty range, to take part in its warp's shuffles.
 struct Task {
   Site site;
-  u32 pattern, sharer = 0;
+  u32 pattern, batch_head = 0;
   Piece piece = {0, 0, 0, kWhole};
   bool active = false;
 
   __device__ explicit Task(const Walk& walk) {
     const Schedule& schedule = walk.schedule;
-    const i64 team = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kLanes;
-    const i64 piece_teams = i64(walk.piece_count) * schedule.sharers;
+    const i64 subwarp = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kLanes;
+    const i64 piece_subwarps = i64(walk.piece_count) * schedule.batch_heads;
     const u32 segments = walk.patterns * walk.lines;
     u32 item;
-    if (team < piece_teams) {
-      schedule.locate(team, walk.piece_count, item, sharer);
+    if (subwarp < piece_subwarps) {
+      schedule.locate(subwarp, walk.piece_count, item, batch_head);
       piece = walk.pieces[item];
       active = true;
-    } else if (team - piece_teams < i64(segments) * schedule.sharers) {
-      schedule.locate(team - piece_teams, segments, item, sharer);
+    } else if (subwarp - piece_subwarps < i64(segments) * schedule.batch_heads) {
+      schedule.locate(subwarp - piece_subwarps, segments, item, batch_head);
       if (walk.by_length) item = item / kRunLines * kRunLines + walk.by_length[item];
       const int* offset = walk.offset + item + item / walk.lines;
       active = offset[1] - offset[0] <= walk.limit;
       piece = {int(item), offset[0], active ? offset[1] : offset[0], kWhole};
     }
     pattern = piece.segment / walk.lines;
-    site = schedule.site(pattern, sharer, piece.segment % walk.lines);
+    site = schedule.site(pattern, batch_head, piece.segment % walk.lines);
   }
 };
 
@@ -85,16 +86,16 @@ template <typename Row>
 __device__ inline void run(Row& row, const Problem& problem, const Gradients& grads, const Walk& walk,
                            const Task& task) {
   walk_entries(row, walk, task);
-  const bool is_part = task.piece.part != kWhole;
-  if (task.active && !is_part) row.store();
-  if (!__any_sync(kWholeWarp, is_part)) return;
+  const bool is_split = task.piece.split != kWhole;
+  if (task.active && !is_split) row.store();
+  if (!__any_sync(kWholeWarp, is_split)) return;
 
-  const auto slot = [&](int part) { return i64(part) * walk.schedule.sharers + task.sharer; };
-  const Siblings siblings = is_part ? walk.parts.siblings[task.piece.part] : Siblings{};
-  if (is_part) row.store_part(walk.parts.sums + slot(task.piece.part) * kPartWidth);
-  if (!is_last_part<kLanes>(is_part ? walk.parts.counters + slot(siblings.first) : nullptr, siblings.count)) return;
-  const float* first = walk.parts.sums + slot(siblings.first) * kPartWidth;
-  merge_parts(problem, grads, task.site, {first, i64(walk.schedule.sharers) * kPartWidth, siblings.count});
+  const auto slot = [&](int split) { return i64(split) * walk.schedule.batch_heads + task.batch_head; };
+  const Siblings siblings = is_split ? walk.splits.siblings[task.piece.split] : Siblings{};
+  if (is_split) row.store_split(walk.splits.sums + slot(task.piece.split) * kSplitWidth);
+  if (!is_last_split<kLanes>(is_split ? walk.splits.counters + slot(siblings.first) : nullptr, siblings.count)) return;
+  const float* first = walk.splits.sums + slot(siblings.first) * kSplitWidth;
+  merge_splits(problem, grads, task.site, {first, i64(walk.schedule.batch_heads) * kSplitWidth, siblings.count});
 }
 
 #if PASS == FORWARD_PASS

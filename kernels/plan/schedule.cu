@@ -10,7 +10,7 @@ constexpr int kThreads = 1024;
 constexpr int kClasses = 5;
 
 struct Totals {
-  int tiles, pieces, parts, longest, unsorted;
+  int tiles, pieces, splits, longest, unsorted;
 };
 
 __device__ inline int class_of(int tiles, float mean) {
@@ -45,14 +45,14 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const auto whole = [&](int window, int tiles) {
     return Piece{window, first_tiles[window], first_tiles[window] + tiles, kWhole};
   };
-  int parts = 0;
+  int splits = 0;
   for_each_window(counts, longest > limit ? windows : 0, [&](int window, int tiles) {
     const int count = tiles > limit ? piece_count(tiles, limit) : 0;
-    const int first = exclusive_scan<kThreads>(count, parts);
+    const int first = exclusive_scan<kThreads>(count, splits);
     if (count) cut(pieces, siblings, whole(window, tiles), {first, count});
   });
 
-  int listed = parts;
+  int listed = splits;
   for (int wanted = 0; wanted < kClasses; wanted++) {
     for_each_window(counts, windows, [&](int window, int tiles) {
       const bool belongs = window < windows && tiles <= limit && class_of(tiles, float(all_tiles) / windows) == wanted;
@@ -60,5 +60,5 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       if (belongs) pieces[place] = whole(window, tiles);
     });
   }
-  if (threadIdx.x == 0) first_tiles[windows] = all_tiles, *totals = {all_tiles, listed, parts, longest, unsorted};
+  if (threadIdx.x == 0) first_tiles[windows] = all_tiles, *totals = {all_tiles, listed, splits, longest, unsorted};
 }

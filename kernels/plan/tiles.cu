@@ -1,8 +1,8 @@
 // The tile planner. A block takes one window: it marks the window's columns in a bitmap, whose running popcount gives
-// each column its slot, and then either counts the tiles or writes them. engines/fused/tile/plan.py describes the format.
+// each column its slot, and then either counts the tiles or writes them. engines/fused/tile/plan.py has the format.
 //
-// The columns come as (word, mask) pairs: bit b of word w is column 64 w + b. Compile with FROM_SLOTS = 0 to take them
-// from CSR, or 1 to take them from the slots of a finished plan, which gives the plan of the transpose.
+// The columns come as (word, mask) pairs: bit b of word w is column 64 w + b. Compile with SOURCE: EntrySource takes
+// them from CSR, and SlotSource from the slots of a finished plan, which gives the plan of the transpose.
 #include "plan/counts.cuh"
 #include "common/scan.cuh"
 
@@ -11,11 +11,11 @@ constexpr int kMostBands = 3, kTallestWindow = kMostBands * kTileSize;
 constexpr int kFewestLanes = 8;    // that read one line
 constexpr int kSweepWords = 2048;  // the bitmap; a wider window takes several sweeps
 constexpr int kLongLine = 4096;    // lines longer than this are read by the whole block
+constexpr int kMostCandidates = 6;
 constexpr int kNoWord = 0x7fffffff;
 
-#if FROM_SLOTS
 // For each key, the slots of the source plan that hold it. Columns are positions in that plan's `lines`.
-struct Source {
+struct SlotSource {
   static constexpr int kBatch = 1;
   const int* starts;           // [pattern * lines + 1], into `slots`
   const i64* slots;            // 64 tile + slot
@@ -45,8 +45,8 @@ struct Source {
     return true;
   }
 };
-#else
-struct Source {
+
+struct EntrySource {
   static constexpr int kBatch = 8;  // consecutive entries for a thread; in a sorted row they often share a word
   const int* offset;                // [pattern, lines + 1]
   const int* columns;               // [pattern, entries]
@@ -75,7 +75,8 @@ struct Source {
     return ascends;
   }
 };
-#endif
+
+using Source = SOURCE;
 
 struct Windows {
   const i64* order;  // [pattern, lines]: the line at each position; may be null
@@ -84,7 +85,7 @@ struct Windows {
   alignas(8) int per_pattern;
   alignas(8) int height;
   alignas(8) int words;  // that the columns can reach
-  i64 count;             // over all patterns
+  i64 total;             // over all patterns
   i64 sample;            // how many to count, spread evenly
 
   __device__ int line_at(int pattern, int position) const {
@@ -215,12 +216,12 @@ class Window {
 
 // Several ways to cut the same lines into windows, so that one launch can compare them.
 struct Candidates {
-  Windows ways[6];
+  Windows ways[kMostCandidates];
 };
 
 // Counts each candidate's sample in turn. One that asks for a grid where there is none counts no items.
 extern "C" __global__ void __launch_bounds__(kThreads, 4)
-    count_tiles(const __grid_constant__ Source source, const __grid_constant__ Candidates candidates, Count* counts) {
+    count_tiles(const __grid_constant__ SOURCE source, const __grid_constant__ Candidates candidates, Count* counts) {
   __shared__ Scratch scratch;
   const Windows* way = candidates.ways;
   i64 number = blockIdx.x;
@@ -230,7 +231,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
     counts[blockIdx.x] = {};
     return;
   }
-  Window window(source, all, scratch, (2 * number + 1) * all.count / (2 * all.sample));
+  Window window(source, all, scratch, (2 * number + 1) * all.total / (2 * all.sample));
   window.for_each_sweep([] {});
   int items = 0;
   exclusive_scan<kThreads>(threadIdx.x < all.height ? window.length(threadIdx.x) : 0, items);
@@ -247,7 +248,7 @@ __device__ inline u64 compress(u64 mask, u64 kept) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 3)
-    write_tiles(const __grid_constant__ Source source, const __grid_constant__ Windows all, const int* first_tiles,
+    write_tiles(const __grid_constant__ SOURCE source, const __grid_constant__ Windows all, const int* first_tiles,
                 int* lines, int* columns, u64* bits) {
   __shared__ Scratch scratch;
   Window window(source, all, scratch, blockIdx.x);

@@ -8,7 +8,7 @@ struct Tiles {
   const int* first_tiles;  // [windows + 1]
   const int* columns;
   const u64* bits;
-  i64 count;
+  i64 total;
   alignas(8) int windows;
   alignas(8) int windows_per_pattern;
   alignas(8) int bands;
@@ -42,7 +42,7 @@ __device__ inline u32 transpose_square(u32 row) {
 extern "C" __global__ void __launch_bounds__(kThreads)
     transpose_bits(const __grid_constant__ Tiles tiles, int* sort_keys, u64* masks, int* first_positions) {
   const i64 tile = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize;
-  if (tile >= tiles.count) return;
+  if (tile >= tiles.total) return;
   const int lane = lane_in_warp(), window = tiles.window_of(tile);
   for (i64 slot = tile * kTileSize + lane; slot < (tile + 1) * kTileSize; slot += kWarpSize)
     sort_keys[slot] = window / tiles.windows_per_pattern * tiles.keys + tiles.columns[slot];

@@ -2,7 +2,7 @@
 #pragma once
 #include "common/base.cuh"
 
-constexpr int kGroupSize = 4 * kWarpSize;       // a warpgroup
+constexpr int kWarpgroupSize = 4 * kWarpSize;
 constexpr int kSharedMemoryBytes = 227 * 1024;  // the most that a block can have
 
 __device__ inline char* dynamic_shared_memory() {
@@ -27,7 +27,7 @@ __device__ inline void wait_for_own_copies() { asm volatile("cp.async.wait_all;"
 __device__ inline void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Completes a phase each time `count` arrivals have come.
-struct Barrier {
+struct Mbarrier {
   u64 state;
 
   __device__ void initialise(int count) {
@@ -38,7 +38,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // The current phase also waits for this many bytes from the copy engine.
+  // The current phase also waits for this many bytes from TMA.
   __device__ void expect_bytes(int bytes) {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
@@ -58,14 +58,14 @@ struct Barrier {
   }
 };
 
-// How the copy engine cuts boxes out of a [batch, head, row, channel] tensor: see runtime/tensor_maps.py.
+// How TMA cuts boxes out of a [batch, head, row, channel] tensor: see runtime/tensor_maps.py.
 struct alignas(64) TensorMap {
   u64 words[16];
 };
 
-// Has the copy engine fetch the box with this corner, and count its bytes at `barrier`. One thread calls it.
-__device__ inline void copy_box_async(u32 to, const TensorMap& from, int batch, int head, int row, int channel,
-                                      Barrier& barrier) {
+// Has TMA fetch the box with this corner, and count its bytes at `barrier`. One thread calls it.
+__device__ inline void tma_load(u32 to, const TensorMap& from, int batch, int head, int row, int channel,
+                                Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
       :

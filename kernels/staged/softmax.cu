@@ -6,6 +6,7 @@
 
 using Real = REAL;
 constexpr int kLanes = LANES;  // short rows share a warp
+static_assert(kLanes >= 1 && kWarpSize % kLanes == 0, "subwarps must fill a warp exactly");
 constexpr int kThreads = 128;
 
 struct Rows {

@@ -7,7 +7,7 @@ __device__ inline float cell_scale(const Problem& problem) { return kHasBias ? 1
 
 class Cells {
   const Problem& problem;
-  const Plan& plan;
+  const TilePlan& plan;
   const Consumer& consumer;
   const Tile& tile;
   u64 listed[2];  // the plan's words for this thread's two rows
@@ -16,12 +16,12 @@ class Cells {
 
  public:
   // Meant to run while the tile's first products do.
-  __device__ Cells(const Problem& problem, const Plan& plan, const Consumer& consumer, const Tile& tile)
+  __device__ Cells(const Problem& problem, const TilePlan& plan, const Consumer& consumer, const Tile& tile)
       : problem(problem), plan(plan), consumer(consumer), tile(tile) {
 #pragma unroll
     for (int side = 0; side < 2; side++) {
       const int line = consumer.window_line(own_row(side));
-      listed[side] = consumer.notes().bits[line];
+      listed[side] = consumer.metadata().bits[line];
       if (kNeedsPositions) first_position[side] = __ldg(plan.first_positions + i64(tile.index) * kWindowLines + line);
     }
     visible = own_bits(listed[0] & kept_keys(0), listed[1] & kept_keys(1));
@@ -102,7 +102,7 @@ class Cells {
     if (!kHasMasks || !problem.masks.key_padding) return ~0ull;
     const auto keeps = [&](int key) { return problem.masks.keeps_key(consumer.task().batch, key); };
     if (kIsKeyPass) return keeps(line(side)) ? ~0ull : 0;
-    const int* keys = consumer.notes().columns + lane_in_warp();
+    const int* keys = consumer.metadata().columns + lane_in_warp();
     return __ballot_sync(kWholeWarp, keeps(keys[0])) | u64(__ballot_sync(kWholeWarp, keeps(keys[kWarpSize])))
                                                            << kWarpSize;
   }
@@ -115,7 +115,7 @@ class Cells {
     for (int first = 0; first < kCells; first += 4) {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        const int other = kHasMasks ? consumer.notes().columns[column_of(first + i)] : 0;
+        const int other = kHasMasks ? consumer.metadata().columns[column_of(first + i)] : 0;
         visit(first + i, side_of(i), kIsKeyPass ? other : own[side_of(i)], kIsKeyPass ? own[side_of(i)] : other);
       }
     }

@@ -11,7 +11,7 @@ __device__ inline bool is_trusted(float peak) { return fabsf(peak) <= kLargestTr
 
 // `make_row(site)` builds one of the structs of common/rows.cuh.
 template <typename MakeRow>
-__device__ inline void repair_rows(const Plan& plan, const Consumer& consumer, MakeRow make_row) {
+__device__ inline void repair_rows(const TilePlan& plan, const Consumer& consumer, MakeRow make_row) {
   const Piece& piece = consumer.task().piece;
   consumer.for_each_row([&](int row) {
     const Site site = consumer.site(row);
@@ -28,7 +28,7 @@ __device__ inline void repair_rows(const Plan& plan, const Consumer& consumer, M
         sums.add(entry);
       }
     }
-    if (site.line >= 0 && piece.part == kWhole) sums.store();
-    if (site.line >= 0 && piece.part != kWhole) sums.store_part(consumer.own_part(plan, row));
+    if (site.line >= 0 && piece.split == kWhole) sums.store();
+    if (site.line >= 0 && piece.split != kWhole) sums.store_split(consumer.own_split(plan, row));
   });
 }

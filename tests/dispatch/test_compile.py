@@ -339,7 +339,7 @@ class OperatorCalls(TorchDispatchMode):
 def check_operators(monkeypatch, step):
     """Runs `opcheck` on each operator that `step` reaches when it is taken for traced. Returns their names."""
     with monkeypatch.context() as patch, OperatorCalls() as recorder:
-        for module in ("functional", "call.arguments", "call.checks", "dispatch.compiled.stages"):
+        for module in ("dispatch.attend", "dispatch.prepared", "call.checks", "dispatch.compiled.stages"):
             patch.setattr(f"csr_attention.{module}.is_traced", lambda _: True)
         step()
     for operator, args in recorder.calls:

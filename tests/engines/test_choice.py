@@ -5,10 +5,10 @@ import torch
 from problems import BF16, F16, F32, F64
 
 from csr_attention import Pattern, explain, patterns, sparse_attention
-from csr_attention.engines.fused import gather, tile
 from csr_attention.engines.fused.tile.plan import Plan
 from csr_attention.engines.staged import engine as staged
-from csr_attention.runtime.launch import Gpu, Kernel
+from csr_attention.runtime import gpus
+from csr_attention.runtime.launch import Kernel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
@@ -43,7 +43,7 @@ def engines_run(monkeypatch):
             names.append(kernel.name.removesuffix("_forward"))
         launch(kernel, *args)
 
-    monkeypatch.setattr(staged, "attend", lambda call: names.append(staged.NAME) or attend(call))
+    monkeypatch.setattr(staged, "attend", lambda call: names.append("staged") or attend(call))
     monkeypatch.setattr(Kernel, "launch_packed", watched_launch)
     return names
 
@@ -120,9 +120,8 @@ def test_what_tile_cannot_serve_goes_to_the_next_engine(dtype, dim, scale, engin
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 9), (10, 0), (12, 0)], ids=str)
 def test_other_gpus_do_not_get_tile(monkeypatch, capability):
-    for engine in (gather, tile):
-        monkeypatch.setattr(engine, "describe", lambda device: Gpu(capability, 100))
     arguments = inputs(well_filled())
+    monkeypatch.setattr(gpus, "describe", lambda device: gpus.Gpu(capability, 100))
     found = explain(*arguments)
     engine, reason = ("gather", "Hopper") if capability >= (8, 0) else ("staged", "8.0 or more")
     assert found.engine == engine and reason in found.reason

@@ -82,8 +82,8 @@ def decode(plan):
     return window // plan.windows_per_pattern, plan.lines[window, line].long(), plan.columns[tile, slot].long()
 
 
-def triples(*parts):
-    return sorted(zip(*(part.tolist() for part in parts)))
+def triples(*splits):
+    return sorted(zip(*(split.tolist() for split in splits)))
 
 
 def assert_positions_are_right(pattern, plan, positions, *, transposed):
@@ -183,18 +183,18 @@ def assert_same_plan(found, expected):
 
 
 def assert_pieces_cover_each_window_once(plan):
-    pieces, siblings = plan.pieces[: plan.piece_count].tolist(), plan.siblings[: plan.part_count].tolist()
-    assert len(pieces) == plan.piece_count and len(siblings) == plan.part_count
-    assert [part for *_, part in pieces] == [*range(plan.part_count), *[-1] * (plan.piece_count - plan.part_count)]
+    pieces, siblings = plan.pieces[: plan.piece_count].tolist(), plan.siblings[: plan.split_count].tolist()
+    assert len(pieces) == plan.piece_count and len(siblings) == plan.split_count
+    assert [split for *_, split in pieces] == [*range(plan.split_count), *[-1] * (plan.piece_count - plan.split_count)]
     by_window = {window: [] for window in range(len(plan.lines))}
     for window, *rest in pieces:
         by_window[window].append(rest)
     for own, (first, end) in zip(by_window.values(), plan.first_tiles.unfold(0, 2, 1).tolist()):
-        begins, ends, parts = zip(*own)
+        begins, ends, splits = zip(*own)
         assert (first, *ends) == (*begins, end)
-        if parts != (-1,):
-            assert len(parts) > 1 and parts == tuple(range(parts[0], parts[0] + len(parts)))
-            assert all(siblings[part] == [parts[0], len(parts)] for part in parts)
+        if splits != (-1,):
+            assert len(splits) > 1 and splits == tuple(range(splits[0], splits[0] + len(splits)))
+            assert all(siblings[split] == [splits[0], len(splits)] for split in splits)
             assert all(begin < end for begin, end in zip(begins, ends))
 
 
@@ -255,7 +255,7 @@ def test_a_key_in_more_windows_than_a_long_line_has_slots():
 def test_hubs_are_cut_into_short_pieces():
     for plan in checked_plans(LARGE["long rows"](), USUAL):
         _, begins, ends, _ = plan.pieces[: plan.piece_count].T
-        assert plan.part_count > 0 and (ends - begins).max() <= plan.longest / 4
+        assert plan.split_count > 0 and (ends - begins).max() <= plan.longest / 4
 
 
 @on_hopper

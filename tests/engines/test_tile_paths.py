@@ -8,12 +8,10 @@ from problems import BF16, F16, F64, SCORE_OPTIONS, Target, Variant, make_counts
 from reference import assert_agrees, attention, differentiate
 
 from csr_attention import Pattern, patterns
-from csr_attention.engines.fused import tile
-from csr_attention.engines.fused.job import Pass
-from csr_attention.engines.fused.tile import launch
+from csr_attention.engines.fused.tile import sm90
 from csr_attention.engines.fused.tile.plan import TILE, Plan
-from csr_attention.runtime import launch as cuda_launch
-from csr_attention.runtime import tensor_maps
+from csr_attention.engines.fused.variants import Pass
+from csr_attention.runtime import gpus, launch, tensor_maps
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
@@ -25,15 +23,15 @@ class Launch(NamedTuple):
     scatter: bool
     plan: Plan
     tasks: int  # before the tail is cut
-    teams: int
+    pipelines: int
     tail: int
-    tail_parts: int
+    tail_splits: int
 
 
 @pytest.fixture
 def launches(monkeypatch):
     """Every launch that is added to a recipe."""
-    found, tails, add_pass, find_tail = [], [], tile.add_pass, launch._tail
+    found, tails, add_pass, find_tail = [], [], sm90.add_pass, sm90._tail
 
     def watched_tail(*args):
         tails.append((*args, *find_tail(*args)))
@@ -43,8 +41,8 @@ def launches(monkeypatch):
         add_pass(job, which, *args, scatter=scatter)
         found.append(Launch(which, scatter, *tails.pop()))
 
-    monkeypatch.setattr(launch, "_tail", watched_tail)
-    monkeypatch.setattr(tile, "add_pass", watched_pass)
+    monkeypatch.setattr(sm90, "_tail", watched_tail)
+    monkeypatch.setattr(sm90, "add_pass", watched_pass)
     return found
 
 
@@ -54,7 +52,7 @@ def use_multiprocessors(monkeypatch):
 
     def use(count):
         if count is not None:
-            monkeypatch.setattr(launch, "describe", lambda device: cuda_launch.Gpu((9, 0), count))
+            monkeypatch.setattr(gpus, "describe", lambda device: gpus.Gpu((9, 0), count))
 
     return use
 
@@ -98,7 +96,7 @@ def test_the_last_tasks_are_cut(launches, use_multiprocessors, size, density, ba
         TARGET.check(problem)
     assert [(each.which, each.plan.bands) for each in launches] == [(which, bands) for which in Pass]
     for each in launches:
-        assert each.tail > 0 and each.tail_parts > 1 and (each.tail < each.tasks) == (multiprocessors is not None)
+        assert each.tail > 0 and each.tail_splits > 1 and (each.tail < each.tasks) == (multiprocessors is not None)
 
 
 @pytest.mark.parametrize("rows", ["forwards", "backwards"])
@@ -110,7 +108,7 @@ def test_bands_of_tall_windows_skip_tiles(launches, rows):
     assert [each.which for each in launches] == list(Pass)
     for each in launches:
         plan = each.plan
-        assert plan.bands == 3 and plan.part_count > 0
+        assert plan.bands == 3 and plan.split_count > 0
         is_idle = ~plan.bits.view(-1, plan.bands, TILE).any(2)
         first, end = plan.first_tiles[:-1], plan.first_tiles[1:]
         assert is_idle[first].any() and is_idle[end - 1].any()
@@ -148,7 +146,7 @@ def runs_and_holes():
 @pytest.mark.parametrize(
     "variant", [Variant(F16), Variant(F16, 17, 17), Variant(BF16, 64, 64), Variant(BF16, 72, 24)], ids=str
 )
-def test_the_copy_engine_fetches_runs_of_lines(maps, variant, layout):
+def test_tma_fetches_runs_of_lines(maps, variant, layout):
     problem = make_problem(variant, runs_and_holes(), TARGET.device, batch=2, heads=6, kv_heads=2)
     if layout == "shared by the batch":
         problem = problem.having(key=problem.arguments["key"][:1], value=problem.arguments["value"][:1])
@@ -156,26 +154,28 @@ def test_the_copy_engine_fetches_runs_of_lines(maps, variant, layout):
     assert len(maps) == 6 and all(maps)
 
 
-def test_tall_windows_without_the_copy_engine(launches, monkeypatch):
+def test_tall_windows_without_tma(launches, monkeypatch):
     monkeypatch.setattr(tensor_maps, "tensor_map", lambda *args: None)
     TARGET.check(TARGET.problem(runs_and_holes(), heads=2))
     assert [each.plan.bands for each in launches] == [3, 3, 3]
 
 
 @pytest.mark.parametrize("name, bands", [("hubs", 1), ("causal", 3)])
-def test_more_tasks_than_teams(launches, use_multiprocessors, name, bands):
+def test_more_tasks_than_pipelines(launches, use_multiprocessors, name, bands):
     use_multiprocessors(2)
     problem = TARGET.problem(make_counts(name, 1500, 1500), heads=3)
     TARGET.check(problem)
     assert len(launches) == 3
-    assert all(each.tasks > 8 * each.teams and each.plan.bands == bands and each.plan.part_count for each in launches)
-    first, second = TARGET.run(problem), TARGET.run(problem)  # whichever team draws a task, the sums are the same
+    assert all(
+        each.tasks > 8 * each.pipelines and each.plan.bands == bands and each.plan.split_count for each in launches
+    )
+    first, second = TARGET.run(problem), TARGET.run(problem)  # whichever pipeline draws a task, the sums are the same
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 
-def test_more_tasks_than_the_whole_gpu_has_teams(launches):
+def test_more_tasks_than_the_whole_gpu_has_pipelines(launches):
     TARGET.check(TARGET.problem(make_counts("gaps", 1500, 1500), batch=6, heads=8))
-    assert len(launches) == 3 and all(each.tasks > 2 * each.teams for each in launches)
+    assert len(launches) == 3 and all(each.tasks > 2 * each.pipelines for each in launches)
 
 
 def assert_scattered(launches, pack):
@@ -193,7 +193,7 @@ def test_the_scatter_backward(launches, nan):
     else:
         TARGET.check(problem)
     assert_scattered(launches, 16)
-    assert launches[1].plan.part_count > 0
+    assert launches[1].plan.split_count > 0
 
 
 def test_the_scatter_backward_ignores_nan_in_a_masked_key(launches):
@@ -221,14 +221,15 @@ def test_more_keys_than_one_sweep_of_the_planner(launches):
     assert len(launches) == 3 and launches[0].plan.columns.max() > 2 * 131_072
 
 
-def test_one_recipe_serves_other_numbers_and_addresses(launches):
+def test_one_recipe_for_each_layout_serves_other_numbers_and_addresses(launches):
     counts = make_counts("band", 300, 300)
     pattern = Pattern.from_dense(counts).to(TARGET.device)
     for scale, query_start, dropout_p, layout in [
         (0.2, 0, 0.5, "contiguous"),
         (0.05, 40, 0.5, "contiguous"),
         (0.2, -30, 0.75, "contiguous"),
-        (0.3, 7, 0.5, "misaligned"),
+        (0.3, 7, 0.1, "misaligned"),
+        (0.1, 9, 0.3, "misaligned"),
     ]:
         problem = TARGET.problem(counts, SCORE_OPTIONS, heads=2)
         problem = problem.having(bias=problem.arguments["bias"].float(), offset=pattern, columns=None)
@@ -236,7 +237,7 @@ def test_one_recipe_serves_other_numbers_and_addresses(launches):
         problem = problem.laid_out(lambda layout=layout: layout)
         assert (problem.arguments["query"].data_ptr() % 16 != 0) == (layout == "misaligned")
         TARGET.check(problem)
-    assert [each.which for each in launches] == list(Pass)
+    assert [each.which for each in launches] == 2 * list(Pass)
 
 
 @pytest.mark.parametrize("engine", ["tile", "gather", "staged"])
@@ -248,6 +249,6 @@ def test_new_lengths_and_entry_counts_compile_nothing(monkeypatch, engine):
         target.check(make_problem(Variant(F16), counts, target.device, **sizes))
 
     check(300, 20)
-    monkeypatch.setattr(cuda_launch, "cubin_file", lambda *args: pytest.fail(f"asked for another kernel: {args}"))
+    monkeypatch.setattr(launch, "cubin_file", lambda *args: pytest.fail(f"asked for another kernel: {args}"))
     check(129, 9, heads=3)
     check(1025, 31, batch=2, spare=5)

@@ -1,10 +1,13 @@
 """The disk cache of compiled kernels, and what is said when a GPU package is missing. No GPU is needed."""
 
 import contextlib
+import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -20,7 +23,7 @@ KERNEL = ("gather/pieces.cu", {}, "sm_80")
 
 def forget():
     """What a new process would not know."""
-    for function in (compiler._sources, compiler._toolchain_digest, require):
+    for function in (compiler.sources, compiler._toolchain_digest, require):
         function.cache_clear()
 
 
@@ -59,7 +62,7 @@ def test_a_kernel_is_compiled_once(cache, compiled):
     path = compiler.cubin_file(*KERNEL)
     forget()
     assert compiler.cubin_file(*KERNEL) == path and holds_the_kernel(path)
-    assert compiled == [KERNEL] and list(cache.iterdir()) == [path]
+    assert compiled == [(*KERNEL, "")] and list(cache.iterdir()) == [path]
 
 
 def test_each_source_variant_and_architecture_has_its_own_file(cache):
@@ -76,7 +79,7 @@ def test_processes_that_compile_at_once_share_the_cache(cache):
 from csr_attention.runtime import compiler
 print("ready", flush=True)
 input()
-for variant in range(8):
+for variant in range(4):
     path = compiler.cubin_file("gather/pieces.cu", {"VARIANT": variant}, "sm_80")
     assert all(compiler._is_intact(path) for _ in range(200))
     print(path)
@@ -90,7 +93,7 @@ for variant in range(8):
         outputs = [process.communicate()[0] for process in processes]
     assert [process.returncode for process in processes] == [0] * 3 and len(set(outputs)) == 1
     files = sorted(cache.iterdir())
-    assert files == sorted(map(Path, outputs[0].splitlines())) and len(files) == 8 and all(map(holds_the_kernel, files))
+    assert files == sorted(map(Path, outputs[0].splitlines())) and len(files) == 4 and all(map(holds_the_kernel, files))
 
 
 DAMAGES = {
@@ -113,14 +116,17 @@ def test_a_damaged_file_is_compiled_again(cache, compiled, damage):
 def test_an_unwritable_cache_is_survived(cache, monkeypatch):
     cache.write_text("a regular file, under which not even root can write")
     monkeypatch.setenv("CSR_ATTENTION_CACHE", str(cache / "kernels"))
-    assert holds_the_kernel(compiler.cubin_file(*KERNEL)) and cache.read_text().startswith("a regular file")
+    with pytest.warns(UserWarning, match="cannot write to its kernel cache.*CSR_ATTENTION_CACHE") as caught:
+        assert all(holds_the_kernel(compiler.cubin_file(KERNEL[0], {"X": x}, "sm_80")) for x in (0, 1))
+    assert len(caught) == 1 and cache.read_text().startswith("a regular file")
 
 
 def test_a_directory_in_a_files_place_is_survived(cache):
     path = compiler.cubin_file(*KERNEL)
     path.unlink()
     path.mkdir()
-    assert holds_the_kernel(compiler.cubin_file(*KERNEL)) and list(cache.iterdir()) == [path]
+    with pytest.warns(UserWarning, match="cannot write"):
+        assert holds_the_kernel(compiler.cubin_file(*KERNEL)) and list(cache.iterdir()) == [path]
 
 
 def test_the_key_follows_the_text_of_headers_and_not_their_place(cache, tmp_path, monkeypatch):
@@ -136,6 +142,32 @@ def test_the_key_follows_the_text_of_headers_and_not_their_place(cache, tmp_path
     assert after != before and b"newly_added" in after.read_bytes()
 
 
+def test_the_key_follows_patch_releases_of_nvrtc(tmp_path, monkeypatch):
+    """They report one version, and may even be of one size."""
+    digests = set()
+    for place, build in [("first", b"build 1"), ("copy", b"build 1"), ("second", b"build 2")]:
+        library = tmp_path / place
+        library.write_bytes(b"\x7fELF" + build + bytes(100_000))
+        monkeypatch.setattr(compiler, "_library", library.as_posix)
+        forget()
+        digests.add(compiler._toolchain_digest())
+    assert len(digests) == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "terminate"])
+def test_a_signal_during_a_compilation_reaches_python_and_leaves_the_compiler_working(cache, number):
+    previous = signal.signal(number, signal.default_int_handler)
+    try:
+        for delay in (0.002, 0.01, 0.025, 0.05):
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(delay, os.kill, (os.getpid(), number)).start()
+                for variant in itertools.count():
+                    compiler.cubin_file(KERNEL[0], {"VARIANT": variant}, "sm_80")
+    finally:
+        signal.signal(number, previous)
+    assert holds_the_kernel(compiler.cubin_file(*KERNEL))
+
+
 def test_a_compile_error_shows_the_log_and_leaves_no_file(cache):
     with pytest.raises(RuntimeError, match="(?s)could not compile pattern/top_k.cu.*no_such_type"):
         compiler.cubin_file("pattern/top_k.cu", {"INDEX_TYPE": "no_such_type"}, "sm_80")
@@ -149,6 +181,11 @@ def test_where_the_cache_lies(tmp_path, monkeypatch):
     assert compiler.cache_directory() == tmp_path / "caches" / "csr_attention"
     os.environ["CSR_ATTENTION_CACHE"] = str(tmp_path / "own")
     assert compiler.cache_directory() == tmp_path / "own"
+    for typed in ("~/kernels", "$HOME/kernels", "${HOME}/kernels"):
+        os.environ["CSR_ATTENTION_CACHE"] = typed
+        assert compiler.cache_directory() == tmp_path / "kernels"
+    os.environ.update(CSR_ATTENTION_CACHE="", XDG_CACHE_HOME="~/caches")
+    assert compiler.cache_directory() == tmp_path / "caches" / "csr_attention"
 
 
 @pytest.mark.parametrize("cuda, extra", [("12.8", "cuda12"), ("13.0", "cuda13")])

@@ -66,7 +66,7 @@ class Target(NamedTuple):
         return self.attend(*args, **kwargs, return_lse=True)
 
     def attend_twice(self, *args, **kwargs):
-        """The output of a repeated call, which may take the shortcut, and the log-sum-exp of a first one."""
+        """The output of a repeated call, and the log-sum-exp of a first one."""
         out, lse = self.attend_with_lse(*args, **kwargs)
         return out if kwargs.get("dropout_p") else self.attend(*args, **kwargs), lse
 

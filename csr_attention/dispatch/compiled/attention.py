@@ -1,28 +1,38 @@
 """The forward and the backward of every engine, as two operators."""
 
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...call.core import Call, Forward, Operands, empty_rows, is_node_major, working_dtype
+from ...call.core import DENSE, Call, Forward
+from ...call.layouts import empty_rows, is_node_major, working_dtype
+from ...call.options import DIFFERENTIABLE
 from ...engines.choice import choose
-from ...engines.staged import engine as staged
 from . import tickets
 from .backward import by_running_again, in_place_of_inputs, save, saved
 from .setting import SCHEMA, TAGS, Setting, flatten
 
-_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? edge_key, Tensor? edge_value"
-_COUNT = len(Operands._fields)
+_NAMES = (*DENSE, *DIFFERENTIABLE)
+_OPERANDS = ", ".join(f"Tensor {name}" if name in DENSE else f"Tensor? {name}" for name in _NAMES)
+_COUNT = len(_NAMES)
 
 
 def attend(engine: str, call: Call, *, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     """The output and, if asked for, each row's log-sum-exp."""
-    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in call.operands)
-    setting = flatten(call.pattern, call.masks, call.scale, call.dropout)
-    out, stats, _ = forward(engine, training, *call.operands, *setting)
+    operands = call.operands
+    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands.values())
+    setting = flatten(call.pattern, call.scale, call.options)
+    out, stats, _ = forward(engine, training, *[operands.get(name) for name in _NAMES], *setting)
     return out, Forward(out, stats).lse if with_lse else None
+
+
+def _call_of(arguments: Sequence[Any]) -> Call:
+    query, key, value, *others = arguments[:_COUNT]
+    setting, options = Setting(*arguments[_COUNT:]), {n: t for n, t in zip(DIFFERENTIABLE, others) if t is not None}
+    return Call(query, key, value, setting.pattern(), setting.scale, {**setting.options(), **options})
 
 
 @torch.library.custom_op(
@@ -32,11 +42,10 @@ def attend(engine: str, call: Call, *, with_lse: bool) -> tuple[Tensor, Tensor |
     schema=f"(str engine, bool training, {_OPERANDS}, {SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )
 def forward(engine: str, training: bool, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """`out`, `stats`, and a ticket for the residual: whether there is one depends on the engine, and so on values."""
-    call = Setting(*arguments[_COUNT:]).call(arguments[:_COUNT])
-    out, stats, residual = choose(call, engine).forward(call, training=training)
-    query = call.operands.query
-    return _laid_out(out, query), _laid_out(stats, query), tickets.issue([residual])
+    """`out`, `stats`, and a ticket for the extras: whether there are any depends on the engine, and so on values."""
+    call = _call_of(arguments)
+    out, stats, extras = choose(call, engine).forward(call, training=training)
+    return _laid_out(out, call.query), _laid_out(stats, call.query), tickets.issue([extras])
 
 
 @forward.register_fake
@@ -57,16 +66,17 @@ def _forward_shapes(engine: str, training: bool, query: Tensor, key: Tensor, val
 def backward(needed: list[bool], grad_out: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
     """The gradients of the `needed` operands."""
     out, stats, ticket, name, *arguments = rest
-    call = Setting(*arguments[_COUNT:]).call(arguments[:_COUNT])
+    call = _call_of(arguments)
     engine = choose(call, name)
-    if engine is staged:
+    if (composite := engine.composite) is not None:
         gradients = by_running_again(
-            lambda operands: staged.attend(call._replace(operands=Operands(*operands))),
-            call.operands, needed, (grad_out, grad_lse),
+            lambda operands: composite(call.having(**dict(zip(_NAMES, operands)))),
+            arguments[:_COUNT], needed, (grad_out, grad_lse),
         )  # fmt: skip
     else:
-        (residual,) = tickets.redeem(ticket) or [engine.forward(call, training=True).residual]
-        gradients = compress(engine.backward(call, Forward(out, stats, residual), grad_out, grad_lse), needed)
+        (extras,) = tickets.redeem(ticket) or [engine.forward(call, training=True).extras]
+        found = engine.backward(call, Forward(out, stats, extras), grad_out, grad_lse)
+        gradients = [found[name] for name in compress(_NAMES, needed)]
     return [_laid_out(gradient, operand) for gradient, operand in zip(gradients, compress(arguments, needed))]
 
 

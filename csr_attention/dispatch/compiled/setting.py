@@ -1,12 +1,12 @@
 """All of a call but its differentiable operands, as the flat arguments that an operator can take."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...call.core import Call, Dropout, Operands
+from ...call.dropout import Dropout
 from ...call.masks import Masks
 from ...pattern import Pattern
 from ...pattern.owners import owner_of
@@ -20,6 +20,7 @@ SCHEMA = (
     "Tensor offset, Tensor columns, SymInt num_keys, Tensor? ticket, Tensor? key_padding, Tensor? attention, "
     "Tensor? query_starts, SymInt? query_start, float scale, float dropout_p, Tensor? seed"
 )
+"""Exported programs hold these names and places, so a new argument goes at the end, with a default."""
 
 
 class Setting(NamedTuple):
@@ -42,24 +43,23 @@ class Setting(NamedTuple):
         found = owner_of(*indices) if self.ticket is None else tickets.redeem(self.ticket)
         return Pattern(*indices) if found is None else found
 
-    def masks(self) -> Masks:
-        start = self.query_start if self.query_starts is None else self.query_starts
-        return Masks(self.key_padding, self.attention, start)
+    def options(self) -> dict[str, Any]:
+        masks = Masks(
+            self.key_padding, self.attention, self.query_start if self.query_starts is None else self.query_starts
+        )
+        options = {**masks.as_options(), "dropout_p": None if self.seed is None else Dropout(self.dropout_p, self.seed)}
+        return {name: value for name, value in options.items() if value is not None}
 
-    def call(self, operands: Sequence[Any]) -> Call:
-        dropout = None if self.seed is None else Dropout(self.dropout_p, self.seed)
-        return Call(Operands(*operands), self.pattern(), self.masks(), self.scale, dropout)
 
-
-def flatten(pattern: Pattern, masks: Masks, scale: float, dropout: Dropout | None = None) -> tuple[Any, ...]:
+def flatten(pattern: Pattern, scale: float, options: Mapping[str, Any]) -> tuple[Any, ...]:
     """The fields of a `Setting`."""
     if torch.compiler.is_compiling() and transforms_active():
         graph_break("torch.func cannot differentiate csr_attention's operators, so this runs eagerly")
     indices = pattern.offset, pattern.columns, pattern.shape[3]
     ticket = None if pattern.is_checked else check_pattern(*indices)
-    start = masks.query_start
+    key_padding, attention, start = Masks.among(options)
     starts = (start, None) if isinstance(start, Tensor) else (None, start)
-    return *indices, ticket, masks.key_padding, masks.attention, *starts, scale, *(dropout or (0.0, None))
+    return *indices, ticket, key_padding, attention, *starts, scale, *options.get("dropout_p", (0.0, None))
 
 
 @torch.library.custom_op("csr_attention::check_pattern", mutates_args=(), tags=TAGS)

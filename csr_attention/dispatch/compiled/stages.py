@@ -1,44 +1,46 @@
 """`sddmm`, `softmax`, `spmm` and `attention_weights` as one operator, whose backward runs the stage again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...call.core import Call, Operands, working_dtype
-from ...call.masks import NO_MASKS, Masks
-from ...engines.staged import engine as staged
+from ...call.core import Call
+from ...call.layouts import working_dtype
+from ...call.masks import Masks
 from ...engines.staged import stages
+from ...engines.staged.engine import weigh
 from ...pattern import Pattern
 from ...runtime.private import is_traced
 from .backward import by_running_again, in_place_of_inputs, save, saved
 from .setting import SCHEMA, TAGS, Setting, flatten
 
-_OPERANDS = "Tensor first, Tensor? second, Tensor? bias, Tensor? edge_key"
-_COUNT = 4
+_SCORE_OPERANDS = ("bias", "edge_key")
+_OPERANDS = ", ".join(["Tensor first", *(f"Tensor? {name}" for name in ("second", *_SCORE_OPERANDS))])
+_COUNT = 2 + len(_SCORE_OPERANDS)
 
 
 def run_stage(
-    name: str, operands: Sequence[Any], pattern: Pattern, masks: Masks = NO_MASKS, scale: float = 1.0
+    name: str, first: Tensor, second: Tensor | None, pattern: Pattern, scale: float, options: Mapping[str, Any]
 ) -> Tensor:
     """The stage called `name`, on checked arguments: directly, or through the operator if the call is traced."""
-    operands = [*operands, *[None] * (_COUNT - len(operands))]
-    if is_traced(operands[0]):
-        return forward(name, *operands, *flatten(pattern, masks, scale))
-    return _run(name, operands, pattern, masks, scale)
+    operands = [first, second, *[options.get(option) for option in _SCORE_OPERANDS]]
+    if is_traced(first):
+        return forward(name, *operands, *flatten(pattern, scale, options))
+    return _run(name, operands, pattern, scale, options)
 
 
-def _run(name: str, operands: Sequence[Any], pattern: Pattern, masks: Masks, scale: float) -> Tensor:
-    first, second, bias, edge_key = operands
+def _run(name: str, operands: Sequence[Any], pattern: Pattern, scale: float, options: Mapping[str, Any]) -> Tensor:
+    first, second, *others = operands
     if name == "sddmm":
         return stages.sddmm(first, second, pattern)
     if name == "softmax":
-        return stages.softmax(first, pattern, masks, scale)[0]
+        return stages.softmax(first, pattern, Masks.among(options), scale)[0]
     if name == "spmm":
         return stages.spmm(first, pattern, second)
-    return staged.weigh(Call(Operands(first, second, second, bias, edge_key), pattern, masks, scale))[0]
+    return weigh(Call(first, second, second, pattern, scale, options).having(**dict(zip(_SCORE_OPERANDS, others))))[0]
 
 
 @torch.library.custom_op(
@@ -46,7 +48,7 @@ def _run(name: str, operands: Sequence[Any], pattern: Pattern, masks: Masks, sca
 )
 def forward(name: str, *arguments: Any) -> Tensor:
     setting = Setting(*arguments[_COUNT:])
-    return _run(name, arguments[:_COUNT], setting.pattern(), setting.masks(), setting.scale).contiguous()
+    return _run(name, arguments[:_COUNT], setting.pattern(), setting.scale, setting.options()).contiguous()
 
 
 @forward.register_fake
@@ -65,7 +67,7 @@ def _forward_shape(name: str, *arguments: Any) -> Tensor:
 def backward(needed: list[bool], grad: Tensor, name: str, *arguments: Any) -> list[Tensor]:
     """The gradients of the `needed` operands."""
     setting = Setting(*arguments[_COUNT:])
-    fixed = setting.pattern(), setting.masks(), setting.scale
+    fixed = setting.pattern(), setting.scale, setting.options()
     gradients = by_running_again(lambda operands: [_run(name, operands, *fixed)], arguments[:_COUNT], needed, [grad])
     return [gradient.contiguous() for gradient in gradients]
 

@@ -1,18 +1,23 @@
 """The `gather` engine: fused kernels that walk the CSR pattern on CUDA cores. See kernels/gather/passes.cu."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...call.core import Call, Forward, Gradients, swaps_heads_and_rows
+from ...call.core import Call
+from ...call.layouts import swaps_heads_and_rows
 from ...pattern import Pattern
-from ...runtime.launch import Kernel, describe, pointer
-from . import job as fused
-from .job import AddLaunches, Job, Pass, Variant
+from ...runtime.launch import Kernel
+from ...runtime.structs import Pointer
+from ..interface import Estimate
+from ..structs import Gradients, Problem, Schedule, SplitBuffers
+from .architectures import Architecture, architecture_of
+from .engine import FusedEngine
+from .job import Job
+from .variants import ELEMENTS, FEATURES, Pass, Variant
 
-NAME = "gather"
 MAX_DIM = 512
 
 CUT_LONG_ROWS = Kernel("gather/pieces.cu", "cut_long_rows", {})
@@ -25,17 +30,14 @@ BUSY_ROWS = 4096
 RUN_LINES = 4096
 """Uneven rows are sorted by length within runs of this many, as in the kernel."""
 
-BYTES_PER_SECOND = 8.5e12
-"""How fast the keys and values of entries arrive, mostly from L2, on an H100."""
 LEAST_ENTRY_BYTES = 128
 ROW_ENTRIES = 7
 """Starting and finishing a row costs as much as this many entries."""
 UNEVEN_COST = 1.15
 """Rows of uneven length leave lanes idle."""
-CACHE_BYTES = 56e6
-"""With node-major rows, as many heads go at a time as keep about this much in use, to stay in L2."""
 LINE_BYTES, BURST_BYTES = 128, 256
-"""But never less than a cache line of each row; and if even that is too much, what memory serves at full speed."""
+"""With node-major rows, as many heads go at a time as stay in L2, but never less than a cache line of each row; and if
+even that is too much, what memory serves at full speed."""
 
 
 class Shape(NamedTuple):
@@ -46,54 +48,65 @@ class Shape(NamedTuple):
     max_threads: int  # in a block
 
 
-class _Walk(NamedTuple):
+class Walk(NamedTuple):
+    offset: Pointer
+    columns: Pointer
+    order: Pointer
+    patterns: int
+    lines: int
+    entries: int
+    limit: int
+    by_length: Pointer
+    pieces: Pointer
+    piece_count: int
+    splits: SplitBuffers
+    schedule: Schedule
+
+
+class _Plan(NamedTuple):
     """How a pattern's rows are dealt out."""
 
     threads: int  # in a block
-    limit: int  # longer rows are cut into pieces
+    limit: int  # longer rows are split
     by_length: Tensor | None  # see `_by_length`
     pieces: Tensor | None = None  # see kernels/common/pieces.cuh
     siblings: Tensor | None = None
-    part_count: int = 0
+    split_count: int = 0
 
 
-def refusal(call: Call) -> str | None:
-    query, _, value = call.operands[:3]
-    if not query.is_cuda:
-        return "it needs CUDA tensors"
-    if query.dtype not in fused.ELEMENTS:
-        return f"it needs float32, float16 or bfloat16, not {query.dtype}"
-    if describe(query.device).capability < (8, 0):
-        return "it needs a GPU of compute capability 8.0 or more"
-    if max(query.shape[3], value.shape[3]) > MAX_DIM:
-        return f"it needs head dimensions of at most {MAX_DIM}"
-    return None
+class Gather(FusedEngine):
+    name = "gather"
+    options = FEATURES.keys()
 
+    def refusal(self, call: Call) -> str | None:
+        query = call.query
+        if not query.is_cuda:
+            return "it needs CUDA tensors"
+        if query.dtype not in ELEMENTS:
+            return f"it needs float32, float16 or bfloat16, not {query.dtype}"
+        if architecture_of(query.device) is None:
+            return "it needs a GPU of compute capability 8.0 or more"
+        if max(query.shape[3], call.value.shape[3]) > MAX_DIM:
+            return f"it needs head dimensions of at most {MAX_DIM}"
+        return None
 
-def cost(call: Call) -> float:
-    query, _, value = call.operands[:3]
-    batch, heads, rows, dim = query.shape
-    b, h, _, _ = call.pattern.shape
-    entries = batch * heads * (call.pattern.nnz / (b * h) + ROW_ENTRIES * rows)
-    entry_bytes = max((dim + value.shape[3]) * query.element_size(), LEAST_ENTRY_BYTES)
-    return len(Pass) * entries * entry_bytes / BYTES_PER_SECOND * (UNEVEN_COST if _is_uneven(call.pattern) else 1)
+    def estimate(self, call: Call, to_beat: float) -> Estimate:
+        batch, heads, rows, dim = call.query.shape
+        b, h, _, _ = call.pattern.shape
+        entries = batch * heads * (call.pattern.nnz / (b * h) + ROW_ENTRIES * rows)
+        entry_bytes = max((dim + call.value.shape[3]) * call.query.itemsize, LEAST_ENTRY_BYTES)
+        seconds = len(Pass) * entries * entry_bytes / _architecture(call).gather_bytes_per_second
+        return Estimate(seconds * (UNEVEN_COST if _is_uneven(call.pattern) else 1))
 
+    def add_forward(self, job: Job, training: bool) -> None:
+        problem = job.start_forward(with_residual=training and job.dtype != torch.float32)
+        _add_pass(job, Pass.FORWARD, job.pattern, problem=problem)
 
-def forward(call: Call, *, training: bool) -> Forward:
-    return fused.run_forward(call, forward_launches(call, training=training))
-
-
-def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    return fused.run_backward(call, saved, grad_out, grad_lse, backward_launches())
-
-
-def forward_launches(call: Call, *, training: bool) -> AddLaunches:
-    keeps_residual = training and call.operands.query.dtype != torch.float32
-    return _add_forward_with_residual if keeps_residual else _add_forward
-
-
-def backward_launches() -> AddLaunches:
-    return _add_backward
+    def add_backward(self, job: Job, deterministic: bool) -> None:
+        problem, grads = job.start_backward()
+        _add_pass(job, Pass.QUERY, job.pattern, problem=problem, grads=grads)
+        transpose = job.pattern.private_transpose(with_order=job.variant(Pass.KEY).needs_positions)
+        _add_pass(job, Pass.KEY, transpose, problem=problem, grads=grads)
 
 
 def shape_of(which: Pass, variant: Variant) -> Shape:
@@ -101,7 +114,7 @@ def shape_of(which: Pass, variant: Variant) -> Shape:
     vectors = variant.vectors
     if vectors > 64:
         return Shape(32, 1, 256)
-    if variant.edge_key or variant.edge_value:
+    if variant.features & {"edge_key", "edge_value"}:
         return Shape(min(vectors, 32), 2 if vectors <= 32 else 1, 384)
     if vectors >= 8:  # two vectors to a lane halve the shuffles and exponentials
         return Shape(vectors // 2, 2, 384 if which == Pass.KEY and variant.dtype != torch.float32 else 512)
@@ -112,56 +125,53 @@ def shape_of(which: Pass, variant: Variant) -> Shape:
 def kernel(which: Pass, variant: Variant) -> tuple[Kernel, Shape]:
     shape = shape_of(which, variant)
     defines = {**variant.defines(which), **{name.upper(): value for name, value in shape._asdict().items()}}
-    return Kernel("gather/passes.cu", f"gather_{which.name.lower()}", defines), shape
+    return Kernel("gather/passes.cu", f"gather_{which.name.lower()}", defines, (Problem, Gradients, Walk)), shape
 
 
-def _add_forward(job: Job) -> None:
-    _add_pass(job, Pass.FORWARD, job.pattern, job.start_forward(with_residual=False))
+def _architecture(call: Call) -> Architecture:
+    architecture = architecture_of(call.query.device)
+    assert architecture is not None, "the choice of engine asks for a refusal first"
+    return architecture
 
 
-def _add_forward_with_residual(job: Job) -> None:
-    _add_pass(job, Pass.FORWARD, job.pattern, job.start_forward(with_residual=True))
-
-
-def _add_backward(job: Job) -> None:
-    structs = job.start_backward()
-    _add_pass(job, Pass.QUERY, job.pattern, *structs)
-    transpose = job.pattern.private_transpose(with_order=job.variant(Pass.KEY).needs_positions)
-    _add_pass(job, Pass.KEY, transpose, *structs)
-
-
-def _add_pass(job: Job, which: Pass, pattern: Pattern, *structs: int) -> None:
+def _add_pass(job: Job, which: Pass, pattern: Pattern, **structs: Any) -> None:
     """One pass over `pattern`, which in the key pass is the transpose."""
     offset, columns = pattern.indices()
     b, h, lines, _ = pattern.shape
-    walk = pattern.derived("gather walk", lambda: _plan_walk(pattern))
-    is_key_pass = which == Pass.KEY
-    sharing = job.sharing(job.heads_per_unit if is_key_pass else 1)
-
-    parts = walk.part_count * sharing.sharers
-    slots = [
-        *(offset.data_ptr(), columns.data_ptr(), pointer(pattern.order if is_key_pass else None)),
-        *(b * h, lines, columns.shape[2], walk.limit, pointer(walk.by_length), pointer(walk.pieces), walk.part_count),
-        *fused.part_buffers(job, which, pointer(walk.siblings), parts, parts),
-        *(*sharing, _interleave(job, which, sharing.units_per_pattern)),
-    ]
+    plan = pattern.derived("gather plan", lambda: _plan(pattern))
+    schedule = job.schedule(job.heads_per_unit if which == Pass.KEY else 1)
+    splits = plan.split_count * schedule.batch_heads
+    walk = Walk(
+        offset=offset,
+        columns=columns,
+        order=pattern.order if which == Pass.KEY else None,
+        patterns=b * h,
+        lines=lines,
+        entries=pattern.num_slots,
+        limit=plan.limit,
+        by_length=plan.by_length,
+        pieces=plan.pieces,
+        piece_count=plan.split_count,
+        splits=job.split_buffers(which, plan.siblings, lines=splits, counters=splits),
+        schedule=schedule._replace(interleave=_interleave(job, which, schedule.units_per_pattern)),
+    )
     launch, shape = kernel(which, job.variant(which))
-    threads = min(walk.threads, shape.max_threads)
-    teams = parts + b * h * lines * sharing.sharers
-    job.recipe.launch(launch, -(-teams * shape.lanes // threads), threads, *structs, job.recipe.struct(slots))
+    threads = min(plan.threads, shape.max_threads)
+    subwarps = splits + b * h * lines * schedule.batch_heads
+    job.recipe.launch(launch, -(-subwarps * shape.lanes // threads), threads, **structs, walk=walk)
 
 
 def _interleave(job: Job, which: Pass, units: int) -> int:
     """Heads whose rows lie side by side, or are the same rows, go to neighbouring threads."""
     gathered = job.query if which == Pass.KEY else job.key
-    if not swaps_heads_and_rows(gathered[1:]):
+    if not swaps_heads_and_rows(gathered.layout):
         return 1 if which == Pass.KEY else job.heads_per_unit
     if job.heads != job.key.shape[1]:
         return units
     _, _, length, dim = gathered.shape
-    row_bytes = dim * job.variant(which).dtype.itemsize
+    row_bytes, cache_bytes = dim * job.dtype.itemsize, _architecture(job.call).gather_cache_bytes
     counts = [count for count in range(1, units + 1) if units % count == 0]
-    cached = [count for count in counts if LINE_BYTES <= count * row_bytes <= CACHE_BYTES / (2 * length)]
+    cached = [count for count in counts if LINE_BYTES <= count * row_bytes <= cache_bytes / (2 * length)]
     return cached[-1] if cached else next((count for count in counts if count * row_bytes >= BURST_BYTES), units)
 
 
@@ -170,7 +180,7 @@ def _is_uneven(pattern: Pattern) -> bool:
     return pattern.longest_row * b * h * rows > 2 * pattern.nnz
 
 
-def _plan_walk(pattern: Pattern) -> _Walk:
+def _plan(pattern: Pattern) -> _Plan:
     b, h, rows, _ = pattern.shape
     # A block lasts as long as its longest row, so uneven rows want small blocks. Long, even rows that start together
     # sweep the keys in step, and find each other's in L1.
@@ -179,17 +189,19 @@ def _plan_walk(pattern: Pattern) -> _Walk:
     limit = min(max(shortest, 4 * pattern.nnz // max(b * h * rows, BUSY_ROWS)), pattern.longest_row)
     by_length = _by_length(pattern) if _is_uneven(pattern) and b * h * rows > RUN_LINES else None
     if pattern.longest_row == limit:
-        return _Walk(threads, limit, by_length)
+        return _Plan(threads, limit, by_length)
 
-    offset, most_parts = pattern.offset, 2 * pattern.nnz // limit
-    pieces, siblings, count = offset.new_empty(most_parts, 4), offset.new_empty(most_parts, 2), offset.new_zeros(1)
-    args = (offset.data_ptr(), b * h, rows, limit, pieces.data_ptr(), siblings.data_ptr(), count.data_ptr())
-    CUT_LONG_ROWS(pattern.device, -(-b * h * rows // CUT_THREADS), CUT_THREADS, *args)
-    return _Walk(threads, limit, by_length, pieces, siblings, int(count))
+    (offset, _), most_splits = pattern.indices(), 2 * pattern.nnz // limit
+    pieces, siblings, count = offset.new_empty(most_splits, 4), offset.new_empty(most_splits, 2), offset.new_zeros(1)
+    CUT_LONG_ROWS(
+        pattern.device, -(-b * h * rows // CUT_THREADS), CUT_THREADS,
+        offset=offset, patterns=b * h, rows=rows, limit=limit, pieces=pieces, siblings=siblings, split_count=count,
+    )  # fmt: skip
+    return _Plan(threads, limit, by_length, pieces, siblings, int(count))
 
 
 def _by_length(pattern: Pattern) -> Tensor:
     """Sorts the rows by length, so that a warp's rows end together; but only within runs, which keeps locality."""
-    lengths = pattern.offset.diff().flatten()
+    lengths = pattern.indices()[0].diff().flatten()
     runs = torch.nn.functional.pad(lengths, (0, -len(lengths) % RUN_LINES), value=-1).view(-1, RUN_LINES)
     return runs.argsort(dim=1, descending=True, stable=True).short()

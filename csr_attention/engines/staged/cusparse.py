@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from ...pattern.checks import MAX_SIZE
+from ...runtime.cache import Cache
 from ...runtime.dependencies import require
-from ...runtime.launch import current_stream, on_device, stream_handle, to_cupy
+from ...runtime.gpus import cupy_stream, on_device, stream_handle
+from ...runtime.launch import to_cupy
 from ...runtime.private import empty_strided
 from .matrix import Matrix, avoiding_zeros, row_count
 
@@ -30,7 +32,16 @@ _ONE_AND_ZERO: dict[torch.dtype, Any] = {
 }
 
 _PRODUCTS_KEPT = 64
-_per_thread = threading.local()  # as are CuPy's handles; and a CUDA backward runs on a thread of its own
+
+
+class _PerThread(threading.local):
+    """As are CuPy's handles; and a CUDA backward runs on a thread of its own."""
+
+    def __init__(self) -> None:
+        self.products: Cache[_Product] = Cache(_PRODUCTS_KEPT)
+
+
+_per_thread = _PerThread()
 
 
 def sddmm(values: Tensor, matrix: Matrix, a: Tensor, b: Tensor) -> None:
@@ -57,14 +68,11 @@ def _multiply(algorithm: int, rows: Tensor, columns: Tensor, values: Tensor, by_
         rows, columns = rows.long(), columns.long()
     sizes = (height, width, dim)
     key = (algorithm, rows.data_ptr(), columns.data_ptr(), columns.shape, columns.dtype, sizes, values.dtype)
-    products = vars(_per_thread).setdefault(f"products on {values.get_device()}", {})
-    product = products.get(key)
     arrays = [to_cupy(t.clone() if t.data_ptr() % _ALIGNMENT else t) for t in (values, by_row, by_key)]
     addresses = [array.data.ptr for array in arrays]
-    if product is None:
-        if len(products) >= _PRODUCTS_KEPT:
-            products.clear()
-        product = products[key] = _Product(algorithm, rows, columns, addresses, sizes, values.dtype)
+    product = _per_thread.products.get(
+        (values.device, *key), lambda: _Product(algorithm, rows, columns, addresses, sizes, values.dtype)
+    )
     product.run(addresses, values.device)
 
 
@@ -115,7 +123,7 @@ class _Product:
         api.dnMatSetValues(by_key, addresses[2])
         workspace = empty_strided((self._workspace_bytes,), (1,), torch.uint8)
         if self._is_spmm:  # CuPy's bindings put the handle on CuPy's current stream
-            with current_stream(device):
+            with cupy_stream(device):
                 self._function(*self._args, workspace.data_ptr())
         else:
             api.setStream(self._handle, stream_handle(device))

@@ -1,39 +1,63 @@
 """The `staged` engine: SDDMM, softmax and SpMM in turn. It serves every call, on every device, to any derivative."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...call import dropout
-from ...call.core import Call, Forward, Gradients, Operands
-from ...call.masks import NO_MASKS, Masks
+from ...call.core import DENSE, Call, Forward, Gradients
+from ...call.masks import NO_MASKS
 from ...pattern import Pattern
 from ...pattern.storage.csr import per_head
 from ...runtime.private import apply, transforms_active
+from ..interface import Estimate
 from . import stages
 from .products import Products, backend_for, in_transposed_order, summed_over_groups
-
-NAME = "staged"
 
 FEW_KEYS = 8
 """With this many times more keys than entries, as when decoding from a large cache, only listed keys are converted."""
 
 
-def refusal(call: Call) -> str | None:
-    return None
+class Staged:
+    name = "staged"
+    options = (
+        *("key_padding_mask", "attn_mask", "is_causal", "query_start"),
+        *("bias", "edge_key", "edge_value", "dropout_p"),
+    )
+
+    def composite(self, call: Call) -> tuple[Tensor, Tensor]:
+        return attend(call)
+
+    def refusal(self, call: Call) -> str | None:
+        return None
+
+    def estimate(self, call: Call, to_beat: float) -> Estimate:
+        """It writes every score to memory and reads it back, so any fused engine that can serve a call is quicker."""
+        return Estimate(math.inf)
+
+    def plan_refusal(self, call: Call) -> str | None:
+        return None
+
+    def forward(self, call: Call, *, training: bool) -> Forward:
+        out, lse = attend(call)
+        return Forward(out, torch.stack([lse, torch.zeros_like(lse)], dim=3))
+
+    def backward(self, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+        return _by_running_again(call, grad_out, grad_lse)
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     """The output and each row's log-sum-exp, differentiable by autograd."""
     call = _without_unlisted_keys(call)
-    if _is_plain(call) and torch.is_grad_enabled() and not transforms_active():
-        return apply(_Pipeline, call, *call.operands[:3])
+    if not call.options and not call.is_empty and torch.is_grad_enabled() and not transforms_active():
+        return apply(_Pipeline, call, call.query, call.key, call.value)
     weights, lse = weigh(call)
     if call.dropout is not None:
         weights = dropout.drop(weights, call.dropout)
-    value, edge_value = call.operands.value, call.operands.edge_value
-    out = stages.spmm(weights, call.pattern, _widened(value), skip_zeros=_can_hide(call))
+    value, edge_value = call.value, call.options.get("edge_value")
+    out = stages.spmm(weights, call.pattern, _widened(value), skip_zeros=call.can_hide)
     if edge_value is not None:
         visible = _visible(call)
         messages = torch.where(visible, weights[..., None] * torch.where(visible, edge_value, 0), 0)
@@ -43,9 +67,8 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
 
 def weigh(call: Call) -> tuple[Tensor, Tensor]:
     """Each entry's probability before dropout, and each row's log-sum-exp, in the working dtype."""
-    query, key, _, bias, edge_key, _ = call.operands
-    query = _widened(query)
-    scores = stages.sddmm(query, _widened(key), call.pattern, skip_zeros=_can_hide(call))
+    query, bias, edge_key = _widened(call.query), call.options.get("bias"), call.options.get("edge_key")
+    scores = stages.sddmm(query, _widened(call.key), call.pattern, skip_zeros=call.can_hide)
     if edge_key is not None:
         visible = _visible(call)
         queries = _row_of_each_entry(query, call)
@@ -56,17 +79,10 @@ def weigh(call: Call) -> tuple[Tensor, Tensor]:
     return stages.softmax(scores, call.pattern, call.masks, 1.0)
 
 
-def forward(call: Call, *, training: bool) -> Forward:
-    out, lse = attend(call)
-    return Forward(out, torch.stack([lse, torch.zeros_like(lse)], dim=3))
-
-
-def backward(call: Call, saved: Forward | None, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    """Runs the forward again, so it needs nothing saved and can itself be differentiated."""
-    given = {name: operand for name, operand in zip(Operands._fields, call.operands) if operand is not None}
-    (_, lse), pull_back, *_ = torch.func.vjp(lambda inputs: attend(call._replace(operands=Operands(**inputs))), given)
-    (gradients,) = pull_back((grad_out, torch.zeros_like(lse) if grad_lse is None else grad_lse))
-    return tuple(gradients.get(name) for name in Operands._fields)
+def _by_running_again(call: Call, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+    """A backward that needs nothing saved, and can itself be differentiated."""
+    (_, lse), pull_back, *_ = torch.func.vjp(lambda operands: attend(call.having(**operands)), call.operands)
+    return pull_back((grad_out, torch.zeros_like(lse) if grad_lse is None else grad_lse))[0]
 
 
 class _Pipeline(torch.autograd.Function):
@@ -89,8 +105,8 @@ class _Pipeline(torch.autograd.Function):
         pattern, (batch, heads, rows, _), kv_heads = ctx.pattern, q.shape, k.shape[1]
         grad_out = value.new_zeros(batch, heads, rows, v.shape[3]) if grad_out is None else grad_out
         if torch.is_grad_enabled():
-            call = Call(Operands(query, key, value), pattern, NO_MASKS, ctx.scale)
-            return None, *backward(call, None, grad_out, grad_lse)[:3]
+            gradients = _by_running_again(Call(query, key, value, pattern, ctx.scale, {}), grad_out, grad_lse)
+            return None, *(gradients[name] for name in DENSE)
 
         grad, transpose = _widened(grad_out), pattern.private_transpose(with_order=True)
         by_row, by_key = Products(pattern, batch, heads, kv_heads), Products(transpose, batch, heads, heads)
@@ -101,12 +117,6 @@ class _Pipeline(torch.autograd.Function):
         return None, grad_query, grad_key, grad_value
 
 
-def _is_plain(call: Call) -> bool:
-    """Whether there is work to do, and no option."""
-    *_, bias, edge_key, edge_value = call.operands
-    return bias is edge_key is edge_value is call.dropout is None and not call.masks.can_hide and not call.is_empty
-
-
 def _widened(tensor: Tensor) -> Tensor:
     return (tensor.float() if tensor.itemsize < 4 else tensor).contiguous()
 
@@ -115,14 +125,10 @@ def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor if tensor.dtype == like.dtype else tensor.to(like.dtype)
 
 
-def _can_hide(call: Call) -> bool:
-    return call.masks.can_hide or call.operands.bias is not None
-
-
 def _visible(call: Call) -> Tensor:
     """`[B, H, E, 1]`, to keep the features of hidden entries and of padding out of every product."""
-    visible = call.masks.visible(call.pattern, call.operands.query.shape[1])
-    bias = call.operands.bias
+    visible = call.masks.visible(call.pattern, call.query.shape[1])
+    bias = call.options.get("bias")
     return (visible if bias is None else visible & (bias != -torch.inf))[..., None]
 
 
@@ -139,23 +145,25 @@ def _added_to_rows(per_row: Tensor, per_entry: Tensor, call: Call) -> Tensor:
 
 
 def _row_index(call: Call, dim: int) -> Tensor:
-    batch, heads = call.operands.query.shape[:2]
+    batch, heads = call.query.shape[:2]
     return per_head(call.pattern.rows.long(), heads)[..., None].expand(batch, heads, -1, dim)
 
 
 def _without_unlisted_keys(call: Call) -> Call:
     pattern, masks = call.pattern, call.masks
-    if not 0 < pattern.columns.numel() * FEW_KEYS < pattern.shape[3]:
+    if not 0 < math.prod(pattern.shape[:2]) * pattern.num_slots * FEW_KEYS < pattern.shape[3]:
         return call
     if masks.attention is not None or masks.query_start is not None:  # these depend on a key's position
         return call
 
     def renumber() -> tuple[Tensor, Pattern]:
-        keys, columns = pattern.columns.unique(return_inverse=True)
-        return keys, Pattern(pattern.offset, columns, len(keys))
+        offset, columns = pattern.indices()
+        keys, columns = columns.unique(return_inverse=True)
+        return keys, Pattern(offset, columns, len(keys))
 
     keys, compact = pattern.derived("listed keys", renumber)
-    if masks.key_padding is not None and masks.key_padding.shape[3] > 1:
-        masks = Masks(masks.key_padding.index_select(3, keys))
-    key, value = (t.index_select(2, keys) for t in call.operands[1:3])
-    return call._replace(operands=call.operands._replace(key=key, value=value), pattern=compact, masks=masks)
+    padding = masks.key_padding
+    if padding is not None and padding.shape[3] > 1:
+        padding = padding.index_select(3, keys)
+    key, value = call.key.index_select(2, keys), call.value.index_select(2, keys)
+    return call.having(key=key, value=value, pattern=compact, key_padding_mask=padding)

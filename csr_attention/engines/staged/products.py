@@ -20,8 +20,8 @@ class Products:
     def __init__(self, pattern: Pattern, batch: int, heads: int, kv_heads: int) -> None:
         self._layout = (pattern, batch, heads, kv_heads)
         self._matrix = block_diagonal(*self._layout)
-        self._backend = backend_for(pattern.columns)
-        self._per_entry = (batch, heads, pattern.columns.shape[2])
+        self._backend = backend_for(self._matrix.columns)
+        self._per_entry = (batch, heads, pattern.num_slots)
         self._per_row = (batch, heads, pattern.shape[2])
 
     def sample(self, a: Tensor, b: Tensor) -> Tensor:

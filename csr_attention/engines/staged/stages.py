@@ -46,7 +46,7 @@ class _Sddmm(torch.autograd.Function):
     def forward(a: Tensor, b: Tensor, pattern: Pattern, skip_zeros: bool) -> Tensor:
         batch, heads, _, _ = a.shape
         if pattern.nnz == 0 or a.numel() == 0:
-            return a.new_zeros(batch, heads, pattern.columns.shape[2])
+            return a.new_zeros(batch, heads, pattern.num_slots)
         return Products(pattern, batch, heads, b.shape[1]).sample(a, b)
 
     @staticmethod

@@ -1,45 +1,65 @@
 """The staged engine's softmax on CUDA: launches kernels/staged/softmax.cu on tensors passed by DLPack."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...call.masks import Masks
 from ...pattern import Pattern
-from ...runtime.launch import Kernel, double_slot, mask_slots, on_device, record, to_cupy
+from ...runtime.gpus import on_device
+from ...runtime.launch import Kernel, to_cupy
+from ...runtime.recipe import TensorSpec
+from ...runtime.structs import double_bits
+from .. import structs
 
 THREADS = 128
 SHORT_ROW = 256
 """If no row is longer than this, four rows share each warp."""
 
 
+class Rows(NamedTuple):
+    offset: Tensor
+    columns: Tensor
+    batches: int
+    heads: int
+    rows: int
+    entries: int
+    pattern_batches: int
+    pattern_heads: int
+    scale: int  # the bits of a double
+
+
 @functools.cache
 def kernel(name: str, dtype: torch.dtype, lanes: int, has_masks: bool) -> Kernel:
     real = "double" if dtype == torch.float64 else "float"
-    return Kernel("staged/softmax.cu", name, {"REAL": real, "LANES": lanes, "HAS_MASKS": has_masks})
+    return Kernel(
+        "staged/softmax.cu", name, {"REAL": real, "LANES": lanes, "HAS_MASKS": has_masks}, (Rows, structs.Masks)
+    )
 
 
 def softmax(values: Tensor, pattern: Pattern, masks: Masks, scale: float) -> tuple[Tensor, Tensor]:
     weights = _per_entry(values, pattern)
     lse = values.new_empty(*values.shape[:2], pattern.shape[2])
-    _launch("softmax_forward", (weights, lse, values), pattern, scale, masks.can_hide, _mask_struct(masks))
+    tensors = {"weights": weights, "lse": lse, "values": values}
+    _launch("softmax_forward", tensors, pattern, scale, masks.can_hide, masks=_mask_struct(masks))
     return weights, lse
 
 
 def softmax_backward(weights: Tensor, grad: Tensor, grad_lse: Tensor | None, pattern: Pattern, scale: float) -> Tensor:
     grad_values = _per_entry(weights, pattern)
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
-    _launch("softmax_backward", (grad_values, weights, grad, grad_lse), pattern, scale, False)
+    tensors = {"grad_values": grad_values, "weights": weights, "grad_weights": grad, "grad_lse": grad_lse}
+    _launch("softmax_backward", tensors, pattern, scale, False)
     return grad_values
 
 
-def _mask_struct(masks: Masks) -> Any:
-    tensors = [(t.data_ptr(), t.shape, t.stride()) if isinstance(t, Tensor) else None for t in masks]
+def _mask_struct(masks: Masks) -> structs.Masks:
+    options = masks.as_options().items()
+    tensors = {name: TensorSpec(t, t.shape, t.stride()) for name, t in options if isinstance(t, Tensor)}
     start = masks.query_start
-    first = start if isinstance(start, int) else 0
-    return record(mask_slots(tensors[0], tensors[1], tensors[2], first, is_causal=start is not None))
+    return structs.masks(tensors, start if isinstance(start, int) else 0, is_causal=start is not None)
 
 
 def _per_entry(like: Tensor, pattern: Pattern) -> Tensor:
@@ -47,14 +67,17 @@ def _per_entry(like: Tensor, pattern: Pattern) -> Tensor:
     return like.new_zeros(like.shape) if pattern.is_padded else like.new_empty(like.shape)
 
 
-def _launch(name: str, tensors: tuple[Any, ...], pattern: Pattern, scale: float, has_masks: bool, *more: Any) -> None:
-    result = tensors[0]
-    batch, heads, entries = result.shape
+def _launch(name: str, tensors: dict[str, Any], pattern: Pattern, scale: float, has_masks: bool, **more: Any) -> None:
+    weights = tensors["weights"]
+    batch, heads, entries = weights.shape
     b, h, rows, _ = pattern.shape
     offset, columns = pattern.indices()
+    layout = Rows(
+        offset=offset, columns=columns, batches=batch, heads=heads, rows=rows, entries=entries,
+        pattern_batches=b, pattern_heads=h, scale=double_bits(scale),
+    )  # fmt: skip
     lanes = 8 if pattern.longest_row <= SHORT_ROW else 32
-    layout = record((offset.data_ptr(), columns.data_ptr(), batch, heads, rows, entries, b, h, double_slot(scale)))
     blocks = -(-batch * heads * rows * lanes // THREADS)
-    with on_device(result.device):
-        arrays = [to_cupy(tensor) for tensor in tensors]
-        kernel(name, result.dtype, lanes, has_masks)(result.device, blocks, THREADS, *arrays, layout, *more)
+    with on_device(weights.device):
+        arrays = {name: to_cupy(tensor) for name, tensor in tensors.items()}
+        kernel(name, weights.dtype, lanes, has_masks)(weights.device, blocks, THREADS, **arrays, rows=layout, **more)

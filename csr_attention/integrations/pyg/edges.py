@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...call.core import working_dtype
+from ...call.layouts import working_dtype
 from ...functional import sddmm, softmax, spmm
 from ...pattern import Pattern
 

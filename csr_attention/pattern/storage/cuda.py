@@ -1,11 +1,12 @@
 """Kernels on bare CSR indices, for the work that a never-seen pattern needs. See kernels/pattern/."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...runtime.launch import Kernel, record
+from ...runtime.launch import Kernel
 
 THREADS, MOST_BLOCKS = 1024, 256
 LARGE_SORT = 4_000_000
@@ -13,6 +14,14 @@ LARGE_SORT = 4_000_000
 TABLE_WARPS, WIDEST_TABLE = 4, 2048
 
 _TYPES = {torch.int16: "short", torch.int32: "int", torch.int64: "i64"}
+
+
+class Csr(NamedTuple):
+    patterns: int
+    rows: int
+    entries: int
+    keys: int
+    group: int = 1
 
 
 @functools.cache
@@ -23,7 +32,7 @@ def index_kernel(
     key_dtype: torch.dtype = torch.int32,
 ) -> Kernel:
     types = {"OFFSET_TYPE": offset_dtype, "COLUMN_TYPE": column_dtype, "SORT_KEY": key_dtype}
-    return Kernel("pattern/indices.cu", name, {macro: _TYPES[dtype] for macro, dtype in types.items()})
+    return Kernel("pattern/indices.cu", name, {macro: _TYPES[dtype] for macro, dtype in types.items()}, (Csr,))
 
 
 @functools.cache
@@ -36,15 +45,16 @@ def copy_checked(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor
     offset, columns = offset.contiguous(), columns.contiguous()
     copies = offset.new_empty(offset.shape, dtype=torch.int32), columns.new_empty(columns.shape, dtype=torch.int32)
     reports = _reports(copies[0], max(offset.numel(), columns.numel()))
-    addresses = [t.data_ptr() for t in (offset, columns, *copies, reports)]
-    launch = index_kernel("copy_checked", offset.dtype, columns.dtype)
-    launch(offset.device, reports.shape[0] // 3, THREADS, _sizes(offset, columns, num_keys), *addresses)
+    index_kernel("copy_checked", offset.dtype, columns.dtype)(
+        offset.device, reports.shape[0] // 3, THREADS, csr=_sizes(offset, columns, num_keys),
+        offset=offset, columns=columns, own_offset=copies[0], own_columns=copies[1], reports=reports,
+    )  # fmt: skip
     longest, entries, faults = _read(reports)
     return None if any(faults) else (*copies, sum(entries), max(longest))
 
 
 def transposed(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, Tensor, int]:
-    """As `pattern.csr.transposed`, but each source counts from the start of some head, not always the first."""
+    """As `csr.transposed`, but each source counts from the start of some head, not always the first."""
     b, h, entries = columns.shape
     # 16-bit keys sort in half the passes, which is worth sorting a few heads at a time if those are large.
     group = min(2**16 // (num_keys + 1), b * h)
@@ -52,14 +62,16 @@ def transposed(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, 
     group, key_dtype = (max(group, 1), torch.int16) if is_short else (b * h, torch.int32)
 
     reports = _reports(offset, b * h * max(entries, num_keys + 1))
-    launch = (offset.device, reports.shape[0] // 3, THREADS, _sizes(offset, columns, num_keys, group))
+    launch, csr = (offset.device, reports.shape[0] // 3, THREADS), _sizes(offset, columns, num_keys, group)
     start, finish = (index_kernel(f"{step}_transpose", key_dtype=key_dtype) for step in ("start", "finish"))
     keys, rows = columns.new_empty(b * h * entries, dtype=key_dtype), columns.new_empty(b * h * entries)
-    start(*launch, *[t.data_ptr() for t in (offset, columns, keys, rows)])
+    start(*launch, csr=csr, offset=offset, columns=columns, sort_keys=keys, rows=rows)
     keys, source = _sorted_in_runs(keys, group * entries)
-    results = offset.new_empty(b, h, num_keys + 1), columns.new_empty(b, h, entries)
-    finish(*launch, *[t.data_ptr() for t in (keys, source, rows, *results, reports)])
-    return *results, source, max(_read(reports)[0])
+    offset, columns = offset.new_empty(b, h, num_keys + 1), columns.new_empty(b, h, entries)
+    finish(
+        *launch, csr=csr, sorted_keys=keys, source=source, rows=rows, offset=offset, columns=columns, reports=reports
+    )
+    return offset, columns, source, max(_read(reports)[0])
 
 
 def from_table(table: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,10 +81,12 @@ def from_table(table: Tensor) -> tuple[Tensor, Tensor]:
     ordered, counts = table.new_empty(table.shape, dtype=torch.int32), table.new_empty(b, h, rows, dtype=torch.int32)
     launch = (table.device, -(-b * h * rows // TABLE_WARPS), 32 * TABLE_WARPS)
     sort_rows, pack_rows = (table_kernel(name, table.dtype) for name in ("sort_rows", "pack_rows"))
-    sort_rows(*launch, table.data_ptr(), b * h * rows, width, ordered.data_ptr(), counts.data_ptr())
+    sort_rows(*launch, table=table, rows=b * h * rows, width=width, sorted=ordered, counts=counts)
     offset = torch.nn.functional.pad(counts.cumsum_(2), (1, 0))
     columns = ordered.new_zeros(b, h, rows * width)
-    pack_rows(*launch, ordered.data_ptr(), b * h * rows, rows, width, offset.data_ptr(), columns.data_ptr())
+    pack_rows(
+        *launch, sorted=ordered, rows=b * h * rows, rows_per_pattern=rows, width=width, offset=offset, columns=columns
+    )
     return offset, columns
 
 
@@ -91,9 +105,9 @@ def _read(reports: Tensor) -> tuple[list[int], list[int], list[int]]:
     return values[::3], values[1::3], values[2::3]
 
 
-def _sizes(offset: Tensor, columns: Tensor, num_keys: int, group: int = 1) -> object:
+def _sizes(offset: Tensor, columns: Tensor, num_keys: int, group: int = 1) -> Csr:
     b, h, entries = columns.shape
-    return record((b * h, offset.shape[2] - 1, entries, num_keys, group))
+    return Csr(patterns=b * h, rows=offset.shape[2] - 1, entries=entries, keys=num_keys, group=group)
 
 
 def _reports(like: Tensor, items: int) -> Tensor:

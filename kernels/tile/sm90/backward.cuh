@@ -10,7 +10,7 @@ struct TileGradients {
   // `terms` gives the lse2s() and deltas() of the cells' queries. In the key pass, all is transposed.
   // `issue(half)` adds that half's products, which are left running.
   template <typename Terms, typename Issue>
-  __device__ void find(const Problem& problem, const Gradients& grads, const Plan& plan, const Consumer& consumer,
+  __device__ void find(const Problem& problem, const Gradients& grads, const TilePlan& plan, const Consumer& consumer,
                        const Tile& tile, const Terms& terms, Issue issue) {
     float scores[kCells], products[kCells];  // query . key, and grad_out . value
     // Shared memory is slow to answer while products read it, so the terms are asked for early.
@@ -58,12 +58,12 @@ struct TileGradients {
   }
 };
 
-// Stores a band's gradient rows, or their part starting at `start`.
+// Stores a band's gradient rows, or their split starting at `start`.
 template <int kDim>
 __device__ inline void store_gradient(const View<Element>& to, const float (&sums)[kSums], float factor,
-                                      const Plan& plan, const Consumer& consumer, int start = 0) {
+                                      const TilePlan& plan, const Consumer& consumer, int start = 0) {
   if (consumer.is_whole()) return consumer.store_rows<kDim>(to, sums, {factor, factor});
 #pragma unroll
   for (int side = 0; side < 2; side++)
-    store_sums<kDim>(consumer.own_part(plan, own_row(side)) + start, sums, side, factor);
+    store_sums<kDim>(consumer.own_split(plan, own_row(side)) + start, sums, side, factor);
 }

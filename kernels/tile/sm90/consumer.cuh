@@ -17,14 +17,14 @@ class Consumer {
   Cursor<kTaskSlots> task_slot;
 
  public:
-  const int number, team, band;
+  const int number, pipeline, band;
 
-  __device__ explicit Consumer(int number) : number(number), team(number / kBands), band(number % kBands) {}
+  __device__ explicit Consumer(int number) : number(number), pipeline(number / kBands), band(number % kBands) {}
 
-  __device__ const Task& task() const { return notes_of(team).tasks[task_slot.slot]; }
-  __device__ const Lines& held_lines(int which) const { return matrices_of(team).held[held.slot][band][which]; }
-  __device__ const Lines& streamed_lines(int which) const { return matrices_of(team).streamed[stage.slot][which]; }
-  __device__ const StageNotes& notes() const { return notes_of(team).stages[stage.slot]; }
+  __device__ const Task& task() const { return state_of(pipeline).tasks[task_slot.slot]; }
+  __device__ const Lines& held_lines(int which) const { return matrices_of(pipeline).held[held.slot][band][which]; }
+  __device__ const Lines& streamed_lines(int which) const { return matrices_of(pipeline).streamed[stage.slot][which]; }
+  __device__ const StageMetadata& metadata() const { return state_of(pipeline).stages[stage.slot]; }
 
   // A row of this band: its place in the window, and in the tensors. A line of -1 is padding.
   __device__ int window_line(int row) const { return band * kBandLines + row / kPack; }
@@ -32,44 +32,44 @@ class Consumer {
     return {task().batch, head_of(task().unit, row), task().lines[window_line(row)]};
   }
 
-  __device__ bool is_whole() const { return uniform(task().piece.part) == kWhole; }
+  __device__ bool is_whole() const { return uniform(task().piece.split) == kWhole; }
 
   // Stores the first kDim sums of the band's rows, each times its side's factor.
   template <int kDim>
   __device__ void store_rows(const View<Element>& to, const float (&sums)[kSums], const float (&factors)[2]) const {
-    constexpr int kRounds = Exit<kWidth>::kRounds;
-    Exit<kWidth>& exit = matrices_of(team).workspace.exits[band][own_row(0) / 16];
-    const HeadRows<Element> first_head(to, task().batch, head_of(task().unit, 0), exit.channel());
+    constexpr int kRounds = EpilogueBuffer<kWidth>::kRounds;
+    EpilogueBuffer<kWidth>& epilogue = matrices_of(pipeline).workspace.epilogues[band][own_row(0) / 16];
+    const HeadRows<Element> first_head(to, task().batch, head_of(task().unit, 0), epilogue.channel());
 #pragma unroll
     for (int side = 0; side < 2; side++) {
       Element* rows[kRounds];
       bool exists[kRounds];
 #pragma unroll
       for (int round = 0; round < kRounds; round++) {
-        const int row = own_row(side) / 8 * 8 + exit.line(round), line = site(row).line;
+        const int row = own_row(side) / 8 * 8 + epilogue.line(round), line = site(row).line;
         rows[round] = first_head[line] + row % kPack * to.head_stride, exists[round] = line >= 0;
       }
 #pragma unroll
       for (int first = 0; first < kDim; first += Lines::kPanelWidth) {
-        exit.write(sums, side, first / Lines::kPanelWidth, factors[side]);
-        const bool present = kDim == kWidth || first + exit.channel() < kDim;
+        epilogue.write(sums, side, first / Lines::kPanelWidth, factors[side]);
+        const bool present = kDim == kWidth || first + epilogue.channel() < kDim;
 #pragma unroll
         for (int round = 0; round < kRounds; round++)
-          store_vector_if(rows[round] + first, exit.read(round), exists[round] && present);
+          store_vector_if(rows[round] + first, epilogue.read(round), exists[round] && present);
       }
     }
   }
 
-  // Where this band lies in the part buffers, for part number `part` of the task's sharer.
-  __device__ i64 part_slot(const Plan& plan, int part) const {
-    return (i64(task().sharer) * plan.part_count + part) * kBands + band;
+  // Where this band lies in the split buffers, for split number `split` of the task's batch-head.
+  __device__ i64 split_slot(const TilePlan& plan, int split) const {
+    return (i64(task().batch_head) * plan.split_count + split) * kBands + band;
   }
-  __device__ float* part_sums(const Plan& plan, int part, int row) const {
-    return plan.parts.sums + (part_slot(plan, part) * kTileSize + row) * kPartWidth;
+  __device__ float* split_sums(const TilePlan& plan, int split, int row) const {
+    return plan.splits.sums + (split_slot(plan, split) * kTileSize + row) * kSplitWidth;
   }
-  __device__ float* own_part(const Plan& plan, int row) const { return part_sums(plan, task().piece.part, row); }
+  __device__ float* own_split(const TilePlan& plan, int row) const { return split_sums(plan, task().piece.split, row); }
 
-  // Gives each of this warp's 16 rows to a team of kLanes threads, a few rows at a time.
+  // Gives each of this warp's 16 rows to a subwarp, a few rows at a time.
   template <typename Visit>
   __device__ static void for_each_row(Visit visit) {
 #pragma unroll 1
@@ -77,17 +77,17 @@ class Consumer {
       visit(own_row(0) / 16 * 16 + done + lane_in_warp() / kLanes);
   }
 
-  // After a part is stored: whichever warp is the last to finish its 16 rows joins their parts.
-  __device__ void merge_if_last(const Problem& problem, const Gradients& grads, const Plan& plan) const {
-    const int part = task().piece.part, tail_parts = plan.tail_parts;
+  // After a split is stored: whichever warp is the last to finish its 16 rows joins their splits.
+  __device__ void merge_if_last(const Problem& problem, const Gradients& grads, const TilePlan& plan) const {
+    const int split = task().piece.split, tail_splits = plan.tail_splits;
     const Siblings siblings =
-        plan.part_count ? plan.parts.siblings[part] : Siblings{part / tail_parts * tail_parts, tail_parts};
-    u32* counter = plan.parts.counters + part_slot(plan, siblings.first) * 4 + own_row(0) / 16;
-    if (!is_last_part<kWarpSize>(counter, siblings.count)) return;
+        plan.split_count ? plan.splits.siblings[split] : Siblings{split / tail_splits * tail_splits, tail_splits};
+    u32* counter = plan.splits.counters + split_slot(plan, siblings.first) * 4 + own_row(0) / 16;
+    if (!is_last_split<kWarpSize>(counter, siblings.count)) return;
     for_each_row([&](int row) {
-      const Parts parts = {part_sums(plan, siblings.first, row), kBands * kTileSize * kPartWidth,
-                           uniform(siblings.count)};
-      merge_parts(problem, grads, site(row), parts);
+      const Splits splits = {split_sums(plan, siblings.first, row), kBands * kTileSize * kSplitWidth,
+                             uniform(siblings.count)};
+      merge_splits(problem, grads, site(row), splits);
     });
   }
 
@@ -95,7 +95,7 @@ class Consumer {
   __device__ void for_each_task(Body body) {
     if (band == kBands - 1) pass_turn();
     for (;; held.advance(), task_slot.advance()) {
-      notes_of(team).held_ring.filled[held.slot].wait(held.parity);
+      state_of(pipeline).held_ring.full[held.slot].wait(held.parity);
       if (uniform(task().piece.segment) < 0) break;
       body();
     }
@@ -126,16 +126,16 @@ class Consumer {
   }
 
   __device__ void wait_for_stage() const {
-    notes_of(team).stage_ring.filled[stage.slot].wait(stage.parity);
+    state_of(pipeline).stage_ring.full[stage.slot].wait(stage.parity);
     fence_for_tensor_cores();
   }
 
   __device__ void release_stage() {
-    notes_of(team).stage_ring.emptied[stage.slot].arrive();
+    state_of(pipeline).stage_ring.empty[stage.slot].arrive();
     stage.advance();
   }
 
-  __device__ void release_held() const { notes_of(team).held_ring.emptied[held.slot].arrive(); }
+  __device__ void release_held() const { state_of(pipeline).held_ring.empty[held.slot].arrive(); }
 
   __device__ void skip(const Tile& tile) {
     take_turn(), pass_turn();
@@ -146,32 +146,32 @@ class Consumer {
   // Bands that share a stream fall into step: all want the tensor cores, then all want the exponential unit. Taking
   // turns at one phase of each tile keeps them apart.
   __device__ void take_turn() const {
-    if (kTakesTurns) sync_threads(kFirstTurnBarrier + band, 2 * kGroupSize);
+    if (kTakesTurns) sync_threads(kFirstTurnBarrier + band, 2 * kWarpgroupSize);
   }
 
   __device__ void pass_turn() const {
-    if (kTakesTurns) arrive_at(kFirstTurnBarrier + (band == kBands - 1 ? 0 : band + 1), 2 * kGroupSize);
+    if (kTakesTurns) arrive_at(kFirstTurnBarrier + (band == kBands - 1 ? 0 : band + 1), 2 * kWarpgroupSize);
   }
 
-  __device__ void sync() const { sync_threads(kFirstConsumerBarrier + number, kGroupSize); }
+  __device__ void sync() const { sync_threads(kFirstConsumerBarrier + number, kWarpgroupSize); }
   __device__ bool sync_any(bool vote) const {
-    return sync_threads_any(kFirstConsumerBarrier + number, kGroupSize, vote);
+    return sync_threads_any(kFirstConsumerBarrier + number, kWarpgroupSize, vote);
   }
 
  private:
   // Every warp reads all the band's words, so the four agree without talking.
   __device__ bool band_has_bits() const {
     const uint4 words =
-        *reinterpret_cast<const uint4*>(notes().bits + band * kBandLines + 2 * lane_in_warp() % kBandLines);
+        *reinterpret_cast<const uint4*>(metadata().bits + band * kBandLines + 2 * lane_in_warp() % kBandLines);
     return __any_sync(kWholeWarp, words.x | words.y | words.z | words.w);
   }
 };
 
 // Runs the block: the first warpgroup produces, and each of the others calls `consume_task` for each of its tasks.
 template <typename ConsumeTask>
-__device__ inline void run_block(const Problem& problem, const Gradients& grads, const Plan& plan,
+__device__ inline void run_block(const Problem& problem, const Gradients& grads, const TilePlan& plan,
                                  ConsumeTask consume_task) {
-  if (threadIdx.x < kTeams) notes_of(threadIdx.x).initialise();
+  if (threadIdx.x < kPipelines) state_of(threadIdx.x).initialise();
   __syncthreads();
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < 4) {

@@ -9,7 +9,7 @@ struct OutputBand {
   float sums[kSums] = {};
   SoftmaxState<float> states[2];  // each thread of a quad totals its own cells
 
-  __device__ void add_tile(const Problem& problem, const Plan& plan, Consumer& consumer, const Tile& tile) {
+  __device__ void add_tile(const Problem& problem, const TilePlan& plan, Consumer& consumer, const Tile& tile) {
     float scores[kCells];
     begin_products();
     issue_dot_products<kKeyDim>(scores, consumer.held_lines(0), consumer.streamed_lines(0));
@@ -64,9 +64,9 @@ struct OutputBand {
     return __any_sync(kWholeWarp, !sound);
   }
 
-  __device__ void store(const Problem& problem, const Plan& plan, const Consumer& consumer) {
+  __device__ void store(const Problem& problem, const TilePlan& plan, const Consumer& consumer) {
     for (SoftmaxState<float>& state : states) state.total = lane_sum<4>(state.total);
-    if (!consumer.is_whole()) return store_part(plan, consumer);
+    if (!consumer.is_whole()) return store_split(plan, consumer);
     consumer.store_rows<kValueDim>(problem.out, sums, {states[0].normaliser(), states[1].normaliser()});
 
     const int side = lane_in_quad() % 2;  // two threads of the quad take a row each
@@ -77,18 +77,18 @@ struct OutputBand {
       *problem.stats.at(site.batch, site.unit, site.line) = {state.peak, logf(state.total)};
   }
 
-  __device__ void store_part(const Plan& plan, const Consumer& consumer) const {
+  __device__ void store_split(const TilePlan& plan, const Consumer& consumer) const {
 #pragma unroll
     for (int side = 0; side < 2; side++) {
-      float* part = consumer.own_part(plan, own_row(side));
-      store_sums<kValueDim>(part, sums, side, 1);
-      if (lane_in_quad() == 0) part[kValueDim] = states[side].peak, part[kValueDim + 1] = states[side].total;
+      float* split = consumer.own_split(plan, own_row(side));
+      store_sums<kValueDim>(split, sums, side, 1);
+      if (lane_in_quad() == 0) split[kValueDim] = states[side].peak, split[kValueDim + 1] = states[side].total;
     }
   }
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    tile_forward(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan) {
+    tile_forward(const __grid_constant__ Problem problem, const __grid_constant__ TilePlan plan) {
   run_block(problem, Gradients{}, plan, [&](Consumer& consumer) {
     OutputBand band;
     consumer.for_each_tile([&](const Tile& tile) { band.add_tile(problem, plan, consumer, tile); });

@@ -22,21 +22,21 @@ class PerColumn {
 };
 
 struct ColumnTerms {
-  const StageNotes& notes;
+  const StageMetadata& metadata;
 
-  __device__ PerColumn lse2s() const { return PerColumn(notes.lse2); }
-  __device__ PerColumn deltas() const { return PerColumn(notes.delta); }
+  __device__ PerColumn lse2s() const { return PerColumn(metadata.lse2); }
+  __device__ PerColumn deltas() const { return PerColumn(metadata.delta); }
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     tile_key(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
-             const __grid_constant__ Plan plan) {
+             const __grid_constant__ TilePlan plan) {
   run_block(problem, grads, plan, [&](Consumer& consumer) {
     float key_sums[kSums] = {}, value_sums[kSums] = {};
     consumer.for_each_tile([&](const Tile& tile) {
       TileGradients found;
       pin(key_sums), pin(value_sums);
-      found.find(problem, grads, plan, consumer, tile, ColumnTerms{consumer.notes()}, [&](int half) {
+      found.find(problem, grads, plan, consumer, tile, ColumnTerms{consumer.metadata()}, [&](int half) {
         issue_weighted_half(key_sums, found.score_grads[half], consumer.streamed_lines(0), half);
         issue_weighted_half(value_sums, found.weights[half], consumer.streamed_lines(1), half);
       });

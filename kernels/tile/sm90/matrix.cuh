@@ -6,7 +6,7 @@
 
 constexpr int kTileSize = 64;
 constexpr int kDepthStep = 16;
-constexpr int kCells = kTileSize * kTileSize / kGroupSize;  // a thread's share of a tile
+constexpr int kCells = kTileSize * kTileSize / kWarpgroupSize;  // a thread's share of a tile
 constexpr int kHalfCells = kCells / 2;
 
 // Lines wider than 64 values are stored as panels, one after the other.
@@ -87,14 +87,14 @@ __device__ inline void issue_transposed_sum(float (&sums)[kWidth / 2], const Mat
 // A thread's two rows of a product are `own_row(0)` and `own_row(1)`; it shares them with the rest of its quad.
 __device__ inline int lane_in_quad() { return threadIdx.x % 4; }
 __device__ inline int own_row(int side) {
-  return threadIdx.x % kGroupSize / kWarpSize * 16 + lane_in_warp() / 4 + 8 * side;
+  return threadIdx.x % kWarpgroupSize / kWarpSize * 16 + lane_in_warp() / 4 + 8 * side;
 }
 __device__ constexpr int side_of(int cell) { return cell / 2 % 2; }
 __device__ inline int column_of(int cell) { return cell / 4 * 8 + lane_in_quad() * 2 + cell % 2; }
 
 // Eight lines of a panel, through which a warp passes its sums so as to store whole cache lines.
 template <int kWidth>
-struct alignas(128) Exit {
+struct alignas(128) EpilogueBuffer {
   using Lines = Matrix<kWidth>;
   static constexpr int kLinesAtOnce = kWarpSize / Lines::kLineVectors, kRounds = 8 / kLinesAtOnce;
 

@@ -1,4 +1,4 @@
-// The producer warps of a team: they draw tasks and keep the consumers' buffers full.
+// The producer warps of a pipeline: they draw tasks and keep the consumers' buffers full.
 #pragma once
 #include "tile/sm90/pipeline.cuh"
 
@@ -16,8 +16,8 @@ class Producer {
 
   const Problem& problem;
   const Gradients& grads;
-  const Plan& plan;
-  const int team, first_line;
+  const TilePlan& plan;
+  const int pipeline, first_line;
   Cursor<kStages> stage;
   Cursor<kHeldStages> held;
   Cursor<kTaskSlots> task_slot;
@@ -26,27 +26,27 @@ class Producer {
   int key_head;
 
  public:
-  __device__ Producer(const Problem& problem, const Gradients& grads, const Plan& plan, int warp)
+  __device__ Producer(const Problem& problem, const Gradients& grads, const TilePlan& plan, int warp)
       : problem(problem),
         grads(grads),
         plan(plan),
-        team(warp / kProducerWarps),
+        pipeline(warp / kProducerWarps),
         first_line(warp % kProducerWarps * kWarpLines) {}
 
   __device__ void run() {
-    if (team >= kTeams) return;
-    u32 task = team * gridDim.x + blockIdx.x;
+    if (pipeline >= kPipelines) return;
+    u32 task = pipeline * gridDim.x + blockIdx.x;
     for (int round = 0; task < plan.task_count; round++) {
       // Every task draws one more, early, so that its wait hides in the task's own. The last draw wraps to 0.
       const u32 drawn = is_leader() ? atomicInc(plan.tasks_drawn, plan.task_count - 1) : 0;
       start_task(task);
-      u32& mailbox = notes_of(team).drawn[round % 2];
+      u32& mailbox = state_of(pipeline).drawn[round % 2];
       if (is_leader()) mailbox = drawn;
       send_task();
-      sync_threads(kFirstProducerBarrier + team, kProducerThreads);
-      task = kTeams * gridDim.x + uniform(mailbox);
+      sync_threads(kFirstProducerBarrier + pipeline, kProducerThreads);
+      task = kPipelines * gridDim.x + uniform(mailbox);
     }
-    if (is_leader()) notes_of(team).tasks[task_slot.slot].piece.segment = -1;
+    if (is_leader()) state_of(pipeline).tasks[task_slot.slot].piece.segment = -1;
     open_held();
     close_held();
     wait_for_own_copies();
@@ -61,21 +61,22 @@ class Producer {
   __device__ void start_task(u32 number) {
     const bool in_tail = number >= plan.first_tail_task;
     const u32 tail_task = number - plan.first_tail_task;
-    u32 item, sharer;
-    plan.schedule.locate(in_tail ? plan.first_tail_task + tail_task / plan.tail_parts : number, plan.piece_count, item,
-                         sharer);
+    u32 item, batch_head;
+    plan.schedule.locate(in_tail ? plan.first_tail_task + tail_task / plan.tail_splits : number, plan.piece_count, item,
+                         batch_head);
     piece = plan.pieces[item];
     if (in_tail) {
-      const u32 length = piece.end - piece.begin, step = tail_task % plan.tail_parts;
-      const int begin = piece.begin + length * step / plan.tail_parts,
-                end = piece.begin + length * (step + 1) / plan.tail_parts;
+      const u32 length = piece.end - piece.begin, step = tail_task % plan.tail_splits;
+      const int begin = piece.begin + length * step / plan.tail_splits,
+                end = piece.begin + length * (step + 1) / plan.tail_splits;
       piece = {piece.segment, begin, end, int(tail_task)};
     }
-    site = plan.schedule.site(piece.segment / plan.windows_per_pattern, sharer, 0);
+    site = plan.schedule.site(piece.segment / plan.windows_per_pattern, batch_head, 0);
     key_head = site.unit * kPack * repeats() / problem.heads_per_key;
     if (!is_leader()) return;
-    Task& task = notes_of(team).tasks[task_slot.slot];
-    task.piece = piece, task.batch = site.batch, task.unit = site.unit, task.sharer = sharer, task.repeats = repeats();
+    Task& task = state_of(pipeline).tasks[task_slot.slot];
+    task.piece = piece, task.batch = site.batch, task.unit = site.unit, task.batch_head = batch_head,
+    task.repeats = repeats();
   }
 
   // With one held buffer, which the last task gives up late, the stream starts ahead of the held lines.
@@ -102,12 +103,12 @@ class Producer {
   }
 
   __device__ void open_held() {
-    notes_of(team).held_ring.emptied[held.slot].wait(held.parity ^ 1);
-    if (is_leader()) notes_of(team).held_ring.filled[held.slot].arrive();
+    state_of(pipeline).held_ring.empty[held.slot].wait(held.parity ^ 1);
+    if (is_leader()) state_of(pipeline).held_ring.full[held.slot].arrive();
   }
 
   __device__ void close_held() {
-    notes_of(team).held_ring.filled[held.slot].arrive_after_copies();
+    state_of(pipeline).held_ring.full[held.slot].arrive_after_copies();
     held.advance(), task_slot.advance();
   }
 
@@ -115,12 +116,12 @@ class Producer {
     Indices next = lines_of(0);
     open_held();
     for (int line = thread(); line < kWindowLines; line += kProducerThreads)
-      copy_word_async(shared_address(&notes_of(team).tasks[task_slot.slot].lines[line]), window_lines() + line);
+      copy_word_async(shared_address(&state_of(pipeline).tasks[task_slot.slot].lines[line]), window_lines() + line);
 #pragma unroll 1
     for (int band = 0; band < kBands; band++) {
       const Indices lines = next;
       if (band + 1 < kBands) next = lines_of(band + 1);
-      Lines* to = matrices_of(team).held[held.slot][band];
+      Lines* to = matrices_of(pipeline).held[held.slot][band];
       if constexpr (kIsKeyPass) {
         copy_keys_and_values(to, lines);
       } else {
@@ -131,68 +132,68 @@ class Producer {
     close_held();
   }
 
-  __device__ StageNotes& open_stage() const {
-    notes_of(team).stage_ring.emptied[stage.slot].wait(stage.parity ^ 1);
-    return notes_of(team).stages[stage.slot];
+  __device__ StageMetadata& open_stage() const {
+    state_of(pipeline).stage_ring.empty[stage.slot].wait(stage.parity ^ 1);
+    return state_of(pipeline).stages[stage.slot];
   }
 
   __device__ void close_stage() {
-    notes_of(team).stage_ring.filled[stage.slot].arrive_after_copies();
+    state_of(pipeline).stage_ring.full[stage.slot].arrive_after_copies();
     stage.advance();
   }
 
   __device__ void send_outputs(int band) {
 #if PASS == QUERY_PASS
     const Indices lines = lines_of(band);
-    StageNotes& notes = open_stage();
+    StageMetadata& metadata = open_stage();
     copy(lines,
-         transfer<kValueDim, kPack>(matrices_of(team).streamed[stage.slot][0], problem.out, head_of(site.unit, 0)));
+         transfer<kValueDim, kPack>(matrices_of(pipeline).streamed[stage.slot][0], problem.out, head_of(site.unit, 0)));
     for_own_lines(lines, [&](int line, int row) {
       const RowStats* stats = problem.stats.at(site.batch, head_of(site.unit, line), row);
-      copy_word_async(shared_address(&notes.stats[0][line]), &stats->peak);
-      copy_word_async(shared_address(&notes.stats[1][line]), &stats->log_total);
+      copy_word_async(shared_address(&metadata.stats[0][line]), &stats->peak);
+      copy_word_async(shared_address(&metadata.stats[1][line]), &stats->log_total);
     });
     close_stage();
 #endif
   }
 
   __device__ void send_tile(int tile, int repeat, const Indices& columns) {
-    StageNotes& notes = open_stage();
-    Lines* to = matrices_of(team).streamed[stage.slot];
+    StageMetadata& metadata = open_stage();
+    Lines* to = matrices_of(pipeline).streamed[stage.slot];
 #if PASS == KEY_PASS
     const int head = site.unit * grads.heads_per_unit + repeat;
-    if (!copy_run(to, columns, head))
+    if (!load_by_tma(to, columns, head))
       copy(columns, transfer<kKeyDim>(to[0], problem.query, head), transfer<kValueDim>(to[1], grads.out, head));
     for_own_lines(columns, [&](int line, int row) {
       const RowTerms* terms = grads.terms.at(site.batch, head, row);
-      copy_word_async(shared_address(&notes.lse2[line]), &terms->lse2);
-      copy_word_async(shared_address(&notes.delta[line]), &terms->delta);
+      copy_word_async(shared_address(&metadata.lse2[line]), &terms->lse2);
+      copy_word_async(shared_address(&metadata.delta[line]), &terms->delta);
     });
 #else
-    if (!copy_run(to, columns, key_head)) copy_keys_and_values(to, columns);
+    if (!load_by_tma(to, columns, key_head)) copy_keys_and_values(to, columns);
 #endif
-    copy_vectors<sizeof(notes.bits)>(notes.bits, plan.bits + i64(tile) * kWindowLines);
+    copy_vectors<sizeof(metadata.bits)>(metadata.bits, plan.bits + i64(tile) * kWindowLines);
     if constexpr (kNeedsColumns)
-      copy_vectors<kTileSize * sizeof(int)>(notes.columns, plan.columns + i64(tile) * kTileSize);
+      copy_vectors<kTileSize * sizeof(int)>(metadata.columns, plan.columns + i64(tile) * kTileSize);
     close_stage();
   }
 
-  // If this warp's lines are consecutive rows, leaves them to the copy engine, which disturbs the consumers less.
+  // If this warp's lines are consecutive rows, leaves them to TMA, which disturbs the consumers less.
   // Only tall windows have enough such runs to pay for the test.
-  __device__ bool copy_run(Lines* to, const Indices& indices, int head) const {
+  __device__ bool load_by_tma(Lines* to, const Indices& indices, int head) const {
     if (!kIsTall || !plan.has_maps) return false;
     const int first_row = uniform(indices.rows[0]);
     if (!__all_sync(kWholeWarp, indices.rows[0] - first_row == own_line(0) - first_line)) return false;
     if (is_elected()) {
-      Barrier& filled = notes_of(team).stage_ring.filled[stage.slot];
-      filled.expect_bytes(2 * kWarpLines * kWidth * sizeof(Element));
+      Mbarrier& full = state_of(pipeline).stage_ring.full[stage.slot];
+      full.expect_bytes(2 * kWarpLines * kWidth * sizeof(Element));
 #pragma unroll
       for (int which = 0; which < 2; which++) {
         const u32 lines = shared_address(to + which) + first_line * Lines::kLineBytes;
 #pragma unroll
         for (int panel = 0; panel < Lines::kPanels; panel++)
-          copy_box_async(lines + panel * Lines::kPanelBytes, plan.streamed[which], site.batch, head, first_row,
-                         panel * Lines::kPanelWidth, filled);
+          tma_load(lines + panel * Lines::kPanelBytes, plan.streamed[which], site.batch, head, first_row,
+                   panel * Lines::kPanelWidth, full);
       }
     }
     __syncwarp();

@@ -42,7 +42,7 @@ struct OwnTerms {
   __device__ void find(const Gradients& grads, const Consumer& consumer, int side) {
     const int row = own_row(side);
     const Site site = consumer.site(row);
-    const RowStats stats = {consumer.notes().stats[0][row], consumer.notes().stats[1][row]};
+    const RowStats stats = {consumer.metadata().stats[0][row], consumer.metadata().stats[1][row]};
     // A NaN sends this row, and the keys that it lists, to the repair.
     lse2.sides[side] = is_trusted(stats.peak) ? (stats.peak + stats.log_total) * kLog2E : not_a_number();
     delta.sides[side] = dot_rows(consumer.held_lines(1), consumer.streamed_lines(0), row);
@@ -115,7 +115,7 @@ __device__ inline void scatter(float* head, i64 row_stride, const int (&keys)[2]
 
 __device__ inline void scatter_tile(const Problem& problem, const KeySums& to, const Consumer& consumer,
                                     const TileGradients& found, const int (&keys)[2]) {
-  auto& [score_grads, weights] = matrices_of(consumer.team).workspace.transposed;
+  auto& [score_grads, weights] = matrices_of(consumer.pipeline).workspace.transposed;
   consumer.sync();  // every warp is done with the workspace
   stash(score_grads, found.score_grads), stash(weights, found.weights);
   fence_for_tensor_cores();
@@ -134,7 +134,7 @@ __device__ inline void scatter_tile(const Problem&, const KeySums&, const Consum
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     tile_query(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
-               const __grid_constant__ Plan plan, const __grid_constant__ KeySums key_sums) {
+               const __grid_constant__ TilePlan plan, const __grid_constant__ KeySums key_sums) {
   run_block(problem, grads, plan, [&](Consumer& consumer) {
     const OwnTerms terms(grads, consumer);
     const bool tainted = uniform(is_tainted(consumer, terms));
@@ -146,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       found.find(problem, grads, plan, consumer, tile, terms, [&](int half) {
         issue_weighted_half(sums, found.score_grads[half], consumer.streamed_lines(0), half);
       });
-      const int keys[2] = {consumer.notes().columns[own_row(0)], consumer.notes().columns[own_row(1)]};
+      const int keys[2] = {consumer.metadata().columns[own_row(0)], consumer.metadata().columns[own_row(1)]};
       wait_for_products();
       pin(sums);
       consumer.release_stage();

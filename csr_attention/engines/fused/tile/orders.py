@@ -4,7 +4,7 @@ import torch
 
 from ....pattern import Pattern
 from ....runtime.launch import Kernel
-from .sources import Order, Source
+from .sources import Order, SlotSource, Source
 
 MIN_HASH = Kernel("plan/orders.cu", "min_hash", {})
 FIND_GRID = Kernel("plan/orders.cu", "find_grid", {})
@@ -16,8 +16,10 @@ def by_min_hash(pattern: Pattern) -> Order:
     offset, columns = pattern.indices()
     b, h, rows, _ = pattern.shape
     keys = offset.new_empty(b * h, rows, dtype=torch.int64)
-    args = (offset.data_ptr(), columns.data_ptr(), b * h, rows, columns.shape[2], keys.data_ptr())
-    MIN_HASH(pattern.device, -(-keys.numel() * 32 // THREADS), THREADS, *args)
+    MIN_HASH(
+        pattern.device, -(-keys.numel() * 32 // THREADS), THREADS,
+        offset=offset, columns=columns, patterns=b * h, rows=rows, entries=pattern.num_slots, keys=keys,
+    )  # fmt: skip
     return Order("by min-hash", keys.argsort(dim=1, stable=True))
 
 
@@ -25,12 +27,13 @@ def by_grid(pattern: Pattern) -> Order:
     """For images, structured meshes and dilated windows. The first head decides whether there is a grid."""
     offset, columns = pattern.indices()
     grid = offset.new_empty(2)
-    FIND_GRID(pattern.device, 1, GRID_THREADS, offset.data_ptr(), columns.data_ptr(), pattern.shape[2], grid.data_ptr())
+    FIND_GRID(pattern.device, 1, GRID_THREADS, offset=offset, columns=columns, rows=pattern.shape[2], grid=grid)
     return Order("in strips of a grid", grid=grid)
 
 
 def by_middle_slot(source: Source) -> Order:
     """For a transposed plan: groups keys by a window that lists them."""
-    starts, slots = source.tensors[:2]
+    assert isinstance(source.struct, SlotSource)
+    starts, slots = source.struct.starts, source.struct.slots
     middle = (starts[:-1] + starts.diff() // 2).clamp_(max=len(slots) - 1)
     return Order("by window", slots[middle].view(source.patterns, source.lines).argsort(dim=1, stable=True))

@@ -21,10 +21,10 @@ class Plan(NamedTuple):
     first_tiles: Tensor  # [windows + 1] int32
     columns: Tensor  # [tiles, 64] int32; a window's spare slots repeat its last column, and have no bits
     bits: Tensor  # [tiles, height] int64; bit s is slot s
-    pieces: Tensor  # [piece_count or more, 4] int32: window, first tile, end tile, part; in the order to run them
-    siblings: Tensor  # [part_count or more, 2] int32: the first part, and the number of parts, of each part's window
+    pieces: Tensor  # [piece_count or more, 4] int32: window, first tile, end tile, split; in the order to run them
+    siblings: Tensor  # [split_count or more, 2] int32: the first split of each split's window, and how many it has
     piece_count: int
-    part_count: int
+    split_count: int
     longest: int  # the most tiles in a window
     bands: int
     windows_per_pattern: int
@@ -54,8 +54,8 @@ def count_bits(words: Tensor) -> Tensor:
 
 def find_positions(pattern: Pattern, plan: Plan, source: Plan | None = None) -> Positions:
     """For a transposed plan, `source` is the plan that it was made from, whose order of lines its slots follow."""
-    b, h, entries = pattern.columns.shape
-    rows, columns = pattern.rows.view(b * h, entries).long(), pattern.columns.view(b * h, entries).long()
+    (b, h, _, _), entries = pattern.shape, pattern.num_slots
+    rows, columns = (index.view(b * h, entries).long() for index in (pattern.rows, pattern.indices()[1]))
     if source is None:
         place, slot_order, span = _places(plan).gather(1, rows), columns, pattern.shape[3]
     else:

@@ -125,16 +125,19 @@ def allocate_plan(source: Source, geometry: Geometry, layout: Layout) -> tuple[P
     height = geometry.height(layout.bands)
     windows = source.windows(height)
     counts = source.count_tiles([Candidate(layout.order, height, windows)])
-    most_parts = max(windows, BUSY_WINDOWS)
+    most_splits = max(windows, BUSY_WINDOWS)
     first_tiles, totals = counts.new_empty(windows + 1), counts.new_empty(5)
-    pieces, siblings = counts.new_empty(windows + most_parts, 4), counts.new_empty(most_parts, 2)
-    results = [t.data_ptr() for t in (first_tiles, pieces, siblings, totals)]
-    SCHEDULE(counts.device, 1, SCHEDULE_THREADS, counts.data_ptr(), windows, SHORTEST_PIECE, BUSY_WINDOWS, *results)
+    pieces, siblings = counts.new_empty(windows + most_splits, 4), counts.new_empty(most_splits, 2)
+    SCHEDULE(
+        counts.device, 1, SCHEDULE_THREADS,
+        counts=counts, windows=windows, shortest_piece=SHORTEST_PIECE, busy_windows=BUSY_WINDOWS,
+        first_tiles=first_tiles, pieces=pieces, siblings=siblings, totals=totals,
+    )  # fmt: skip
     lines = counts.new_empty(windows, height)
 
-    tiles, piece_count, part_count, longest, unsorted = totals.tolist()
+    tiles, piece_count, split_count, longest, unsorted = totals.tolist()
     columns, bits = counts.new_empty(tiles, TILE), counts.new_empty(tiles, height, dtype=torch.int64)
-    sizes = (piece_count, part_count, longest, layout.bands, windows // source.patterns)
+    sizes = (piece_count, split_count, longest, layout.bands, windows // source.patterns)
     return Plan(lines, first_tiles, columns, bits, pieces, siblings, *sizes), not unsorted
 
 

@@ -1,24 +1,73 @@
 """What kernels/plan/tiles.cu reads columns from: a CSR pattern, or the slots of a finished plan."""
 
-import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from ....pattern import Pattern
-from ....runtime.launch import Kernel, pointer, record
+from ....runtime.launch import Kernel
 from .plan import TILE, Plan
 
 THREADS = 512
 MOST_CANDIDATES = 6
 TRANSPOSE_THREADS = 256
 
-COUNT_TILES = [Kernel("plan/tiles.cu", "count_tiles", {"FROM_SLOTS": from_slots}) for from_slots in (0, 1)]
-WRITE_TILES = [Kernel("plan/tiles.cu", "write_tiles", {"FROM_SLOTS": from_slots}) for from_slots in (0, 1)]
-TRANSPOSE_BITS = Kernel("plan/transpose.cu", "transpose_bits", {})
-FIND_STARTS = Kernel("plan/transpose.cu", "find_starts", {})
+
+class EntrySource(NamedTuple):
+    offset: Tensor
+    columns: Tensor
+    entries: int
+
+
+class SlotSource(NamedTuple):
+    starts: Tensor
+    slots: Tensor
+    masks: Tensor
+    first_positions: Tensor
+    source_lines: Tensor
+    positions: int
+    bands: int
+    band_lines: int
+
+
+class Windows(NamedTuple):
+    order: Tensor | None
+    grid: Tensor | None
+    lines: int
+    per_pattern: int
+    height: int
+    words: int
+    total: int
+    sample: int
+
+
+class Candidates(NamedTuple):
+    ways: Annotated[tuple[Windows, ...], MOST_CANDIDATES]
+
+
+class Tiles(NamedTuple):
+    first_tiles: Tensor
+    columns: Tensor
+    bits: Tensor
+    total: int
+    windows: int
+    windows_per_pattern: int
+    bands: int
+    band_lines: int
+    keys: int
+
+
+COUNT_TILES, WRITE_TILES = (
+    {
+        source: Kernel("plan/tiles.cu", name, {"SOURCE": source.__name__}, (source, Windows, Candidates))
+        for source in (EntrySource, SlotSource)
+    }
+    for name in ("count_tiles", "write_tiles")
+)
+TRANSPOSE_BITS = Kernel("plan/transpose.cu", "transpose_bits", {}, (Tiles,))
+FIND_STARTS = Kernel("plan/transpose.cu", "find_starts", {}, (Tiles,))
 
 
 class Order(NamedTuple):
@@ -48,9 +97,7 @@ class Source(NamedTuple):
     lines: int
     columns: int
     items: int  # what the kernels read: entries, or slots
-    from_slots: bool
-    struct: np.ndarray
-    tensors: tuple[Tensor, ...]  # that the struct points to
+    struct: EntrySource | SlotSource
 
     def windows(self, height: int) -> int:
         return self.patterns * -(-self.lines // height)
@@ -58,48 +105,63 @@ class Source(NamedTuple):
     def count_tiles(self, candidates: Sequence[Candidate]) -> Tensor:
         """`[windows, 3]`: the tiles, items and unsortedness of each candidate's sample of windows, in turn."""
         windows = sum(candidate.sample for candidate in candidates)
-        counts = self.tensors[0].new_empty(windows, 3)
-        ways = [self._describe(*candidate) for candidate in candidates]
-        struct = record(itertools.chain(*ways, ways[0] * (MOST_CANDIDATES - len(ways))))
-        COUNT_TILES[self.from_slots](counts.device, windows, THREADS, self.struct, struct, counts.data_ptr())
+        counts = self.struct[0].new_empty(windows, 3, dtype=torch.int32)
+        ways = [self._cut(*candidate) for candidate in candidates]
+        padded = Candidates((*ways, *ways[:1] * (MOST_CANDIDATES - len(ways))))
+        count = COUNT_TILES[type(self.struct)]
+        count(counts.device, windows, THREADS, source=self.struct, candidates=padded, counts=counts)
         return counts
 
     def write_tiles(self, order: Order, plan: Plan) -> None:
         """Fills in the plan's lines, columns and bits."""
         windows, height = plan.lines.shape
-        arrays = [t.data_ptr() for t in (plan.first_tiles, plan.lines, plan.columns, plan.bits)]
-        args = (self.struct, record(self._describe(order, height, windows)), *arrays)
-        WRITE_TILES[self.from_slots](plan.lines.device, windows, THREADS, *args)
+        WRITE_TILES[type(self.struct)](
+            plan.lines.device, windows, THREADS, source=self.struct, all=self._cut(order, height, windows),
+            first_tiles=plan.first_tiles, lines=plan.lines, columns=plan.columns, bits=plan.bits,
+        )  # fmt: skip
 
-    def _describe(self, order: Order, height: int, sample: int) -> tuple[int, ...]:
-        windows, words = self.windows(height), -(-self.columns // 64)
-        arrangement = (pointer(order.table), pointer(order.grid))
-        return (*arrangement, self.lines, windows // self.patterns, height, words, windows, sample)
+    def _cut(self, order: Order, height: int, sample: int) -> Windows:
+        return Windows(
+            order=order.table,
+            grid=order.grid,
+            lines=self.lines,
+            per_pattern=-(-self.lines // height),
+            height=height,
+            words=-(-self.columns // 64),
+            total=self.windows(height),
+            sample=sample,
+        )
 
 
 def rows_of(pattern: Pattern) -> Source:
-    offset, columns = pattern.indices()
     b, h, rows, keys = pattern.shape
-    struct = record((offset.data_ptr(), columns.data_ptr(), columns.shape[2]))
-    return Source(b * h, rows, keys, pattern.nnz, False, struct, (offset, columns))
+    return Source(b * h, rows, keys, pattern.nnz, EntrySource(*pattern.indices(), entries=pattern.num_slots))
 
 
 def keys_of(plan: Plan, keys: int) -> Source:
     """The transpose of a plan. It sorts the plan's slots, which are far fewer than the pattern's entries."""
-    tiles, windows = plan.tile_count, plan.lines.shape[0]
+    count, windows, device = plan.tile_count, plan.lines.shape[0], plan.lines.device
     patterns, positions = windows // plan.windows_per_pattern, plan.windows_per_pattern * plan.height
-    bands = (plan.bands, plan.height // plan.bands)
-    sort_keys, first_positions = plan.columns.new_empty(tiles * TILE), plan.columns.new_empty(tiles)
-    masks = plan.bits.new_empty(tiles, plan.bands, TILE)
-    arrays = (t.data_ptr() for t in (plan.first_tiles, plan.columns, plan.bits))
-    args = record((*arrays, tiles, windows, plan.windows_per_pattern, *bands, keys))
-    results = (t.data_ptr() for t in (sort_keys, masks, first_positions))
-    TRANSPOSE_BITS(masks.device, -(-tiles * 32 // TRANSPOSE_THREADS), TRANSPOSE_THREADS, args, *results)
+    bands = {"bands": plan.bands, "band_lines": plan.height // plan.bands}
+    sort_keys, first_positions = plan.columns.new_empty(count * TILE), plan.columns.new_empty(count)
+    masks = plan.bits.new_empty(count, plan.bands, TILE)
+    tiles = Tiles(
+        first_tiles=plan.first_tiles, columns=plan.columns, bits=plan.bits, total=count,
+        windows=windows, windows_per_pattern=plan.windows_per_pattern, keys=keys, **bands,
+    )  # fmt: skip
+    TRANSPOSE_BITS(
+        device, -(-count * 32 // TRANSPOSE_THREADS), TRANSPOSE_THREADS,
+        tiles=tiles, sort_keys=sort_keys, masks=masks, first_positions=first_positions,
+    )  # fmt: skip
 
     sort_keys, slots = sort_keys.sort(stable=True)
     starts = sort_keys.new_empty(patterns * keys + 1)
-    search = (sort_keys.data_ptr(), tiles * TILE, patterns * keys + 1, starts.data_ptr())
-    FIND_STARTS(masks.device, patterns * keys // TRANSPOSE_THREADS + 1, TRANSPOSE_THREADS, *search)
-    tensors = (starts, slots, masks, first_positions, plan.lines)
-    struct = record((*(t.data_ptr() for t in tensors), positions, *bands))
-    return Source(patterns, keys, positions, tiles * TILE, True, struct, tensors)
+    FIND_STARTS(
+        device, patterns * keys // TRANSPOSE_THREADS + 1, TRANSPOSE_THREADS,
+        sorted_keys=sort_keys, count=count * TILE, keys=patterns * keys + 1, starts=starts,
+    )  # fmt: skip
+    struct = SlotSource(
+        starts=starts, slots=slots, masks=masks, first_positions=first_positions,
+        source_lines=plan.lines, positions=positions, **bands,
+    )  # fmt: skip
+    return Source(patterns, keys, positions, count * TILE, struct)

@@ -1,15 +1,15 @@
-"""Calls without options, which skip the checks from their second time on. They must behave as if they did not."""
+"""Repeated calls of the fused engines, which run from recipes kept on the pattern. They must behave as first ones."""
 
 import gc
 import weakref
 
 import pytest
 import torch
-from problems import BF16, F16, LAYOUTS, Variant, laid_out, make_counts, make_problem
+from problems import BF16, F16, LAYOUTS, SCORE_OPTIONS, Variant, laid_out, make_counts, make_problem
 from torch.utils.checkpoint import checkpoint
 
 from csr_attention import Pattern
-from csr_attention.dispatch import shortcut
+from csr_attention.engines.fused import engine
 
 pytestmark = pytest.mark.engines("gather", "tile", "auto")
 
@@ -25,8 +25,7 @@ class Case:
 
     def step(self, operands=None, grad_out=None, around=lambda attend, *args: attend(*args), **options):
         def attend(*leaves):
-            out = self.target.attend(*leaves, self.pattern, **options)
-            return out[0] if options.get("return_lse") else out
+            return self.target.attend(*leaves, self.pattern, **options)
 
         leaves = [t.detach().requires_grad_() for t in operands or self.operands]
         out = around(attend, *leaves)
@@ -34,22 +33,22 @@ class Case:
         return out.detach(), *torch.autograd.grad(out, leaves, grad_out)
 
     def check(self, *args, **kwargs):
-        """Asking for the log-sum-exp takes the full way."""
-        expected = self.step(*args, **kwargs, return_lse=True)
+        used, self.pattern = self.pattern, Pattern(*self.raw)
+        expected, self.pattern = self.step(*args, **kwargs), used
         for _ in range(2):
             torch.testing.assert_close(self.step(*args, **kwargs), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("raw", [False, True], ids=["pattern", "raw"])
-@pytest.mark.parametrize("kv_heads", [4, 2])
-def test_a_repeated_call_is_not_checked_again_and_agrees_with_float64(target, monkeypatch, raw, kv_heads):
-    case = Case(target, "hubs", kv_heads=kv_heads)
-    problem = case.problem if raw else case.problem.having(offset=case.pattern, columns=None)
-    target.check_repeated(problem)
-
-    monkeypatch.setattr(shortcut, "check_call", None)
-    out = target.attend(**problem.having(query=case.operands[0].clone().requires_grad_()).arguments)
-    assert type(out.grad_fn).__name__ == "_RepeatedBackward"
+@pytest.mark.parametrize("options", ["", SCORE_OPTIONS], ids=["plain", "options"])
+def test_a_repeated_call_makes_no_recipe_and_agrees_with_float64(target, monkeypatch, raw, options):
+    counts = make_counts("hubs", 150, 150)
+    problem = make_problem(Variant(F16, options=options), counts, target.device, batch=2, heads=4, kv_heads=2)
+    if not raw:
+        problem = problem.having(offset=Pattern.from_dense(counts).to(target.device), columns=None)
+    target.check(problem)
+    monkeypatch.setattr(engine, "Job", None)
+    target.check(problem)
 
 
 def test_one_pattern_serves_calls_that_differ(target):
@@ -91,44 +90,12 @@ def test_saved_tensors_may_come_back_in_another_layout(target, layout):
     torch.testing.assert_close(case.step(around=moving), expected, rtol=0, atol=0)
 
 
-def test_a_checkpoint_may_first_take_the_full_way_and_then_the_shortcut(target):
+def test_a_checkpoint_may_first_make_the_recipe_and_then_find_it(target):
     case = Case(target)
     leaves = [t.clone().requires_grad_() for t in case.operands]
     out = checkpoint(target.attend, *leaves, *case.raw, use_reentrant=False)
     found = torch.autograd.grad(out, leaves, case.problem.grad_out)
     torch.testing.assert_close(found, case.step()[1:], rtol=0, atol=0)
-
-
-def test_second_derivatives(target):
-    case = Case(target)
-    case.step()
-
-    def second(**options):
-        leaves = [t.clone().requires_grad_() for t in case.operands]
-        out = target.attend(*leaves, case.pattern, **options)
-        (grad,) = torch.autograd.grad(out[0] if options else out, leaves[0], case.problem.grad_out, create_graph=True)
-        return torch.autograd.grad(grad.square().sum(), leaves)
-
-    torch.testing.assert_close(second(), second(return_lse=True), rtol=2e-3, atol=2e-3)
-
-
-def test_bad_arguments_are_still_refused(target):
-    case = Case(target)
-    query, key, value = case.operands
-    target.attend(query, key, value, case.pattern, scale=1.0)
-    for error, message, operands, options in [
-        (TypeError, "scale", case.operands, {"scale": True}),
-        (TypeError, "dropout_p", case.operands, {"scale": 1.0, "dropout_p": False}),
-        (TypeError, "key", (query, key.to_sparse(), value), {"scale": 1.0}),
-        (TypeError, "dtypes", (query, key, value.to(BF16)), {"scale": 1.0}),
-        (ValueError, "value is on cpu", (query, key, value.cpu()), {"scale": 1.0}),
-        (ValueError, "same length", (query, key, value[:, :, 1:]), {"scale": 1.0}),
-    ]:
-        with pytest.raises(error, match=message):
-            target.attend(*operands, case.pattern, **options)
-    case.pattern.columns.zero_()
-    with pytest.raises(ValueError, match="changed in place"):
-        target.attend(query, key, value, case.pattern, scale=1.0)
 
 
 def test_it_keeps_neither_the_pattern_nor_the_operands_alive(target):

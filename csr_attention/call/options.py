@@ -1,0 +1,238 @@
+"""The table of a call's options. All that the rest of the package knows of an option by itself is said here, once.
+
+An engine lists the names that it serves, and refuses a call with any other.
+"""
+
+import numbers
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..pattern import Pattern
+from ..pattern.checks import MAX_SIZE
+from ..pattern.storage.csr import per_head
+from . import checks, dropout
+from .layouts import working_dtype
+
+
+class Context(NamedTuple):
+    """What an option has to fit."""
+
+    batch: int
+    heads: int
+    rows: int
+    keys: int  # as many as the caller gave, which may be more than the pattern's
+    dim: int
+    value_dim: int
+    pattern: Pattern
+    dtype: torch.dtype  # of the query, after autocast
+    device: torch.device
+    given: Collection[str] = ()  # the names of all the call's options
+
+    @property
+    def entries(self) -> int:
+        return self.pattern.num_slots
+
+
+class Option:
+    """A keyword of `sparse_attention`. `check` runs once for each signature, and `convert` in every call."""
+
+    dims: tuple[str, ...] = ()
+    """A tensor's dimensions at full rank, named as in `Context`. Sharding cuts it along those that it cuts the call."""
+    is_differentiable = False
+    can_hide = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def check(self, value: Any, context: Context) -> None:
+        """Raises unless `value` fits. It may read nothing of `value` but what `signature` covers."""
+        raise NotImplementedError
+
+    def convert(self, value: Any, context: Context) -> Any:
+        """The checked value as the engines take it; None if it changes nothing."""
+        raise NotImplementedError
+
+    def signature(self, value: Any, context: Context) -> object:
+        """All that `check` depends on. Sizes count only by whether they fit, so new lengths keep the signature."""
+        if not isinstance(value, Tensor):
+            return type(value), value
+        sizes = zip(reversed(value.shape), reversed(self.dims))
+        fits = [size == 1 or size == getattr(context, dim) for size, dim in sizes]
+        return value.dtype, value.device, value.layout, value.dim(), *fits
+
+    def _check_shape(self, value: Tensor, context: Context, meaning: str, rank: int | None = None) -> None:
+        dims = self.dims[-(rank or len(self.dims)) :]
+        checks.check_broadcasts(self.name, value, [getattr(context, dim) for dim in dims], meaning)
+
+
+class KeyPaddingMask(Option):
+    """Becomes `[B, 1, 1, N]`, bool."""
+
+    dims = ("batch", "keys")
+    can_hide = True
+
+    def check(self, value: Any, context: Context) -> None:
+        self._check_shape(checks.check_tensor(self.name, value, context.device), context, "[batch, keys]")
+
+    def convert(self, value: Tensor, context: Context) -> Tensor:
+        return checks.keep_mask(self.name, value)[:, None, None]
+
+
+class AttentionMask(Option):
+    """Becomes `[B, H, M, N]`, bool."""
+
+    dims = ("batch", "heads", "rows", "keys")
+    can_hide = True
+
+    def check(self, value: Any, context: Context) -> None:
+        rank = 2 if checks.check_tensor(self.name, value, context.device).dim() == 2 else 4
+        self._check_shape(value, context, "[queries, keys] or [batch, heads, queries, keys]", rank)
+
+    def convert(self, value: Tensor, context: Context) -> Tensor:
+        return checks.keep_mask(self.name, value if value.dim() == 4 else value[None, None])
+
+
+class Causality(Option):
+    can_hide = True
+
+    def check(self, value: Any, context: Context) -> None:
+        rows, keys = context.rows, context.keys
+        if "query_start" not in context.given and rows != keys:
+            raise ValueError(
+                f"query_start is required with is_causal=True when there are {rows} queries and {keys} keys: pass "
+                f"query_start={keys - rows} if the last query is at the last key, or 0 if the first is at the first"
+            )
+
+    def convert(self, value: Any, context: Context) -> bool:
+        return True
+
+    def signature(self, value: Any, context: Context) -> object:
+        return context.rows == context.keys
+
+
+class QueryStart(Option):
+    """Becomes an int, or `[B, 1, 1]`, int64."""
+
+    dims = ("batch",)
+
+    def check(self, value: Any, context: Context) -> None:
+        if "is_causal" not in context.given:
+            raise ValueError("query_start only has a meaning with is_causal=True; set that, or leave query_start out")
+        if isinstance(value, Tensor):
+            if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
+                raise TypeError(f"query_start must hold integers, got {value.dtype}; use query_start.long()")
+            checks.check_tensor(self.name, value, context.device)
+            self._check_shape(value if value.dim() else value[None], context, "an int or [batch]")
+        elif isinstance(value, bool) or not isinstance(value, int | numbers.Integral | torch.SymInt):
+            raise TypeError(f"query_start must be an int or a [batch] tensor, got {type(value).__name__}")
+
+    def convert(self, value: Any, context: Context) -> Tensor | int:
+        if isinstance(value, Tensor):
+            return value.long().reshape(-1, 1, 1)
+        return max(-MAX_SIZE, min(int(value), MAX_SIZE))  # further out changes nothing
+
+    def signature(self, value: Any, context: Context) -> object:
+        return super().signature(value, context) if isinstance(value, Tensor) else type(value)
+
+
+class Bias(Option):
+    """Becomes `[B, H, E]`, in the working dtype. It may be given with the pattern's heads, as `gather` returns it."""
+
+    dims = ("batch", "heads", "entries")
+    is_differentiable = can_hide = True
+
+    def check(self, value: Any, context: Context) -> None:
+        rank = 1 if checks.check_float(self.name, value, context.device).dim() == 1 else 3
+        if self._has_pattern_heads(value, context):
+            context = context._replace(heads=value.shape[1])
+        meaning = "one value per entry (see Pattern.gather): [entries] or [batch, heads, entries]"
+        self._check_shape(value, context, meaning, rank)
+
+    def convert(self, value: Tensor, context: Context) -> Tensor:
+        bias = (value[None, None] if value.dim() == 1 else per_head(value, context.heads)).to(
+            working_dtype(context.dtype)
+        )
+        entries = context.entries
+        return bias if bias.shape[2] == entries else bias.expand(-1, -1, entries)  # an idle view costs a node
+
+    def signature(self, value: Any, context: Context) -> object:
+        return super().signature(value, context), isinstance(value, Tensor) and self._has_pattern_heads(value, context)
+
+    @staticmethod
+    def _has_pattern_heads(value: Tensor, context: Context) -> bool:
+        return value.dim() == 3 and value.shape[1] == context.pattern.shape[1]
+
+
+class EdgeTerm(Option):
+    """Becomes `[B, H, E, D]`, in the query's dtype."""
+
+    is_differentiable = True
+
+    def __init__(self, name: str, *, width: str) -> None:
+        super().__init__(name)
+        self.dims = ("batch", "heads", "entries", width)
+
+    def check(self, value: Any, context: Context) -> None:
+        checks.check_float(self.name, value, context.device)
+        checks.check_dtypes({"query": context.dtype, self.name: checks.autocast_dtype(value)})
+        self._check_shape(value, context, "[batch, heads, entries, dim]")
+
+    def convert(self, value: Tensor, context: Context) -> Tensor:
+        features, full = value.to(context.dtype), (context.entries, getattr(context, self.dims[3]))
+        return features if features.shape[2:] == full else features.expand(-1, -1, *full)
+
+
+class DropoutProbability(Option):
+    """Becomes a `Dropout`, with a new seed."""
+
+    def check(self, value: Any, context: Context) -> None:
+        checks.check_probability(self.name, value)
+
+    def convert(self, value: float, context: Context) -> dropout.Dropout | None:
+        return dropout.draw(float(value), context.device) if value > 0 else None
+
+
+OPTIONS: Mapping[str, Option] = {
+    option.name: option
+    for option in (
+        KeyPaddingMask("key_padding_mask"),
+        AttentionMask("attn_mask"),
+        Causality("is_causal"),
+        QueryStart("query_start"),
+        Bias("bias"),
+        EdgeTerm("edge_key", width="dim"),
+        EdgeTerm("edge_value", width="value_dim"),
+        DropoutProbability("dropout_p"),
+    )
+}
+
+DIFFERENTIABLE = tuple(name for name, option in OPTIONS.items() if option.is_differentiable)
+PER_ENTRY = tuple(name for name, option in OPTIONS.items() if "entries" in option.dims)
+
+
+def in_use(*, is_causal: Any = False, dropout_p: Any = 0.0, **others: Any) -> dict[str, Any]:
+    """The options that a caller gave, without those at their defaults."""
+    options = {name: value for name, value in others.items() if value is not None}
+    if is_causal:
+        options["is_causal"] = True
+    if type(dropout_p) not in (float, int) or dropout_p != 0:
+        options["dropout_p"] = dropout_p
+    return options
+
+
+def check_options(options: Mapping[str, Any], context: Context) -> None:
+    for name, value in options.items():
+        OPTIONS[name].check(value, context)
+
+
+def convert_options(options: Mapping[str, Any], context: Context) -> dict[str, Any]:
+    converted = {name: OPTIONS[name].convert(value, context) for name, value in options.items()}
+    return {name: value for name, value in converted.items() if value is not None}
+
+
+def checked_options(options: Mapping[str, Any], context: Context) -> dict[str, Any]:
+    check_options(options, context)
+    return convert_options(options, context)

@@ -1,0 +1,131 @@
+"""Turns the arguments of `sparse_attention` into a checked `Call`, by way of a prepared one.
+
+On a small problem the checks would cost as much as the kernels, so each signature is checked once. It leaves out the
+pattern and every length: a new graph, or one more decoded token, finds the same prepared call.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..call import checks
+from ..call.core import Call
+from ..call.options import OPTIONS, Context, check_options, convert_options
+from ..pattern import Pattern
+from ..pattern.cache import cached_pattern, uncached_pattern
+from ..runtime.cache import Cache
+from ..runtime.private import is_traced
+
+SIGNATURES_KEPT = 512
+
+Result = TypeVar("Result")
+
+_checked: Cache[Any] = Cache(SIGNATURES_KEPT)
+
+
+class Prepared:
+    """What the ranks, dtypes, devices, batch sizes, heads and head dimensions of a call decide."""
+
+    def __init__(self, query: Any, key: Any, value: Any, scale: Any) -> None:
+        self.device = checks.check_dense("query", query).device
+        checks.check_dense("key", key, self.device)
+        checks.check_dense("value", value, self.device)
+        dense = {"query": query, "key": key, "value": value}
+        checks.check_dtypes({name: checks.autocast_dtype(tensor) for name, tensor in dense.items()})
+        self.dtype = checks.autocast_dtype(query)
+
+        (_, self.heads, _, self.dim), self.value_dim = query.shape, value.shape[3]
+        if key.shape[3] != self.dim:
+            raise ValueError(f"query and key must have the same head dimension, got {self.dim} and {key.shape[3]}")
+        self.batch = checks.common_size("batch sizes", query=query.shape[0], key=key.shape[0], value=value.shape[0])
+        self.kv_heads = checks.common_size("key and value heads", key=key.shape[1], value=value.shape[1])
+        checks.check_divides("key", self.kv_heads, self.heads)
+        self.scale = max(self.dim, 1) ** -0.5 if scale is None else checks.check_number("scale", scale)
+
+        self._casts = not query.dtype == key.dtype == value.dtype == self.dtype
+        self._broadcasts = query.shape[0] != key.shape[0] or key.shape[:2] != value.shape[:2]
+
+    def bind(
+        self, query: Tensor, key: Tensor, value: Tensor, offset: Any, columns: Any, options: Mapping[str, Any]
+    ) -> Call:
+        """The call on tensors of this signature. Only lengths remain to be checked."""
+        rows, keys = query.shape[2], key.shape[2]
+        if value.shape[2] != keys:
+            raise ValueError(f"key and value must have the same length, got {keys} and {value.shape[2]}")
+        pattern, name = self._pattern_of(offset, columns, keys)
+        shape = pattern.shape
+        checks.check_pattern_fits(name, shape, self.batch, self.heads, rows, keys)
+
+        if self._casts:
+            query, key, value = query.to(self.dtype), key.to(self.dtype), value.to(self.dtype)
+        if self._broadcasts:
+            query = query.expand(self.batch, -1, -1, -1)
+            key, value = (tensor.expand(self.batch, self.kv_heads, -1, -1) for tensor in (key, value))
+        if shape[3] < keys:
+            key, value = key[:, :, : shape[3]], value[:, :, : shape[3]]
+        if options:
+            sizes = (self.batch, self.heads, rows, keys, self.dim, self.value_dim)
+            context = Context(*sizes, pattern, self.dtype, self.device, tuple(options))
+            _once(_options_signature, _check_options, self, options, context)
+            options = convert_options(options, context)
+        return Call(query, key, value, pattern, self.scale, options)
+
+    def _pattern_of(self, offset: Any, columns: Any, keys: int) -> tuple[Pattern, str]:
+        """The pattern, and what to call it in an error."""
+        if isinstance(offset, Pattern):
+            if columns is not None:
+                raise TypeError("columns must be left out when offset is a Pattern; pass masks by keyword")
+            checks.check_device("the pattern passed as offset", offset.device, self.device)
+            return offset, "the pattern passed as offset"
+        if columns is None:
+            raise TypeError(
+                "columns is required unless offset is a Pattern; to make one from a mask or a sparse matrix, "
+                "use Pattern.from_dense or Pattern.from_sparse"
+            )
+        checks.check_tensor("offset", offset, self.device)
+        checks.check_tensor("columns", columns, self.device)
+        return (uncached_pattern if is_traced(offset) else cached_pattern)(offset, columns, keys), "offset"
+
+
+def check_call(
+    query: Any, key: Any, value: Any, offset: Any, columns: Any, scale: Any, options: Mapping[str, Any]
+) -> Call:
+    """`options` are those `in_use`."""
+    return _once(_signature, Prepared, query, key, value, scale).bind(query, key, value, offset, columns, options)
+
+
+def _once(signature_of: Callable[..., Hashable], check: Callable[..., Result], *arguments: Any) -> Result:
+    """`check(*arguments)`, remembered under their signature."""
+    if torch.compiler.is_compiling():
+        return check(*arguments)
+    try:
+        signature = signature_of(*arguments)
+        found = _checked.find(signature)
+    except (AttributeError, RuntimeError, TypeError, ValueError):  # symbolic sizes, or what `check` will refuse
+        signature = found = None
+    if found is None:
+        found = check(*arguments)
+        if signature is not None:
+            _checked.put(signature, found)
+    return found
+
+
+def _signature(query: Any, key: Any, value: Any, scale: Any) -> Hashable:
+    """All that `Prepared` reads."""
+    kind = "cuda" if query.is_cuda else "cpu"
+    signature: list[Any] = [type(scale), scale, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)]
+    for tensor in (query, key, value):
+        batch, heads, _, dim = tensor.shape
+        signature += type(tensor), tensor.layout, tensor.dtype, tensor.device, batch, heads, dim
+    return tuple(signature)
+
+
+def _options_signature(prepared: Prepared, options: Mapping[str, Any], context: Context) -> Hashable:
+    return prepared, *[(name, OPTIONS[name].signature(value, context)) for name, value in options.items()]
+
+
+def _check_options(prepared: Prepared, options: Mapping[str, Any], context: Context) -> bool:
+    check_options(options, context)
+    return True

@@ -1,0 +1,66 @@
+"""What the fused kernels are compiled for. See kernels/common/problem.cuh."""
+
+import enum
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+ELEMENTS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+VECTOR_BYTES = 16
+
+FEATURES = {
+    **dict.fromkeys(("key_padding_mask", "attn_mask", "is_causal", "query_start"), "masks"),
+    "dropout_p": "dropout",
+    "bias": "bias",
+    "edge_key": "edge_key",
+    "edge_value": "edge_value",
+}
+"""The options that the fused kernels have code for, each with the `HAS_` macro that compiles it in."""
+
+
+class Pass(enum.IntEnum):
+    FORWARD = 0
+    QUERY = 1
+    KEY = 2
+
+
+class Variant(NamedTuple):
+    """All that a kernel is compiled for. Lengths, head counts and entry counts are not among them."""
+
+    dtype: torch.dtype
+    key_dim: int
+    value_dim: int
+    features: frozenset[str] = frozenset()
+    groups: bool = False  # whether a unit of the key pass has several heads
+
+    @property
+    def dim(self) -> int:
+        return max(self.key_dim, self.value_dim)
+
+    @property
+    def vectors(self) -> int:
+        """The 16-byte vectors in the wider kind of row, rounded up to a power of two."""
+        return 1 << (self.dim * self.dtype.itemsize // VECTOR_BYTES - 1).bit_length()
+
+    @property
+    def needs_positions(self) -> bool:
+        return needs_positions(self.features)
+
+    def split_bytes(self, which: Pass) -> int:
+        """The size of one line's sums, in one split of it."""
+        return 4 * (self.value_dim + 4, self.key_dim, self.key_dim + self.value_dim)[which]
+
+    def defines(self, which: Pass) -> dict[str, int | str]:
+        features = {f"HAS_{name.upper()}": name in self.features for name in FEATURES.values()}
+        sizes = {"KEY_DIM": self.key_dim, "VALUE_DIM": self.value_dim}
+        return {"ELEMENT": ELEMENTS[self.dtype], "PASS": which, **sizes, **features, "HAS_GROUPS": self.groups}
+
+
+def features_of(options: Iterable[str]) -> frozenset[str]:
+    return frozenset(FEATURES[name] for name in options)
+
+
+def needs_positions(features: frozenset[str]) -> bool:
+    """Whether the kernels must know each entry's place in its head's `columns`."""
+    return not features <= {"masks"}

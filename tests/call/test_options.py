@@ -1,0 +1,55 @@
+"""The table of options, and what holds for every line of it."""
+
+import inspect
+
+import pytest
+import torch
+from problems import EVERY_OPTION, F32, Variant, make_counts, make_problem
+
+from csr_attention import explain, sparse_attention
+from csr_attention.call.options import DIFFERENTIABLE, OPTIONS, in_use
+from csr_attention.dispatch.compiled.setting import Setting, flatten
+from csr_attention.dispatch.prepared import check_call
+from csr_attention.engines.choice import ENGINES
+from csr_attention.engines.staged.engine import Staged
+
+NOT_OPTIONS = ("query", "key", "value", "offset", "columns", "scale", "return_lse", "engine")
+
+
+def arguments():
+    return make_problem(Variant(F32, options=EVERY_OPTION), make_counts("band", 9, 9), "cpu").arguments
+
+
+def test_every_keyword_is_in_the_table_and_some_engine_serves_it():
+    assert set(inspect.signature(sparse_attention).parameters) == {*NOT_OPTIONS, *OPTIONS}
+    assert (
+        set().union(*(engine.options for engine in ENGINES.values()))
+        == set(OPTIONS)
+        == set(arguments()) - {*NOT_OPTIONS}
+    )
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_engine_refuses_an_option_that_it_does_not_declare(monkeypatch, name):
+    class Forgetful(Staged):
+        name = "forgetful"
+
+        def estimate(self, call, to_beat):
+            return super().estimate(call, to_beat)._replace(seconds=0)
+
+    monkeypatch.setitem(ENGINES, "forgetful", Forgetful())
+    assert explain(**arguments()).engine == "forgetful"
+
+    Forgetful.options = set(OPTIONS) - {name}
+    with pytest.raises(ValueError, match=f"engine='forgetful' cannot serve this call: it does not take {name};"):
+        sparse_attention(**arguments(), engine="forgetful")
+    found = explain(**arguments())
+    assert found.engine == "staged" and f"does not take {name}" in found.reason
+
+
+def test_the_custom_operators_carry_every_option():
+    given = arguments()
+    call = check_call(*[given.pop(name) for name in NOT_OPTIONS[:5]], None, in_use(**given))
+    carried = Setting(*flatten(call.pattern, call.scale, call.options)).options()
+    assert set(call.options) == set(OPTIONS) == {*carried, *DIFFERENTIABLE}
+    torch.testing.assert_close(carried, {name: call.options[name] for name in carried})

@@ -1,0 +1,80 @@
+"""Kernel arguments go by name, and the compiler holds them to the CUDA source. No GPU is needed."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from csr_attention.engines.fused import gather
+from csr_attention.engines.fused.tile import sm90
+from csr_attention.engines.fused.variants import Pass, Variant
+from csr_attention.pattern.storage.cuda import Csr, index_kernel
+from csr_attention.runtime.launch import Kernel
+from csr_attention.runtime.structs import by_value
+
+needs_nvrtc = pytest.mark.usefixtures("nvrtc")
+
+
+@pytest.fixture
+def nvrtc():
+    pytest.importorskip("cuda.bindings.nvrtc")
+
+
+def with_fields(fields):
+    kernel = index_kernel("copy_checked")
+    return Kernel(kernel.source, kernel.name, kernel.defines, [NamedTuple("Csr", [(name, int) for name in fields])])
+
+
+@needs_nvrtc
+def test_a_struct_that_matches_compiles():
+    assert with_fields(Csr._fields).compile("sm_80").cubin.startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    "fields, message",
+    [
+        ("rows patterns entries keys group", "Csr differs from its class"),
+        ("patterns rows entries keys", "Csr differs from its class"),
+        ("patterns rows entries keys group more", 'no member "more"'),
+    ],
+    ids=["swapped", "short", "long"],
+)
+def test_a_struct_that_differs_does_not(fields, message):
+    with pytest.raises(RuntimeError, match=message):
+        with_fields(fields.split()).compile("sm_80")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    "kernel, reason",
+    [
+        (sm90.kernel(Pass.FORWARD, Variant(torch.float16, 256, 256), 1, 1, False), "wider lines"),
+        (sm90.kernel(Pass.FORWARD, Variant(torch.float32, 32, 32), 1, 1, False), "16-bit values"),
+        (sm90.kernel(Pass.QUERY, Variant(torch.float16, 32, 32, frozenset({"edge_key"})), 1, 1, False), "each entry"),
+        (sm90.kernel(Pass.FORWARD, Variant(torch.float16, 32, 32), 1, 3, False), "fill a band"),
+        (gather.kernel(Pass.FORWARD, Variant(torch.float32, 1024, 32)), "wider rows"),
+        (gather.kernel(Pass.FORWARD, Variant(torch.float16, 20, 20)), "whole vectors"),
+    ],
+)
+def test_a_shape_that_a_kernel_cannot_serve_does_not_compile(kernel, reason):
+    with pytest.raises(RuntimeError, match=f"static assertion failed.*{reason}"):
+        kernel[0].compile("sm_90a")
+
+
+def test_arguments_follow_the_source_whatever_their_order():
+    kernel, csr = index_kernel("start_transpose"), Csr(1, 2, 3, 4)
+    assert kernel.in_order({"rows": 4, "sort_keys": 3, "columns": 2, "offset": 1, "csr": csr}) == [csr, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("change", [{"row": 4}, {"csr": (1, 2, 3, 4, 1)}, {"csr": 0}], ids=str)
+def test_an_argument_of_another_name_or_kind_is_refused(change):
+    arguments = {"csr": Csr(1, 2, 3, 4), "offset": 1, "columns": 2, "sort_keys": 3, "rows": 4}
+    with pytest.raises(TypeError, match="start_transpose takes"):
+        index_kernel("start_transpose").in_order({**arguments, **change})
+
+
+def test_fields_become_slots():
+    tensor = torch.zeros(1)
+    slots = by_value(Csr(patterns=tensor, rows=None, entries=True, keys=-5)).view("i8").tolist()
+    assert slots == [tensor.data_ptr(), 0, 1, -5, 1, 0, 0, 0]
