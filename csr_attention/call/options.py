@@ -145,11 +145,12 @@ class Bias(Option):
     is_differentiable = can_hide = True
 
     def check(self, value: Any, context: Context) -> None:
-        rank = 1 if checks.check_float(self.name, value, context.device).dim() == 1 else 3
+        if checks.check_float(self.name, value, context.device).dim() == 1:
+            value = value[None, None]
         if self._has_pattern_heads(value, context):
             context = context._replace(heads=value.shape[1])
         meaning = "one value per entry (see Pattern.gather): [entries] or [batch, heads, entries]"
-        self._check_shape(value, context, meaning, rank)
+        self._check_shape(value, context, meaning)
 
     def convert(self, value: Tensor, context: Context) -> Tensor:
         bias = (value[None, None] if value.dim() == 1 else per_head(value, context.heads)).to(
