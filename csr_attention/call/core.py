@@ -1,6 +1,6 @@
 """What passes between the public call and the engines."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -60,12 +60,12 @@ class Forward(NamedTuple):
 
     out: Tensor  # [B, H, M, Dv]
     stats: Tensor  # [B, H, M, 2]: each row's largest score, and the log of its sum relative to that
-    extras: Mapping[str, Tensor] = {}  # whatever else the engine saves
+    extras: Sequence[Tensor] = ()  # whatever else the engine saves
 
     @property
     def lse(self) -> Tensor:
         return self.stats[..., 0] + self.stats[..., 1]
 
 
-Gradients = Mapping[str, Tensor]
-"""One for each of a call's `operands`, in its shape and dtype."""
+Gradients = Sequence[Tensor]
+"""One for each of a call's `operands`, in its order, shape and dtype."""

@@ -1,14 +1,16 @@
 """Joins any engine to autograd."""
 
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..call.core import DENSE, Call, Forward
+from ..call.core import Call, Forward
 from ..engines.choice import REFERENCE
 from ..engines.interface import Engine
-from ..runtime.private import apply, opaque, transforms_active
+from ..runtime.private import direct_apply, opaque, transforms_active
 
 
 def attend(engine: Engine, call: Call, *, with_lse: bool) -> tuple[Tensor, Tensor | None]:
@@ -18,9 +20,10 @@ def attend(engine: Engine, call: Call, *, with_lse: bool) -> tuple[Tensor, Tenso
     if engine.composite is not None:
         return engine.composite(call)
     operands = call.operands.values()
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
-        return apply(_Attention, engine, call, with_lse, *operands)
     with opaque():
+        if torch.is_grad_enabled() and any(map(_requires_grad, operands)):
+            results = _apply(engine, call, with_lse, *operands)
+            return results if with_lse else (results, None)
         result = engine.forward(call, training=False)
         return result.out, result.lse if with_lse else None
 
@@ -29,21 +32,35 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, engine: Engine, call: Call, with_lse: bool, *operands: Tensor) -> Any:
         out, stats, extras = result = engine.forward(call, training=True)
+        query, key, value, pattern, scale, options = call
         # Masks are saved too, so that autograd notices one that changes before the backward.
-        tensors = {name: value for name, value in call.options.items() if isinstance(value, Tensor)}
-        others = {name: None if name in tensors else value for name, value in call.options.items()}
-        ctx.rest = engine, call.pattern, call.scale, others, tuple(tensors), tuple(extras)
-        ctx.save_for_backward(out, stats, *call[: len(DENSE)], *tensors.values(), *extras.values())
+        tensors, others = _without_tensors(options) if options else ((), options)
+        ctx.rest = engine, pattern, scale, others, len(extras)
+        ctx.save_for_backward(query, key, value, out, stats, *extras, *tensors)
         ctx.set_materialize_grads(False)
-        return out, result.lse if with_lse else None
+        return (out, result.lse) if with_lse else out
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
-        engine, pattern, scale, others, option_names, extra_names = ctx.rest
-        out, stats, query, key, value, *rest = ctx.saved_tensors
-        call = Call(query, key, value, pattern, scale, {**others, **dict(zip(option_names, rest))})
-        saved = Forward(out, stats, dict(zip(extra_names, rest[len(option_names) :])))
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> Any:
+        engine, pattern, scale, options, extras = ctx.rest
+        query, key, value, out, stats, *rest = ctx.saved_tensors
+        call = Call(query, key, value, pattern, scale, _with_tensors(options, rest[extras:]) if options else options)
         if torch.is_grad_enabled():  # the backward is itself to be differentiated
             engine = REFERENCE
-        gradients = engine.backward(call, saved, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse)
-        return None, None, None, *[gradients[name] for name in call.operands]
+        grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+        return None, None, None, *engine.backward(call, Forward(out, stats, rest[:extras]), grad_out, grad_lse)
+
+
+_apply = direct_apply(_Attention)
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+def _without_tensors(options: Mapping[str, Any]) -> tuple[Sequence[Tensor], Mapping[str, Any]]:
+    """The tensors, and the options with None in their places."""
+    tensors = {name: value for name, value in options.items() if isinstance(value, Tensor)}
+    return list(tensors.values()), {**options, **dict.fromkeys(tensors)}
+
+
+def _with_tensors(options: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, Any]:
+    remaining = iter(tensors)
+    return {name: next(remaining) if value is None else value for name, value in options.items()}

@@ -70,11 +70,16 @@ def apply(function: type[torch.autograd.Function], *args: Any) -> Any:
     if transforms_active():
         return _apply_untraced(function, *args)
     args = torch._functorch.utils.unwrap_dead_wrappers(args)
-    run = super(torch.autograd.Function, function).apply if torch.is_grad_enabled() else function.forward  # type: ignore[misc]
+    run = direct_apply(function) if torch.is_grad_enabled() else function.forward
     if not modes_active() or any(isinstance(arg, Tensor) and is_traced(arg) for arg in args):
         return run(*args)
     with _disable_current_modes():
         return run(*args)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply` without its Python half, for callers that know that no transform is active."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 @torch._disable_dynamo
@@ -88,7 +93,10 @@ def _apply_untraced(function: type[torch.autograd.Function], *args: Any) -> Any:
 
 def version_of(tensor: Tensor) -> int | None:
     """The count of writes in place; None for a tensor made in inference mode, which keeps none."""
-    return None if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return None
 
 
 def base_of(tensor: Tensor) -> Tensor:

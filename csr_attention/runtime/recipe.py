@@ -35,14 +35,16 @@ class TensorSpec(NamedTuple):
 class Recipe:
     """Built by declaring outputs, buffers and launches, and used through `run`."""
 
-    def __init__(self, device: torch.device, inputs: Mapping[str, Tensor], numbers: Sequence[str]) -> None:
+    def __init__(self, device: torch.device, inputs: Mapping[str, Tensor | None], numbers: Sequence[str]) -> None:
         self.device = device
         self.numbers = {name: Placeholder(place) for place, name in enumerate(numbers)}
         self.inputs = {
             name: TensorSpec(Placeholder(place), tensor.shape, tensor.stride())
             for place, (name, tensor) in enumerate(inputs.items(), len(numbers))
+            if tensor is not None
         }
-        self._outputs: list[tuple[str, Sequence[int], Sequence[int], torch.dtype, bool]] = []
+        self._given = len(numbers) + len(inputs)
+        self._outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype, bool]] = []
         self._scratch_bytes = self._counter_count = 0
         self._template = array.array("q")
         self._blanks: list[tuple[int, int]] = []  # a slot of the template, and the value that each run adds to it
@@ -50,11 +52,11 @@ class Recipe:
         self._launches: list[tuple[Kernel, int, int, int]] = []
 
     def output(
-        self, name: str, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False
     ) -> TensorSpec:
         """A new tensor in each run."""
-        address = Placeholder(len(self.numbers) + len(self.inputs) + len(self._outputs))
-        self._outputs.append((name, tuple(shape), tuple(strides), dtype, zeroed))
+        address = Placeholder(self._given + len(self._outputs))
+        self._outputs.append((tuple(shape), tuple(strides), dtype, zeroed))
         return TensorSpec(address, shape, strides)
 
     def scratch(self, nbytes: int) -> Placeholder:
@@ -73,20 +75,26 @@ class Recipe:
         table = [Placeholder(_SLOTS, self._place(struct)) for struct in kernel.in_order(structs)]
         self._launches.append((kernel, blocks, threads, self._append(table)))
 
-    def run(self, inputs: Iterable[Tensor], numbers: Sequence[int], stream: int) -> dict[str, Tensor]:
-        """Launches on `stream`, the device's current one, with values in the order declared. Returns the outputs."""
-        device, size = self.device, self._scratch_bytes
-        with on_device(device):
-            outputs = {}
-            for name, shape, strides, dtype, zeroed in self._outputs:
-                output = empty_strided(shape, strides, dtype)
-                outputs[name] = output.zero_() if zeroed else output
-            scratch = empty_strided((size,), (1,), torch.uint8) if size else None
-            counters = _counters(device, stream, self._counter_count) if self._counter_count else None
+    def makes_like(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether the outputs have the shapes and dtypes of `tensors`."""
+        return [(shape, dtype) for shape, _, dtype, _ in self._outputs] == [(t.shape, t.dtype) for t in tensors]
 
+    def run(self, values: list[int], stream: int) -> list[Tensor]:
+        """Launches on `stream`, the device's current one, and returns the outputs.
+
+        `values` are the numbers and then the inputs' addresses, as they were declared. The list is added to.
+        """
+        device, size, count = self.device, self._scratch_bytes, self._counter_count
+        with on_device(device):
+            outputs = []
+            for shape, strides, dtype, zeroed in self._outputs:
+                output = empty_strided(shape, strides, dtype)
+                outputs.append(output.zero_() if zeroed else output)
+                values.append(output.data_ptr())
+            scratch = empty_strided((size,), (1,), torch.uint8) if size else None
+            counters = _counters(device, stream, count) if count else None
             slots = self._template[:]
-            addresses = [0 if t is None else t.data_ptr() for t in (*inputs, *outputs.values(), scratch, counters)]
-            values = [*numbers, *addresses, slots.buffer_info()[0]]
+            values += _address(scratch), _address(counters), slots.buffer_info()[0]
             for place, source in self._blanks:
                 slots[place] += values[source]
             enter_context(device)
@@ -105,6 +113,10 @@ class Recipe:
         self._blanks += [(place, slot.source) for place, slot in enumerate(slots, start) if type(slot) is Placeholder]
         self._template.fromlist([slot.offset if type(slot) is Placeholder else slot for slot in slots])
         return SLOT_BYTES * start
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _counters(device: torch.device, stream: int, count: int) -> Tensor:

@@ -31,7 +31,7 @@ Pointer = Tensor | Placeholder | None
 
 
 def float_bits(value: float) -> int:
-    return int.from_bytes(array.array("f", (value,)).tobytes(), "little")
+    return int.from_bytes(array.array("f", (value,)), "little")
 
 
 def double_bits(value: float) -> int:

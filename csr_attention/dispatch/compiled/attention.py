@@ -75,7 +75,7 @@ def backward(needed: list[bool], grad_out: Tensor, grad_lse: Tensor | None, *res
         )  # fmt: skip
     else:
         (extras,) = tickets.redeem(ticket) or [engine.forward(call, training=True).extras]
-        found = engine.backward(call, Forward(out, stats, extras), grad_out, grad_lse)
+        found = dict(zip(call.operands, engine.backward(call, Forward(out, stats, extras), grad_out, grad_lse)))
         gradients = [found[name] for name in compress(_NAMES, needed)]
     return [_laid_out(gradient, operand) for gradient, operand in zip(gradients, compress(arguments, needed))]
 

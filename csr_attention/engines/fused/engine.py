@@ -1,19 +1,30 @@
 """What the two fused engines share: a call finds its recipe by its tensors' layouts, and runs it."""
 
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...call import dropout
-from ...call.core import Call, Forward, Gradients
+from ...call.core import DENSE, Call, Forward, Gradients
 from ...call.layouts import ROW_BYTES_LIMIT, empty_rows
-from ...runtime.gpus import stream_handle
+from ...runtime.private import stream_handle
 from ...runtime.recipe import Recipe
 from ...runtime.structs import float_bits
 from .job import Job
 from .variants import ELEMENTS, VECTOR_BYTES
+
+_BACKWARD_INPUTS = ("out", "stats", "grad_out", "grad_lse")
+_NO_OPTIONS: tuple[Mapping[str, Tensor], Sequence[int]] = ({}, (0, 0, 0))
+
+
+class _Prepared(NamedTuple):
+    """A forward or a backward for one pattern, stream and layout of the tensors."""
+
+    recipe: Recipe
+    copied: list[int]  # the places of the inputs that kernels cannot read where they lie
+    fits: bool  # whether the gradients come in their operands' shapes and dtypes
 
 
 class FusedEngine:
@@ -23,7 +34,11 @@ class FusedEngine:
     options: Collection[str]
     composite = None
 
-    def add_forward(self, job: Job, training: bool) -> None:
+    def extras(self, call: Call) -> Sequence[str]:
+        """The fields of the `Problem` that a forward fills only for its backward."""
+        return ()
+
+    def add_forward(self, job: Job, extras: Sequence[str]) -> None:
         raise NotImplementedError
 
     def add_backward(self, job: Job, deterministic: bool) -> None:
@@ -33,57 +48,55 @@ class FusedEngine:
         return None
 
     def forward(self, call: Call, *, training: bool) -> Forward:
-        results = _run(call, {}, self.add_forward, training)
-        stats, dim = results.pop("stats"), call.value.shape[3]
-        if results["out"].shape[3] != dim:
-            results = {name: _without_padding(rows, call.query, dim) for name, rows in results.items()}
-        return Forward(results.pop("out"), stats, results)
+        prepared, (out, stats, *extras) = self._run(call, (), training)
+        if prepared.copied and out.shape[3] != (dim := call.value.shape[3]):
+            out, *extras = (_without_padding(rows, call.query, dim) for rows in (out, *extras))
+        return Forward(out, stats, extras)
 
     def backward(self, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-        inputs = {"out": saved.out, "stats": saved.stats, "grad_out": grad_out, **saved.extras}
-        if grad_lse is not None:
-            inputs["grad_lse"] = grad_lse
-        results = _run(call, inputs, self.add_backward, torch.are_deterministic_algorithms_enabled())
-        return {name: _fitted(results[name], like) for name, like in call.operands.items()}
+        out, stats, extras = saved
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        prepared, gradients = self._run(call, (out, stats, grad_out, grad_lse, *extras), deterministic)
+        return gradients if prepared.fits else list(map(_fitted, gradients, call.operands.values()))
+
+    def _run(self, call: Call, more: Sequence[Tensor | None], mode: bool) -> tuple[_Prepared, list[Tensor]]:
+        """The forward, where `mode` is whether it trains; or, given `more` tensors, the backward."""
+        query, key, value, pattern, scale, options = call
+        tensors, numbers = _tensors_and_numbers(call) if options else _NO_OPTIONS
+        inputs: list[Any] = [query, key, value, *tensors.values(), *more]
+        addresses = [0 if t is None else t.data_ptr() for t in inputs]
+        layouts = [t if t is None else (t.shape, t.stride(), at % VECTOR_BYTES) for t, at in zip(inputs, addresses)]
+        stream = stream_handle(query.get_device())
+        signature = (self, mode, query.dtype, stream, *options, *tensors, *layouts)
+        prepared = pattern.store.recent(signature, lambda: self._prepare(call, [*DENSE, *tensors], inputs, mode))
+        for place in prepared.copied:
+            inputs[place] = _aligned(inputs[place])
+            addresses[place] = inputs[place].data_ptr()
+        return prepared, prepared.recipe.run([float_bits(scale), *numbers, *addresses], stream)
+
+    def _prepare(self, call: Call, names: Sequence[str], tensors: Sequence[Any], mode: bool) -> _Prepared:
+        inputs = dict(zip((*names, *_BACKWARD_INPUTS, *self.extras(call)), tensors))
+        copied = [place for place, item in enumerate(inputs.items()) if _holds_rows(*item) and not _is_aligned(item[1])]
+        read = [_aligned_like(t, "meta") if place in copied else t for place, t in enumerate(tensors)]
+        job = Job(call, dict(zip(inputs, read)))
+        if "grad_out" in inputs:
+            self.add_backward(job, mode)
+        else:
+            self.add_forward(job, self.extras(call) if mode else ())
+        return _Prepared(job.recipe, copied, job.recipe.makes_like(call.operands.values()))
 
 
-class _Found(NamedTuple):
-    recipe: Recipe
-    copied: list[str]  # the inputs that kernels cannot read where they lie
-
-
-def _run(call: Call, inputs: dict[str, Tensor], add: Callable[[Job, bool], None], mode: bool) -> dict[str, Tensor]:
-    """Runs what `add(job, mode)` launches, on the call's tensors and `inputs`. The recipe is kept on the pattern."""
-    query, inputs["key"], inputs["value"], pattern, scale, options = call
-    inputs["query"] = query
-    numbers = (float_bits(scale), *(_add_options(call, inputs) if options else (0, 0, 0)))
-
-    def build() -> _Found:
-        copied = [name for name, tensor in inputs.items() if _holds_rows(name, tensor) and not _is_aligned(tensor)]
-        job = Job(call, {**inputs, **{name: _aligned_like(inputs[name], "meta") for name in copied}})
-        add(job, mode)
-        return _Found(job.recipe, copied)
-
-    stream = stream_handle(pattern.device)
-    layouts = [(name, t.shape, t.stride(), t.data_ptr() % VECTOR_BYTES) for name, t in inputs.items()]
-    recipe, copied = pattern.store.recent((add, mode, query.dtype, stream, *options, *layouts), build)
-    for name in copied:
-        inputs[name] = _aligned(inputs[name])
-    return recipe.run(inputs.values(), numbers, stream)
-
-
-def _add_options(call: Call, inputs: dict[str, Tensor]) -> tuple[int, int, int]:
-    """Adds the options' tensors to `inputs`, and returns the rest of `job.NUMBERS`."""
-    inputs.update({name: value for name, value in call.options.items() if isinstance(value, Tensor)})
-    start = 0 if "query_start" in inputs else call.options.get("query_start", 0)
+def _tensors_and_numbers(call: Call) -> tuple[Mapping[str, Tensor], Sequence[int]]:
+    """Of the options. The numbers are those of `job.NUMBERS` after the scale."""
+    tensors = {name: value for name, value in call.options.items() if isinstance(value, Tensor)}
+    start = 0 if "query_start" in tensors else call.options.get("query_start", 0)
     if (drop := call.dropout) is None:
-        return start, 0, 0
-    inputs["seed"] = drop.seed
-    return start, dropout.threshold(drop), float_bits(dropout.gain(drop))
+        return tensors, (start, 0, 0)
+    return {**tensors, "seed": drop.seed}, (start, dropout.threshold(drop), float_bits(dropout.gain(drop)))
 
 
-def _holds_rows(name: str, tensor: Tensor) -> bool:
-    return tensor.dim() == 4 and tensor.dtype in ELEMENTS and name != "stats"
+def _holds_rows(name: str, tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.dim() == 4 and tensor.dtype in ELEMENTS and name != "stats"
 
 
 def _is_aligned(tensor: Tensor) -> bool:

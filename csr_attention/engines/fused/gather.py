@@ -1,6 +1,7 @@
 """The `gather` engine: fused kernels that walk the CSR pattern on CUDA cores. See kernels/gather/passes.cu."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -98,9 +99,11 @@ class Gather(FusedEngine):
         seconds = len(Pass) * entries * entry_bytes / _architecture(call).gather_bytes_per_second
         return Estimate(seconds * (UNEVEN_COST if _is_uneven(call.pattern) else 1))
 
-    def add_forward(self, job: Job, training: bool) -> None:
-        problem = job.start_forward(with_residual=training and job.dtype != torch.float32)
-        _add_pass(job, Pass.FORWARD, job.pattern, problem=problem)
+    def extras(self, call: Call) -> Sequence[str]:
+        return (*super().extras(call), "residual") if call.query.itemsize == 2 else ()
+
+    def add_forward(self, job: Job, extras: Sequence[str]) -> None:
+        _add_pass(job, Pass.FORWARD, job.pattern, problem=job.start_forward(extras))
 
     def add_backward(self, job: Job, deterministic: bool) -> None:
         problem, grads = job.start_backward()

@@ -23,7 +23,7 @@ ROW_TERMS_BYTES = 16
 class Job:
     """Declares the outputs and the structs that both engines' kernels take. An engine adds the launches."""
 
-    def __init__(self, call: Call, inputs: Mapping[str, Tensor]) -> None:
+    def __init__(self, call: Call, inputs: Mapping[str, Tensor | None]) -> None:
         self.call, self.pattern = call, call.pattern
         self.recipe = Recipe(call.pattern.device, inputs, NUMBERS)
         self.inputs = self.recipe.inputs
@@ -40,26 +40,27 @@ class Job:
         units = self.heads // h // heads_per_unit
         return structs.Schedule(pattern_heads=h, units_per_pattern=units, batch_heads=self.batch // b * units)
 
-    def start_forward(self, *, with_residual: bool) -> structs.Problem:
+    def start_forward(self, extras: Sequence[str]) -> structs.Problem:
+        """Declares the output, the statistics and the `extras`."""
         rows = self.query.shape[:3]
         shape = (*rows, self.value.shape[3])
         results = {
-            "out": self._rows("out", self.query, shape, self.dtype),
-            "stats": self._rows("stats", self.query, (*rows, 2), torch.float32),
+            "out": self._rows(self.query, shape, self.dtype),
+            "stats": self._rows(self.query, (*rows, 2), torch.float32),
         }
-        if with_residual:
-            results["residual"] = self._rows("residual", self.query, shape, torch.bfloat16)
+        for name in extras:
+            results[name] = self._rows(self.query, shape, torch.bfloat16 if name == "residual" else self.dtype)
         return self._problem(results)
 
     def start_backward(self, *, key_pass: bool = True) -> tuple[structs.Problem, structs.Gradients]:
-        """Without a key pass, the gradients of key and value are float32 zeros to add to."""
-        grads = {"query": self._rows("query", self.query, self.query.shape, self.dtype)}
+        """Declares the operands' gradients. Without a key pass, those of key and value are float32 sums."""
+        grads = {"query": self._rows(self.query, self.query.shape, self.dtype)}
         for name, like in (("key", self.key), ("value", self.value)):
             if key_pass:
                 shape = (self.batch, self.heads // self.heads_per_unit, *like.shape[2:])
-                grads[name] = self._rows(name, like, shape, self.dtype)
+                grads[name] = self._rows(like, shape, self.dtype)
             else:
-                grads[name] = self._rows(name, None, like.shape, torch.float32, zeroed=True)
+                grads[name] = self._rows(None, like.shape, torch.float32, zeroed=True)
         per_entry = {name: view(self._per_entry_gradient(name)) for name in PER_ENTRY}
 
         rows = self.query.shape[:3]
@@ -98,9 +99,9 @@ class Job:
         )
 
     def _rows(
-        self, name: str, like: TensorSpec | None, shape: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False
+        self, like: TensorSpec | None, shape: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False
     ) -> TensorSpec:
-        return self.recipe.output(name, shape, row_strides(like.layout if like else None, shape), dtype, zeroed=zeroed)
+        return self.recipe.output(shape, row_strides(like.layout if like else None, shape), dtype, zeroed=zeroed)
 
     def _per_entry_gradient(self, name: str) -> TensorSpec | None:
         """Kernels write only the visible entries."""
@@ -108,8 +109,8 @@ class Job:
             return None
         shape = (self.batch, self.heads, *like.shape[2:])
         if len(shape) == 3:
-            return self.recipe.output(name, shape, (shape[1] * shape[2], shape[2], 1), torch.float32, zeroed=True)
-        return self._rows(name, like, shape, self.dtype, zeroed=self.call.can_hide or self.pattern.is_padded)
+            return self.recipe.output(shape, (shape[1] * shape[2], shape[2], 1), torch.float32, zeroed=True)
+        return self._rows(like, shape, self.dtype, zeroed=self.call.can_hide or self.pattern.is_padded)
 
 
 def heads_per_unit(call: Call) -> int:

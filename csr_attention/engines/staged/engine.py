@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...call import dropout
-from ...call.core import DENSE, Call, Forward, Gradients
+from ...call.core import Call, Forward, Gradients
 from ...call.masks import NO_MASKS
 from ...pattern import Pattern
 from ...pattern.storage.csr import per_head
@@ -82,7 +82,8 @@ def weigh(call: Call) -> tuple[Tensor, Tensor]:
 def _by_running_again(call: Call, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
     """A backward that needs nothing saved, and can itself be differentiated."""
     (_, lse), pull_back, *_ = torch.func.vjp(lambda operands: attend(call.having(**operands)), call.operands)
-    return pull_back((grad_out, torch.zeros_like(lse) if grad_lse is None else grad_lse))[0]
+    (gradients,) = pull_back((grad_out, torch.zeros_like(lse) if grad_lse is None else grad_lse))
+    return [gradients[name] for name in call.operands]
 
 
 class _Pipeline(torch.autograd.Function):
@@ -105,8 +106,7 @@ class _Pipeline(torch.autograd.Function):
         pattern, (batch, heads, rows, _), kv_heads = ctx.pattern, q.shape, k.shape[1]
         grad_out = value.new_zeros(batch, heads, rows, v.shape[3]) if grad_out is None else grad_out
         if torch.is_grad_enabled():
-            gradients = _by_running_again(Call(query, key, value, pattern, ctx.scale, {}), grad_out, grad_lse)
-            return None, *(gradients[name] for name in DENSE)
+            return None, *_by_running_again(Call(query, key, value, pattern, ctx.scale, {}), grad_out, grad_lse)
 
         grad, transpose = _widened(grad_out), pattern.private_transpose(with_order=True)
         by_row, by_key = Products(pattern, batch, heads, kv_heads), Products(transpose, batch, heads, heads)

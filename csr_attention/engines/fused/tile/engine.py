@@ -1,6 +1,7 @@
 """The `tile` engine: tensor cores on condensed tiles of any pattern."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -69,8 +70,8 @@ class Tile(FusedEngine):
             return "the pattern repeats a column within a row, and a tile's bit cannot count repeats"
         return None
 
-    def add_forward(self, job: Job, training: bool) -> None:
-        plan, problem = _plan(job), job.start_forward(with_residual=False)
+    def add_forward(self, job: Job, extras: Sequence[str]) -> None:
+        plan, problem = _plan(job), job.start_forward(extras)
         _back_end(job.call).add_pass(job, Pass.FORWARD, plan, _positions(job, plan), problem)
 
     def add_backward(self, job: Job, deterministic: bool) -> None:
