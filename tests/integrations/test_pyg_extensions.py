@@ -91,6 +91,15 @@ def test_a_change_to_an_instance(device, name, fused):
     assert bool(fused) == name.startswith("lin_edge")
 
 
+def test_a_compiled_layer_runs_its_hooks():
+    ours, theirs = pair("cpu")
+    for layer in (ours, theirs):
+        CHANGES["message hook"](layer)
+    torch.compiler.reset()
+    ours.compile(backend="eager")
+    assert_same_step(ours, theirs, [torch.randn(NODES, WIDTH)], random_edges())
+
+
 def with_update(base):
     class Updated(base):
         def update(self, inputs: Tensor, query: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from ...functional import attention_weights, sparse_attention
 from ...pattern import Pattern
 from ...runtime.private import script_overload
 from .edges import Edges, attend_in_stages
-from .fusion import can_convert, can_fuse, is_linear_map, is_pygs_propagate
+from .fusion import can_convert, can_fuse, has_message_hooks, is_linear_map, is_pygs_propagate
 from .graphs import check_graph, edges_of, pattern_of
 from .readings import warn_once
 
@@ -114,19 +114,20 @@ class TransformerConv(torch_geometric.nn.TransformerConv):
         """The output, `[targets, H, D]`, and the weights, `[E, H]`, by the fused call if it can stand for PyG's."""
         fuses = can_fuse(self) and not (isinstance(edge_attr, Tensor) and edge_attr.dim() > 2)
         flipped = self.flow == "target_to_source"
+        pass_messages = self._pass_messages_eagerly if not fuses and has_message_hooks(self) else self._pass_messages
         if isinstance(graph, Pattern):
             warn_once(self, graph, flipped=flipped, per_edge=edge_attr is not None or with_weights)
             if fuses:
                 return self._fused(graph, query, key, value, edge_attr, with_weights)
             edges, rows = edges_of(graph, flipped=flipped)
             edge_attr = edge_attr if edge_attr is None or rows is None else edge_attr[rows]
-            out, weights = self._pass_messages(edges, query, key, value, edge_attr)
+            out, weights = pass_messages(edges, query, key, value, edge_attr)
             if rows is not None and weights is not None:
                 weights = weights.new_zeros(graph.num_slots, self.heads).index_copy(0, rows, weights)
             return out, weights
         is_adjacency = isinstance(graph, Tensor) and graph.layout != torch.strided
         if not (fuses and can_convert(graph)) or (is_adjacency and graph.dim() > 3):
-            return self._pass_messages(graph, query, key, value, edge_attr)
+            return pass_messages(graph, query, key, value, edge_attr)
         # Compiled code may refill one tensor without touching its version counter.
         compare = torch.compiler.is_compiling()
         pattern = pattern_of(graph, query.shape[0], key.shape[0], flipped=flipped or is_adjacency, compare=compare)
@@ -141,6 +142,11 @@ class TransformerConv(torch_geometric.nn.TransformerConv):
         weights = self._alpha  # type: ignore[has-type]
         self._alpha = None
         return out, weights
+
+    @torch.compiler.disable
+    def _pass_messages_eagerly(self, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+        """In compiled code PyG skips its hooks."""
+        return self._pass_messages(*inputs)
 
     def _fused(
         self, pattern: Pattern, query: Tensor, key: Tensor, value: Tensor, edge_attr: Tensor | None, with_weights: bool

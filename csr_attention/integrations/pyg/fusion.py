@@ -30,8 +30,12 @@ def can_fuse(layer: MessagePassing) -> bool:
         and _is_plain(layer.aggr_module, SumAggregation)
         and is_pygs_propagate(getattr(propagate, "__func__", propagate))
         and all(name not in vars(layer) and getattr(type(layer), name) is step for name, step in _STEPS.items())
-        and not any(getattr(layer, hooks) for hooks in _HOOKS)
+        and not has_message_hooks(layer)
     )
+
+
+def has_message_hooks(layer: MessagePassing) -> bool:
+    return any(getattr(layer, hooks) for hooks in _HOOKS)
 
 
 def can_convert(graph: Any) -> bool:
