@@ -1,44 +1,52 @@
 """Lets the ranks of a group compare facts and fail together, so that none waits for a rank that has raised."""
 
 import contextlib
+import hashlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 
+from ..runtime.private import unobserved
+from .channel import channel_of, from_every_rank
 
-def from_every_rank(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
-    """Each rank's `value`, a small plain object, in rank order."""
-    values: list[Any] = [None] * dist.get_world_size(group)
-    with torch.inference_mode(False):  # gloo writes the result from a thread of its own
-        dist.all_gather_object(values, value, group=group)
-    return values
+Facts = dict[str, Any]
+"""Plain values, each under the words that name it in an error."""
+
+_REMEDIES = {"query_start": "; it is the position of the first row of all, and each rank's own offset is added for you"}
+
+
+class _Failure(NamedTuple):
+    kind: str
+    message: str
 
 
 @contextlib.contextmanager
-def failing_together(group: dist.ProcessGroup | None) -> Iterator[None]:
-    """If the block raises on any rank, it raises on all. The block must not communicate."""
+def agreeing(group: dist.ProcessGroup | None) -> Iterator[Facts]:
+    """Raises on every rank if the block raises on any, or if they fill in other facts. It must not communicate."""
+    facts: Facts = {}
     try:
-        yield
+        yield facts
     except Exception as error:
-        from_every_rank((type(error).__name__, str(error)), group)
+        _reports(_Failure(type(error).__name__, str(error)), group)
         raise
-    for rank, failure in enumerate(from_every_rank(None, group)):
-        if failure is not None:
-            kind, message = failure
-            raise {"TypeError": TypeError, "ValueError": ValueError}.get(kind, RuntimeError)(
-                f"rank {rank} raised {kind}: {message}"
-            )
-
-
-def check_alike(facts: dict[str, Any], group: dist.ProcessGroup | None) -> None:
-    """Raises on every rank unless all ranks bring the same `facts`."""
-    first, *others = from_every_rank(facts, group)
-    for rank, other in enumerate(others, start=1):
-        for name in facts:
-            if other[name] != first[name]:
+    reports = _reports(facts, group)
+    for rank, report in enumerate(reports):
+        if isinstance(report, _Failure):
+            kind = {"TypeError": TypeError, "ValueError": ValueError}.get(report.kind, RuntimeError)
+            raise kind(f"rank {rank} raised {report.kind}: {report.message}")
+    for rank, report in enumerate(reports[1:], start=1):
+        for name in {**reports[0], **report}:
+            first, other = (facts.get(name, "the default") for facts in (reports[0], report))
+            if first != other:
                 raise ValueError(
                     f"{name} must be the same on every rank, even one with an empty shard, "
-                    f"but is {first[name]} on rank 0 and {other[name]} on rank {rank}"
+                    f"but is {first} on rank 0 and {other} on rank {rank}{_REMEDIES.get(name, '')}"
                 )
+
+
+def _reports(ours: Facts | _Failure, group: dist.ProcessGroup | None) -> list[Any]:
+    """Every rank's report, or none if they are all alike."""
+    digest = int.from_bytes(hashlib.blake2b(repr(ours).encode(), digest_size=7).digest(), "little")
+    with unobserved():
+        return [] if channel_of(group).is_unanimous(digest) else from_every_rank(ours, group)

@@ -15,10 +15,8 @@ class Part(NamedTuple):
     pattern: Pattern
     source: Tensor  # [b, h, E]: each slot's position in the rank's pattern; distinct within a head, padding included
 
-    def pick(self, values: Tensor | None, batch: int, heads: int) -> Tensor | None:
+    def pick(self, values: Tensor, batch: int, heads: int) -> Tensor:
         """This part's share of a per-entry tensor, `[B, H, E]` or `[B, H, E, D]`."""
-        if values is None:
-            return None
         if self.source.shape[:2] == (1, 1):
             return values.index_select(2, self.source[0, 0])
         index = per_head(self.source.long(), heads)

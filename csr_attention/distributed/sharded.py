@@ -12,7 +12,8 @@ from ..pattern import Pattern
 from ..pattern.checks import check_count, check_layout
 from ..runtime.private import unobserved
 from . import parts
-from .agreement import check_alike, failing_together, from_every_rank
+from .agreement import agreeing
+from .channel import channel_of, from_every_rank
 from .exchange import Route, all_to_all
 
 
@@ -33,6 +34,8 @@ class ShardedPattern:
         shape: `(b, h, M, N)`, with the rows and keys of all ranks.
     """
 
+    number = 0  # tells the patterns of a group apart, and is alike on its ranks
+
     def __init__(
         self,
         local_pattern: Pattern | tuple[Tensor, Tensor],
@@ -41,30 +44,30 @@ class ShardedPattern:
         num_local_keys: int | None = None,
     ) -> None:
         self.group, rank = group, _rank_in(group)
-        with failing_together(group):
+        with agreeing(group), unobserved():
             num_rows = _count_rows(local_pattern)
             num_keys = num_rows if num_local_keys is None else check_count("num_local_keys", num_local_keys)
         row_runs, key_runs = map(runs, zip(*from_every_rank((num_rows, num_keys), group)))
         self.rows, self.keys = row_runs[rank], key_runs[rank]
 
-        with failing_together(group), unobserved():
+        with agreeing(group) as facts, unobserved():
             pattern = _check_pattern(local_pattern, key_runs[-1].stop, group)
             self.outline = parts.outline(pattern, self.keys)
             self.own = parts.own_part(pattern, self.keys)
             self.halo = parts.halo(pattern, self.keys, self.rows.start)
-        check_alike({"the device type of local_pattern": pattern.device.type}, group)
+            facts["the device type of local_pattern"] = pattern.device.type
         self.shape = (*pattern.shape[:2], row_runs[-1].stop, key_runs[-1].stop)
         self.device = pattern.device
 
-        received = count_by_owner(self.halo.keys, key_runs)
-        requests = from_every_rank(received, group)
-        sent = [request[rank] for request in requests]
         with unobserved():
+            received = count_by_owner(self.halo.keys, key_runs)
+            requests = from_every_rank(received, group)
+            sent = [request[rank] for request in requests]
             requested = all_to_all(self.halo.keys, received, sent, group) - self.keys.start
             self.exported, rows = requested.unique(return_inverse=True)  # the owned keys that any other rank lists
         self.route = Route(rows, sent, received, group)
         self.communicates = any(map(any, requests))
-        self.has_run = False  # the first call compares its arguments between the ranks
+        self.number = channel_of(group).rounds
 
     @property
     def keys_sent(self) -> list[int]:

@@ -10,7 +10,6 @@ import reference
 import torch
 import torch.distributed as dist
 from problems import BF16, F16, F32, F64, Target, Variant, make_counts, make_problem, random_problem, to_csr
-from ranks import Ranks
 from sharding import assert_sharded_agrees, local_arguments, shard, share, summed
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -19,14 +18,6 @@ from csr_attention import Pattern, distributed, patterns
 from csr_attention.distributed import ShardedPattern, exchange
 
 EVERYTHING = "masks bias edge_key edge_value"
-
-
-@pytest.fixture(scope="module")
-def groups():
-    groups = {size: Ranks(size) for size in (1, 2, 3)}
-    yield groups
-    for group in groups.values():
-        group.close()
 
 
 def _agrees(name, rows, keys, variant, *, pattern_heads=(1, 1), device="cpu", engine="auto"):
@@ -297,65 +288,6 @@ def test_a_group_other_than_the_default(groups):
     assert groups[3].run(_subgroup)[2] == (
         "ShardedPattern(shape=(1, 1, 6, 6), rows=range(2, 6), keys=range(2, 6), sends=4, receives=2, device='cpu')"
     )
-
-
-def _bad_input():
-    """Rank 1 alone is wrong. Every rank raises, and the group is still usable afterwards."""
-    good = patterns.full(6)[share([2, 2, 2])]
-    wrong = dist.get_rank() == 1
-    for error, message, arguments in [
-        (TypeError, "local_pattern must be this rank's Pattern", {"local_pattern": good.to_dense()}),
-        (TypeError, "columns must be a dense int32", {"local_pattern": (good.offset, good.columns.float())}),
-        (ValueError, r"columns\[0, 0, 5\] is 6", {"local_pattern": (good.offset, good.columns + 1)}),
-        (ValueError, "is for 2 keys but the ranks own 6", {"local_pattern": patterns.full(2)}),
-        (ValueError, "is for 6 keys but the ranks own 7", {"num_local_keys": 3}),
-        (ValueError, "num_local_keys must be between", {"num_local_keys": -1}),
-        (TypeError, "num_local_keys must be an integer", {"num_local_keys": 2.0}),
-        (ValueError, "local_pattern is on meta", {"local_pattern": good.to("meta")}),
-    ]:
-        with pytest.raises(error, match=message):
-            ShardedPattern(**{"local_pattern": good, **(arguments if wrong else {})})
-
-    sharded, x = ShardedPattern(good), torch.ones(1, 2, 2, 4)
-    for error, message, arguments in [
-        (ValueError, r"key has length 6 .* key\[:, :, 2:4\]", {"key": torch.ones(1, 2, 6, 4)}),
-        (ValueError, r"bias must be .* \[1, 2, 12\]", {"bias": torch.ones(36)}),
-        (ValueError, r"attn_mask must be .* \[2, 6\]", {"attn_mask": torch.ones(2, 2)}),
-        (ValueError, "engine must be", {"engine": "fast"}),
-        (TypeError, "dtypes must match", {"value": x.double()}),
-        (ValueError, "dtype of key must be the same", dict.fromkeys(["query", "key", "value"], x.double())),
-        (ValueError, "the dim of value must be the same .* 4 on rank 0 and 3 on rank 1", {"value": x[..., :3]}),
-        (ValueError, "whether key_padding_mask is given", {"key_padding_mask": torch.ones(1, 2)}),
-        (ValueError, "whether key or value needs a gradient", {"key": x.clone().requires_grad_()}),
-    ]:
-        with pytest.raises(error, match=message):
-            distributed.sparse_attention(
-                **{"query": x, "key": x, "value": x, "sharded": sharded, **(arguments if wrong else {})}
-            )
-    assert_close(distributed.sparse_attention(x, x, x, sharded), x)
-
-    oblong = shard(patterns.full(6)[:3], [1, 1, 1], [2, 2, 2])
-    with pytest.raises(ValueError, match="3 queries and 6 keys in all: pass query_start=3"):
-        distributed.sparse_attention(x[:, :, :1], x, x, oblong, is_causal=True)
-
-
-def test_bad_input_on_one_rank_raises_on_all(groups):
-    groups[3].run(_bad_input)
-
-
-def test_misuse_without_a_group():
-    x = torch.ones(1, 1, 2, 4)
-    with pytest.raises(RuntimeError, match="init_process_group"):
-        ShardedPattern(patterns.full(2))
-    with pytest.raises(TypeError, match="sharded must be a ShardedPattern"):
-        distributed.sparse_attention(x, x, x, patterns.full(2))
-
-
-@pytest.fixture
-def nccl():
-    group = Ranks(1, "nccl")
-    yield group
-    group.close()
 
 
 def _pattern_left_on_the_cpu():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -72,12 +73,13 @@ def run(*arguments, **environment):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=TIMEOUT)
 
 
-def test_the_traffic_script_gives_the_documented_figures(tmp_path):
+def test_the_traffic_script_gives_the_documented_figures(tmp_path, monkeypatch, capsys):
     oblong = patterns.full(10)[:4]
     oblong.save(tmp_path / "oblong.npz")
-    result = run("scripts/traffic.py", "mesh-knn", tmp_path / "oblong.npz", "--ranks", 8, "--bytes-per-key", 10**6)
-    assert result.returncode == 0, result.stderr
-    mesh, file = result.stdout.splitlines()[2:]
+    arguments = ["mesh-knn", str(tmp_path / "oblong.npz"), "--ranks=8", "--bytes-per-key=1000000"]
+    monkeypatch.setattr(sys, "argv", ["traffic.py", *arguments])
+    runpy.run_path(str(ROOT / "scripts/traffic.py"), run_name="__main__")
+    mesh, file = capsys.readouterr().out.splitlines()[2:]
     assert mesh in (ROOT / "docs/distributed.md").read_text().splitlines()
     assert float(re.search(r"([\d.]+)%", mesh)[1]) < 5
     assert file.startswith("| oblong.npz | 8 |") and "| 8.75 |" in file  # 10 keys to 7 ranks each, over 8 ranks

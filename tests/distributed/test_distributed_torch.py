@@ -11,7 +11,6 @@ import reference
 import torch
 import torch.distributed as dist
 from problems import BF16, F64, Variant, make_counts, make_problem
-from ranks import Ranks
 from sharding import shard, share
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -26,11 +25,9 @@ EVERYTHING = Variant(F64, 5, 3, "masks bias edge_key edge_value")
 BATCH, HEADS, WHOLE = Shard(0), Shard(1), Replicate()
 
 
-@pytest.fixture(scope="module")
-def ranks():
-    group = Ranks(4)
-    yield group
-    group.close()
+@pytest.fixture
+def ranks(groups):
+    return groups[4]
 
 
 @functools.cache
@@ -121,8 +118,8 @@ def _compiled():
     assert_close((out, x.grad.full_tensor()), (expected, whole.grad))
 
 
-def test_dtensors_in_compiled_code(ranks):
-    ranks.run(_compiled)
+def test_dtensors_in_compiled_code(groups):
+    groups[2].run(_compiled)
 
 
 def _misuse():
@@ -191,9 +188,5 @@ def test_a_layer_gets_the_gradients_of_one_process(ranks, how):
 
 
 @pytest.mark.gpu
-def test_cuda_dtensors_on_one_nccl_rank():
-    group = Ranks(1, "nccl")
-    try:
-        group.run(_agrees, [HEADS], 2, 4, 2, (1, 2), variant=Variant(BF16), device="cuda")
-    finally:
-        group.close()
+def test_cuda_dtensors_on_one_nccl_rank(nccl):
+    nccl.run(_agrees, [HEADS], 2, 4, 2, (1, 2), variant=Variant(BF16), device="cuda")

@@ -1,4 +1,4 @@
-"""Real processes in one group, on loopback. Starting them is slow, so each group serves many tests."""
+"""Real processes in one group, on loopback. Each group serves many tests."""
 
 import datetime
 import multiprocessing
@@ -15,6 +15,22 @@ import torch.distributed as dist
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 TIMEOUT = 120  # seconds; it covers start-up and the compiling of kernels on a busy machine
+SLOW_IMPORTS = [
+    "pytest",
+    "torch",
+    "torch._dynamo",
+    "torch._inductor.compile_fx",
+    "torch.distributed.tensor.parallel",
+    "torch.distributed.tensor.debug",
+]
+
+
+def _context():
+    """Ranks are forked from one process that has done the imports, unless those might start CUDA, which forbids it."""
+    if torch.cuda.is_available():
+        return multiprocessing.get_context("spawn")
+    multiprocessing.set_forkserver_preload(SLOW_IMPORTS)
+    return multiprocessing.get_context("forkserver")
 
 
 class Ranks:
@@ -47,7 +63,7 @@ class Ranks:
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
-        context = multiprocessing.get_context("spawn")
+        context = _context()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             arguments = (theirs, self.backend, f"file://{self._folder.name}/store", rank, self.size)

@@ -23,8 +23,8 @@ def local_arguments(arguments, row_counts, key_counts):
     """This rank's share of the arguments of a whole call."""
     arguments, rows, keys = dict(arguments), share(row_counts), share(key_counts)
     pattern = Pattern(arguments.pop("offset"), arguments.pop("columns"), sum(key_counts))
-    slots = torch.arange(pattern[rows].columns.shape[2], device=pattern.device)
-    slots = (pattern.offset[..., rows.start, None] + slots).clamp(max=pattern.columns.shape[2] - 1)
+    slots = torch.arange(pattern[rows].num_slots, device=pattern.device)
+    slots = (pattern.offset[..., rows.start, None] + slots).clamp(max=pattern.num_slots - 1)
     for name, x in arguments.items():
         if name in ("key", "value"):
             arguments[name] = x[:, :, keys]
