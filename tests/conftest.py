@@ -9,8 +9,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "engines(*names): limits the `target` argument to these engines")
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the whole products of variants")
 
 
 def pytest_generate_tests(metafunc):
@@ -22,7 +22,10 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", [t for t in TARGETS if mark is None or t.values[0].engine in mark.args])
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
