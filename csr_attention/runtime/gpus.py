@@ -8,9 +8,11 @@ import torch
 
 from . import private
 from .cache import Cache
-from .dependencies import require
+from .dependencies import missing_extra, require
 
 STREAMS_KEPT = 256
+OLDEST_CAPABILITY = (7, 5)
+"""Of the GPUs that the kernels serve."""
 
 _NO_CHANGE = contextlib.nullcontext()
 _cupy_streams: Cache[Any] = Cache(STREAMS_KEPT)
@@ -31,6 +33,28 @@ class Gpu(NamedTuple):
 def describe(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
     return Gpu((properties.major, properties.minor), properties.multi_processor_count)
+
+
+@functools.cache
+def runs_kernels(device: torch.device) -> bool:
+    """Whether the package's own kernels, and cuSPARSE, can serve `device`. Any other gets plain PyTorch."""
+    return kernel_refusal(device) is None
+
+
+def kernel_refusal(device: torch.device) -> str | None:
+    """Why they cannot."""
+    return hardware_refusal(device) or missing_extra()
+
+
+def hardware_refusal(device: torch.device) -> str | None:
+    """Why they cannot, whatever is installed."""
+    if device.type != "cuda":
+        return "it needs CUDA tensors"
+    if torch.version.cuda is None:  # on ROCm, tensors say "cuda" too, and report capabilities of AMD's own
+        return "it needs an NVIDIA GPU"
+    if describe(device).capability < OLDEST_CAPABILITY:
+        return "it needs a GPU of compute capability {}.{} or more".format(*OLDEST_CAPABILITY)
+    return None
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:

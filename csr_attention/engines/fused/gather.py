@@ -10,6 +10,7 @@ from torch import Tensor
 from ...call.core import Call
 from ...call.layouts import swaps_heads_and_rows
 from ...pattern import Pattern
+from ...runtime.gpus import kernel_refusal, runs_kernels
 from ...runtime.launch import Kernel
 from ...runtime.structs import Pointer
 from ..interface import Estimate
@@ -81,8 +82,8 @@ class Gather(FusedEngine):
 
     def refusal(self, call: Call) -> str | None:
         query = call.query
-        if not query.is_cuda:
-            return "it needs CUDA tensors"
+        if not runs_kernels(query.device):
+            return kernel_refusal(query.device)
         if query.dtype not in ELEMENTS:
             return f"it needs float32, float16 or bfloat16, not {query.dtype}"
         if architecture_of(query.device) is None:

@@ -11,6 +11,7 @@ from ...call.core import Call, Forward, Gradients
 from ...call.masks import NO_MASKS
 from ...pattern import Pattern
 from ...pattern.storage.csr import per_head
+from ...runtime.gpus import kernel_refusal, runs_kernels
 from ...runtime.private import apply, transforms_active
 from ..interface import Estimate
 from . import stages
@@ -31,7 +32,10 @@ class Staged:
         return attend(call)
 
     def refusal(self, call: Call) -> str | None:
-        return None
+        query = call.query
+        if query.is_cpu or runs_kernels(query.device):
+            return None
+        return kernel_refusal(query.device) if query.is_cuda else "it needs CPU or CUDA tensors"
 
     def estimate(self, call: Call, to_beat: float) -> Estimate:
         """It writes every score to memory and reads it back, so any fused engine that can serve a call is quicker."""

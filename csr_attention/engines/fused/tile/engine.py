@@ -7,6 +7,7 @@ import torch
 
 from ....call.core import Call
 from ....pattern import Pattern
+from ....runtime.gpus import kernel_refusal, runs_kernels
 from ...interface import Estimate
 from ..architectures import TileBackEnd, architecture_of
 from ..engine import FusedEngine
@@ -41,8 +42,8 @@ class Tile(FusedEngine):
 
     def refusal(self, call: Call) -> str | None:
         query = call.query
-        if not query.is_cuda:
-            return "it needs CUDA tensors"
+        if not runs_kernels(query.device):
+            return kernel_refusal(query.device)
         if query.dtype not in (torch.float16, torch.bfloat16):
             return f"it needs float16 or bfloat16, not {query.dtype}"
         architecture = architecture_of(query.device)
