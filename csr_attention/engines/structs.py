@@ -40,6 +40,7 @@ class Problem(NamedTuple):
     edge_key: View
     edge_value: View
     out: View
+    ungained: View
     residual: View
     stats: View
     masks: Masks

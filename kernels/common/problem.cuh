@@ -22,6 +22,9 @@ constexpr bool kHasMasks = HAS_MASKS, kHasBias = HAS_BIAS, kHasDropout = HAS_DRO
 constexpr bool kHasEdgeKey = HAS_EDGE_KEY, kHasEdgeValue = HAS_EDGE_VALUE;
 constexpr bool kIsGrouped = HAS_GROUPS;  // whether a unit of the key pass can have several heads
 constexpr bool kNeedsPositions = kHasBias || kHasDropout || kHasEdgeKey || kHasEdgeValue;
+// A row with one entry has a score gradient of exactly 0, but only if the backward sees that entry's value as the
+// output. Dropout's gain would round it, so in 16 bits the output is also saved without.
+constexpr bool kSavesUngained = kHasDropout && sizeof(Element) == 2;
 
 // A row's log-sum-exp in two terms: added up, a large peak would swallow the other.
 struct alignas(8) RowStats {
@@ -45,13 +48,20 @@ struct Problem {
   View<const float> bias;  // per entry, as are the edge features
   View<const Element> edge_key, edge_value;
   View<Element> out;
-  View<bf16> residual;  // what rounding took from `out`; may be absent
+  View<Element> ungained;  // `out` before dropout's gain; present in training if kSavesUngained
+  View<bf16> residual;     // what rounding took from `saved_out`; may be absent
   View<RowStats> stats;
   Masks masks;
   Dropout dropout;
   alignas(8) int heads;
   alignas(8) int heads_per_key;
   alignas(8) float scale;
+
+  __device__ float gain() const { return kHasDropout ? dropout.gain : 1; }
+
+  // The output as the backward reads it, and the factor that it lacks.
+  __device__ const View<Element>& saved_out() const { return kSavesUngained ? ungained : out; }
+  __device__ float missing_gain() const { return kSavesUngained ? dropout.gain : 1; }
 };
 
 // The key pass works on units: runs of `heads_per_unit` heads with the same keys and the same pattern.

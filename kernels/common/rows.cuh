@@ -74,10 +74,12 @@ struct KeyBatch {
   __device__ ValueFragment value(int i) const { return options[i].with_edge_value(ValueFragment::of(values[i])); }
 };
 
+// `sum` is of the values that dropout kept, without its gain.
 __device__ inline void store_output(const Problem& problem, const Site& site, const ValueFragment& sum,
                                     const SoftmaxState<float>& state) {
   const ValueFragment out = sum.times(state.normaliser());
-  out.store(problem.out.at(site.batch, site.unit, site.line));
+  out.times(problem.gain()).store(problem.out.at(site.batch, site.unit, site.line));
+  if (kSavesUngained && problem.ungained.data) out.store(problem.ungained.at(site.batch, site.unit, site.line));
   if constexpr (sizeof(Element) == 2)
     if (problem.residual.data) out.rounding_error().store(problem.residual.at(site.batch, site.unit, site.line));
   if (lane_in_subwarp() == 0) *problem.stats.at(site.batch, site.unit, site.line) = {state.peak, logf(state.total)};
@@ -111,7 +113,7 @@ struct OutputRow {
     for (int i = 0; i < kCount; i++) {
       const float weight = state.weight(scores[i]);
       state.total += weight;
-      sum.add(batch.value(i), weight * batch.options[i].dropout);
+      sum.add(batch.value(i), weight * (batch.options[i].dropout != 0));
     }
   }
 
@@ -164,10 +166,11 @@ struct QueryGradientRow {
         grad_out(ValueFragment::load(grads.out.at(site.batch, site.unit, site.line))),
         stats(*problem.stats.at(site.batch, site.unit, site.line)) {
     // When the softmax is sharp, gradients are small differences from delta, which the rounded output cannot give.
-    ValueFragment out = ValueFragment::load(problem.out.at(site.batch, site.unit, site.line));
+    ValueFragment out = ValueFragment::load(problem.saved_out().at(site.batch, site.unit, site.line));
     if constexpr (sizeof(Element) == 2)
       out.add(ValueFragment::load(problem.residual.at(site.batch, site.unit, site.line), problem.residual.data));
-    delta = grad_out.dot(out) - (grads.lse.data ? *grads.lse.at(site.batch, site.unit, site.line) : 0);
+    const float grad_lse = grads.lse.data ? *grads.lse.at(site.batch, site.unit, site.line) : 0;
+    delta = grad_out.dot(out) * problem.missing_gain() - grad_lse;
   }
 
   template <int kCount>

@@ -31,9 +31,8 @@ class Cells {
   }
 
   __device__ bool is_visible(int cell) const { return visible & bit_of(cell); }
-  __device__ float dropout(int cell) const {
-    return !kHasDropout ? 1 : undropped & bit_of(cell) ? problem.dropout.gain : 0;
-  }
+  __device__ bool is_kept(int cell) const { return !kHasDropout || undropped & bit_of(cell); }
+  __device__ float dropout(int cell) const { return is_kept(cell) ? problem.gain() : 0; }
 
   __device__ void add_bias(float (&cells)[kCells]) {
     const PerEntry<const float> biases = per_entry(problem.bias);

@@ -215,9 +215,7 @@ def make_problem(variant, counts, device, *, batch=None, heads=None, kv_heads=No
     if "bias" in options:
         arguments["bias"] = normal(heads, slots)
     if "dropout" in options:
-        # A row with one entry has a score gradient of exactly 0 in plain PyTorch. `tile` works from the rounded
-        # output, and matches that only if the gain on kept entries is a power of two.
-        arguments["dropout_p"] = 0.5 if variant.dtype.itemsize == 2 else 0.25
+        arguments["dropout_p"] = 0.1
     if "edge_key" in options:
         arguments["edge_key"] = normal(heads, slots, variant.dim)
     if "edge_value" in options:

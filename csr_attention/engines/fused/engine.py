@@ -36,7 +36,7 @@ class FusedEngine:
 
     def extras(self, call: Call) -> Sequence[str]:
         """The fields of the `Problem` that a forward fills only for its backward."""
-        return ()
+        return ("ungained",) if "dropout_p" in call.options and call.query.itemsize == 2 else ()
 
     def add_forward(self, job: Job, extras: Sequence[str]) -> None:
         raise NotImplementedError

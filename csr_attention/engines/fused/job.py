@@ -88,6 +88,7 @@ class Job:
             key=view(self.key),
             value=view(self.value),
             out=view(results["out"]),
+            ungained=view(results.get("ungained")),
             residual=view(results.get("residual")),
             stats=View(stats.address, *[stride // 2 for stride in stats.strides[:3]]),  # of pairs
             masks=structs.masks(self.inputs, numbers["query_start"], is_causal="is_causal" in self.call.options),

@@ -28,7 +28,7 @@ struct OutputBand {
     for (int half = 0; half < 2; half++) {
 #pragma unroll
       for (int cell = half * kHalfCells; cell < (half + 1) * kHalfCells; cell++)
-        scores[cell] = add_weight(scores[cell], cell_scale(problem), states[side_of(cell)]) * cells.dropout(cell);
+        scores[cell] = add_weight(scores[cell], cell_scale(problem), states[side_of(cell)]) * cells.is_kept(cell);
       weights[half].pack(scores + half * kHalfCells);
       if (half == 1) consumer.pass_turn();
       begin_products();
@@ -67,7 +67,9 @@ struct OutputBand {
   __device__ void store(const Problem& problem, const TilePlan& plan, const Consumer& consumer) {
     for (SoftmaxState<float>& state : states) state.total = lane_sum<4>(state.total);
     if (!consumer.is_whole()) return store_split(plan, consumer);
-    consumer.store_rows<kValueDim>(problem.out, sums, {states[0].normaliser(), states[1].normaliser()});
+    const float factors[2] = {states[0].normaliser(), states[1].normaliser()};
+    consumer.store_rows<kValueDim>(problem.out, sums, {factors[0] * problem.gain(), factors[1] * problem.gain()});
+    if (kSavesUngained && problem.ungained.data) consumer.store_rows<kValueDim>(problem.ungained, sums, factors);
 
     const int side = lane_in_quad() % 2;  // two threads of the quad take a row each
     const SoftmaxState<float> state = {side ? states[1].peak : states[0].peak,

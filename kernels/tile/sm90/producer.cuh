@@ -146,8 +146,8 @@ class Producer {
 #if PASS == QUERY_PASS
     const Indices lines = lines_of(band);
     StageMetadata& metadata = open_stage();
-    copy(lines,
-         transfer<kValueDim, kPack>(matrices_of(pipeline).streamed[stage.slot][0], problem.out, head_of(site.unit, 0)));
+    Lines& to = matrices_of(pipeline).streamed[stage.slot][0];
+    copy(lines, transfer<kValueDim, kPack>(to, problem.saved_out(), head_of(site.unit, 0)));
     for_own_lines(lines, [&](int line, int row) {
       const RowStats* stats = problem.stats.at(site.batch, head_of(site.unit, line), row);
       copy_word_async(shared_address(&metadata.stats[0][line]), &stats->peak);

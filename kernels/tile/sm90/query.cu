@@ -30,22 +30,22 @@ struct OwnTerms {
   PerRow lse2, delta;
 
   // The stream starts with each band's outputs.
-  __device__ OwnTerms(const Gradients& grads, Consumer& consumer) {
+  __device__ OwnTerms(const Problem& problem, const Gradients& grads, Consumer& consumer) {
 #pragma unroll 1
     for (int band = 0; band < kBands; band++) {
       consumer.wait_for_stage();
-      if (band == consumer.band) find(grads, consumer, 0), find(grads, consumer, 1);
+      if (band == consumer.band) find(problem, grads, consumer, 0), find(problem, grads, consumer, 1);
       consumer.release_stage();
     }
   }
 
-  __device__ void find(const Gradients& grads, const Consumer& consumer, int side) {
+  __device__ void find(const Problem& problem, const Gradients& grads, const Consumer& consumer, int side) {
     const int row = own_row(side);
     const Site site = consumer.site(row);
     const RowStats stats = {consumer.metadata().stats[0][row], consumer.metadata().stats[1][row]};
     // A NaN sends this row, and the keys that it lists, to the repair.
     lse2.sides[side] = is_trusted(stats.peak) ? (stats.peak + stats.log_total) * kLog2E : not_a_number();
-    delta.sides[side] = dot_rows(consumer.held_lines(1), consumer.streamed_lines(0), row);
+    delta.sides[side] = dot_rows(consumer.held_lines(1), consumer.streamed_lines(0), row) * problem.missing_gain();
     if (site.line < 0) return;
     if (grads.lse.data) delta.sides[side] -= *grads.lse.at(site.batch, site.unit, site.line);
     if (!kScatter && lane_in_quad() == 0)
@@ -136,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     tile_query(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
                const __grid_constant__ TilePlan plan, const __grid_constant__ KeySums key_sums) {
   run_block(problem, grads, plan, [&](Consumer& consumer) {
-    const OwnTerms terms(grads, consumer);
+    const OwnTerms terms(problem, grads, consumer);
     const bool tainted = uniform(is_tainted(consumer, terms));
     float sums[kSums] = {};
     consumer.for_each_tile([&](const Tile& tile) {
