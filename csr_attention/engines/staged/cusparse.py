@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...pattern.checks import MAX_SIZE
+from ...pattern.scans import repeated
 from ...runtime.cache import Cache
 from ...runtime.dependencies import require
 from ...runtime.gpus import cupy_stream, on_device, stream_handle
@@ -56,7 +57,7 @@ def spmm(out: Tensor, matrix: Matrix, values: Tensor, dense: Tensor, *, skip_zer
     if skip_zeros:  # without first looking for a NaN, which would take a host sync
         columns, dense = avoiding_zeros(columns, values, dense)
     if torch.are_deterministic_algorithms_enabled():  # the CSR algorithm documented as such is not, on CUDA 13.0
-        rows, algorithm = torch.repeat_interleave(rows.diff(), output_size=columns.shape[0]), _SPMM_COO_ALG2
+        rows, algorithm = repeated(rows.diff(), columns.shape[0]), _SPMM_COO_ALG2
     with on_device(out.device):
         _multiply(algorithm, rows, columns, values, out, dense)
 

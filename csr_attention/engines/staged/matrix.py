@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...pattern import Pattern
 from ...pattern.checks import MAX_SIZE
+from ...pattern.scans import distinct, prefix_sums, repeated
 from ...pattern.storage.csr import per_head
 from ...runtime.cache import Cache
 from ...runtime.store import Store
@@ -82,14 +83,14 @@ def _store_for(pattern: Pattern, *sizes: int) -> Store:
 
 
 def _cells(matrix: Matrix, width: int) -> Cells:
-    cells = torch.repeat_interleave(matrix.offset.diff()).long() * width + matrix.columns
+    cells = repeated(matrix.offset.diff(), len(matrix.columns)).long() * width + matrix.columns
     if (cells.diff() > 0).all():
         return Cells(matrix, None)
-    distinct, places = cells.unique(return_inverse=True)
-    if len(distinct) == len(cells):
+    kept, places = distinct(cells)
+    if len(kept) == len(cells):
         return Cells(matrix, None)
-    offset = torch.searchsorted(distinct, torch.arange(len(matrix.offset), device=cells.device) * width)
-    return Cells(Matrix(offset.to(matrix.offset.dtype), (distinct % width).to(matrix.columns.dtype), None, 0), places)
+    offset = torch.searchsorted(kept, torch.arange(len(matrix.offset), device=cells.device) * width)
+    return Cells(Matrix(offset.to(matrix.offset.dtype), (kept % width).to(matrix.columns.dtype), None, 0), places)
 
 
 def _build(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Matrix:
@@ -99,10 +100,10 @@ def _build(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Matrix:
     def every_head(tensor: Tensor) -> Tensor:
         return per_head(tensor, heads).expand(batch, heads, -1)
 
-    ends = every_head(offset.diff()).flatten().cumsum(0, dtype=dtype)
+    starts = prefix_sums(every_head(offset.diff()).flatten(), dtype)
     kv_head = torch.arange(batch * heads, dtype=dtype, device=pattern.device) // (heads // kv_heads)
     shifted = (every_head(columns) + kv_head.view(batch, heads, 1) * pattern.shape[3]).flatten()
     slots = every_head(pattern.listed).flatten().nonzero().flatten() if pattern.is_padded else None
     columns = shifted if slots is None else shifted[slots]
-    missing_keys = max(-(-len(columns) // len(ends)) - batch * kv_heads * pattern.shape[3], 0)
-    return Matrix(torch.nn.functional.pad(ends, (1, 0)), columns, slots, missing_keys)
+    missing_keys = max(-(-len(columns) // (len(starts) - 1)) - batch * kv_heads * pattern.shape[3], 0)
+    return Matrix(starts, columns, slots, missing_keys)

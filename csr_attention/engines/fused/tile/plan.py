@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ....pattern import Pattern
+from ....pattern.scans import prefix_sums
 
 TILE = 64
 
@@ -67,7 +68,7 @@ def find_positions(pattern: Pattern, plan: Plan, source: Plan | None = None) -> 
     rank = (place % plan.height * len(plan.lines) + window) * span + slot_order
     rank.masked_fill_(~pattern.listed.view_as(rank), torch.iinfo(torch.int64).max)
     counts = count_bits(plan.bits).T.flatten()
-    first = (counts.cumsum(0) - counts).int().view(plan.height, -1).T.contiguous()
+    first = prefix_sums(counts)[:-1].int().view(plan.height, -1).T.contiguous()
     return Positions(first, torch.nn.functional.pad((rank.flatten().argsort() % entries).int(), (0, 1)))
 
 
