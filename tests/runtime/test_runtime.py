@@ -7,28 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from problems import SCORE_OPTIONS, TARGETS, make_counts
+from steps import planned, step
 
-from csr_attention import Pattern
 from csr_attention.engines.staged import cusparse
 from csr_attention.runtime import private, recipe
 
 ON_CUDA = [t for t in TARGETS if t.id.startswith("cuda")]
 on_cuda = pytest.mark.parametrize("target", ON_CUDA)
 fused = pytest.mark.parametrize("target", [t for t in ON_CUDA if t.id != "cuda-staged"])
-
-
-def planned(problem):
-    arguments = problem.arguments
-    pattern = Pattern(arguments["offset"], arguments["columns"], arguments["key"].shape[2])
-    return problem.having(offset=pattern, columns=None)
-
-
-def step(target, problem):
-    """The output and gradients, without touching the random generator's seed."""
-    names = [name for name in ("query", "key", "value", "bias") if name in problem.arguments]
-    leaves = {name: problem.arguments[name].detach().requires_grad_() for name in names}
-    out = target.attend(**problem.having(**leaves).arguments)
-    return out.detach(), *torch.autograd.grad(out, list(leaves.values()), problem.grad_out)
 
 
 @pytest.mark.parametrize("raw", [False, True], ids=["pattern", "raw"])
