@@ -22,7 +22,8 @@ class SampledReference:
         out = _dense_attention(*(t.requires_grad_() for t in inputs), counts=counts)
         self._grad_rows = torch.randn_like(out).to(query.dtype)
         self._out_shape = (*query.shape[:3], value.shape[3])
-        self._expected = (out.detach(), *torch.autograd.grad(out, inputs, self._grad_rows.double()))
+        # Through a sum: cuBLAS warns if its product is the first work of the backward's thread.
+        self._expected = (out.detach(), *torch.autograd.grad((out * self._grad_rows).sum(), inputs))
 
     def grad_out(self) -> Tensor:
         """The gradient to send into the output."""

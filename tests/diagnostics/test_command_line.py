@@ -55,6 +55,13 @@ def test_it_runs_as_a_module_and_refuses_without_a_traceback(tmp_path):
     assert "absent.npz" in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.gpu
+def test_a_first_run_on_a_gpu_warns_of_nothing(file):
+    arguments = [sys.executable, "-m", "csr_attention", file]
+    done = subprocess.run(arguments, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_heads_follow_a_rectangular_pattern_of_several(tmp_path, capsys):
     path = str(tmp_path / "heads.npz")
     Pattern.from_dense(torch.rand(2, 3, 9, 14) < 0.4).save(path)
