@@ -88,7 +88,8 @@ def choose(args: argparse.Namespace, setup: Setup) -> dict[str, list[str]]:
         peers = args.peers or [n for n, p in PEERS.items() if args.device in p.devices and args.device in p.by_default]
         return [name for name in dict.fromkeys(ours + peers) if name in ENGINES or name in entry.others]
 
-    entries, chosen = catalogue(setup), {}
+    entries = catalogue(setup)
+    chosen: dict[str, list[str]] = {}
     for word in (args.cases or ([] if args.files else BY_DEFAULT[args.device])) + args.files:
         names = [word] if word in entries else [name for name, entry in entries.items() if entry.group == word]
         if not names and word != "none":

@@ -34,7 +34,8 @@ class Channel:
         self._options = dist.AllToAllOptions()
         self._options.timeout = timeout_of(group)
         self._ours, self._theirs = (torch.zeros(self._size, dtype=torch.int64, device="cpu") for _ in range(2))
-        self._gloo, failure = None, None
+        self._gloo: Any = None
+        failure = None
         try:
             self._gloo = dist.ProcessGroupGloo(self._store, self._rank, self._size, CONNECT_WITHIN)
         except (AttributeError, RuntimeError) as error:  # torch may be built without it

@@ -76,7 +76,8 @@ def _to_indices(found: Indices | Entries | Edges, options: Options) -> Indices:
     _, _, rows, keys = found.shape
     if rows != keys:
         raise ValueError(f"symmetric=True needs a square matrix, but this one is {rows} by {keys}")
-    edges = Edges(*to_edge_index(found).numpy(), num_nodes=rows)
+    sources, targets = to_edge_index(found).numpy()
+    edges = Edges(sources, targets, num_nodes=rows)
     return *edges.to_indices(dataclasses.replace(options, drop_zeros=False))[:3], None
 
 

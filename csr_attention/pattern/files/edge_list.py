@@ -80,7 +80,7 @@ def read(text: str, options: Options) -> Edges:
         options.doubts.append(f"{first} was read as an edge; if it counts the nodes and edges, start it with #")
     if not kind and options.symmetric is None and "undirected" in (text[: first.start] + first.text).lower():
         options.doubts.append("it says undirected, but was read as listed; pass symmetric=True to add reverse edges")
-    return Edges(*nodes.T, place, is_symmetric=kind == "sym", is_bipartite=kind == "bip")
+    return Edges(nodes[:, 0], nodes[:, 1], place, is_symmetric=kind == "sym", is_bipartite=kind == "bip")
 
 
 def _plain_line(number: str, gap: str, ends: tuple[int, int], least: int, width: int) -> str:
