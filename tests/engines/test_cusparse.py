@@ -27,8 +27,9 @@ def test_the_smallest_products(device, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_deterministic", [False, True])
-@pytest.mark.parametrize("dim", [65_537, 600_000, 2_200_001, 8_500_000])
-def test_very_many_dense_columns(dim, is_deterministic, request):
+@pytest.mark.parametrize("dim", [65_537, 1 << 18, 8_500_001])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_very_many_dense_columns(dim, dtype, is_deterministic, request):
     if is_deterministic:
         request.getfixturevalue("deterministic")
-    check_products(torch.ones(3, 4, dtype=torch.bool, device="cuda").tril(1), dim, torch.float32)
+    check_products(torch.ones(3, 4, dtype=torch.bool, device="cuda").tril(1), dim, dtype)

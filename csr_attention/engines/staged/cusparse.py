@@ -26,6 +26,7 @@ _DATA_TYPES = {torch.float32: 0, torch.float64: 1}
 _SDDMM_DEFAULT, _SPMM_COO_ALG2, _SPMM_CSR_ALG2 = 0, 2, 6
 _IGNORES_OLD_VALUES = 12600  # the oldest cuSPARSE whose SDDMM was seen to drop a NaN that beta = 0 multiplies
 _ALIGNMENT = 16  # before CUDA 13.1, SpMM may go wrong on pointers aligned to less
+_WIDEST_STRIP = 1 << 18  # before CUDA 13.1 Update 1, SpMM gives zeros if its columns need over 65,535 blocks
 
 _ONE_AND_ZERO: dict[torch.dtype, Any] = {
     torch.float32: (ctypes.c_float * 2)(1, 0),
@@ -59,7 +60,12 @@ def spmm(out: Tensor, matrix: Matrix, values: Tensor, dense: Tensor, *, skip_zer
     if torch.are_deterministic_algorithms_enabled():  # the CSR algorithm documented as such is not, on CUDA 13.0
         rows, algorithm = repeated(rows.diff(), columns.shape[0]), _SPMM_COO_ALG2
     with on_device(out.device):
-        _multiply(algorithm, rows, columns, values, out, dense)
+        if out.shape[-1] <= _WIDEST_STRIP:
+            return _multiply(algorithm, rows, columns, values, out, dense)
+        for out_strip, strip in zip(out.split(_WIDEST_STRIP, -1), dense.split(_WIDEST_STRIP, -1)):
+            product = out.new_empty(out_strip.shape)
+            _multiply(algorithm, rows, columns, values, product, strip.contiguous())
+            out_strip.copy_(product)
 
 
 def _multiply(algorithm: int, rows: Tensor, columns: Tensor, values: Tensor, by_row: Tensor, by_key: Tensor) -> None:
