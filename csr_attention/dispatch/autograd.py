@@ -45,10 +45,12 @@ class _Attention(torch.autograd.Function):
         engine, pattern, scale, options, extras = ctx.rest
         query, key, value, out, stats, *rest = ctx.saved_tensors
         call = Call(query, key, value, pattern, scale, _with_tensors(options, rest[extras:]) if options else options)
-        if torch.is_grad_enabled():  # the backward is itself to be differentiated
-            engine = REFERENCE
+        saved = Forward(out, stats, rest[:extras])
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        return None, None, None, *engine.backward(call, Forward(out, stats, rest[:extras]), grad_out, grad_lse)
+        if torch.is_grad_enabled():  # the backward is itself to be differentiated
+            return None, None, None, *REFERENCE.backward(call, saved, grad_out, grad_lse)
+        with opaque():
+            return None, None, None, *engine.backward(call, saved, grad_out, grad_lse)
 
 
 _apply = direct_apply(_Attention)

@@ -170,9 +170,9 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )  # fmt: skip
 
 
-def wrapper_tensor(cls: type[Tensor], shape: Sequence[int], like: Tensor) -> Any:
+def wrapper_tensor(cls: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a subclass, with a shape but no memory."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
 def assert_when_run(condition: Tensor, message: str) -> None:

@@ -1,9 +1,12 @@
 """Imports point one way."""
 
 import ast
+import itertools
+import re
 from pathlib import Path
 
 import pytest
+import torch
 
 PACKAGE = Path(__file__).parents[2] / "csr_attention"
 
@@ -22,6 +25,8 @@ LAYERS = [
 
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 MODULES = sorted(PACKAGE.rglob("*.py"))
+PRIVATE = re.compile("_[^_]")
+TORCH_MEMBERS = {*dir(torch.Tensor), *dir(torch.nn.Module())}
 
 
 def unit(parts):
@@ -64,3 +69,22 @@ def test_every_import_points_down():
 def test_an_optional_library_is_imported_in_one_place(libraries, home):
     users = [path for path in MODULES if any(parts[0] in libraries for parts in imports(path))]
     assert [path for path in users if not path.is_relative_to(PACKAGE / home)] == []
+
+
+def private_names(path):
+    """The private names that a module reaches through `torch`, or that belong to torch's tensors and modules."""
+    tree = ast.parse(path.read_text("utf-8"))
+    from_torch = [parts for parts in imports(path) if parts[0] == "torch"]
+    yield from filter(PRIVATE.match, itertools.chain(*from_torch))
+    aliases = {"torch", *(parts[-1] for parts in from_torch)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and PRIVATE.match(node.attr):
+            owner = ast.unparse(node.value)
+            if owner.split(".")[0] in aliases or (node.attr in TORCH_MEMBERS and owner not in ("self", "super()")):
+                yield node.attr
+
+
+def test_the_private_api_of_torch_is_used_in_one_place():
+    found = {str(path.relative_to(PACKAGE)): set(private_names(path)) for path in MODULES}
+    assert found.pop("runtime/private.py") >= {"_C", "_version", "_python_dispatch", "_forward_hooks", "_current_level"}
+    assert {module: names for module, names in found.items() if names} == {}

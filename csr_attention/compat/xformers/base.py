@@ -35,7 +35,7 @@ class SparseTensor(Tensor):
 
     @classmethod
     def _wrap(cls: type[Self], values: Tensor, structure: Any, shape: Sequence[int]) -> Self:
-        tensor = wrapper_tensor(cls, shape, values)
+        tensor = wrapper_tensor(cls, shape, values.dtype, values.device)
         tensor._data, tensor._structure = values, structure
         return tensor
 

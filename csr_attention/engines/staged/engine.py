@@ -12,7 +12,7 @@ from ...call.masks import NO_MASKS
 from ...pattern import Pattern
 from ...pattern.storage.csr import per_head
 from ...runtime.gpus import kernel_refusal, runs_kernels
-from ...runtime.private import apply, transforms_active
+from ...runtime.private import apply, opaque, transforms_active
 from ..interface import Estimate
 from . import stages
 from .products import Products, backend_for, in_transposed_order, summed_over_groups
@@ -107,18 +107,24 @@ class _Pipeline(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
         query, key, value, q, k, v, weights = ctx.saved_tensors
-        pattern, (batch, heads, rows, _), kv_heads = ctx.pattern, q.shape, k.shape[1]
-        grad_out = value.new_zeros(batch, heads, rows, v.shape[3]) if grad_out is None else grad_out
+        pattern = ctx.pattern
+        grad_out = value.new_zeros(*q.shape[:3], v.shape[3]) if grad_out is None else grad_out
         if torch.is_grad_enabled():
             return None, *_by_running_again(Call(query, key, value, pattern, ctx.scale, {}), grad_out, grad_lse)
 
-        grad, transpose = _widened(grad_out), pattern.private_transpose(with_order=True)
-        by_row, by_key = Products(pattern, batch, heads, kv_heads), Products(transpose, batch, heads, heads)
-        grad_scores = backend_for(q).softmax_backward(weights, by_row.sample(grad, v), grad_lse, pattern, ctx.scale)
-        grad_query = by_row.combine(grad_scores, k, False)
-        grad_key = summed_over_groups(by_key.combine(in_transposed_order(grad_scores, transpose), q, False), kv_heads)
-        grad_value = summed_over_groups(by_key.combine(in_transposed_order(weights, transpose), grad, False), kv_heads)
-        return None, grad_query, grad_key, grad_value
+        with opaque():
+            return None, *_gradients(Call(q, k, v, pattern, ctx.scale, {}), weights, _widened(grad_out), grad_lse)
+
+
+def _gradients(call: Call, weights: Tensor, grad: Tensor, grad_lse: Tensor | None) -> Gradients:
+    q, k, v, pattern, scale, _ = call
+    (batch, heads, _, _), kv_heads, transpose = q.shape, k.shape[1], pattern.private_transpose(with_order=True)
+    by_row, by_key = Products(pattern, batch, heads, kv_heads), Products(transpose, batch, heads, heads)
+    grad_scores = backend_for(q).softmax_backward(weights, by_row.sample(grad, v), grad_lse, pattern, scale)
+    grad_query = by_row.combine(grad_scores, k, False)
+    grad_key = summed_over_groups(by_key.combine(in_transposed_order(grad_scores, transpose), q, False), kv_heads)
+    grad_value = summed_over_groups(by_key.combine(in_transposed_order(weights, transpose), grad, False), kv_heads)
+    return grad_query, grad_key, grad_value
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...call.masks import Masks
 from ...pattern import Pattern
-from ...runtime.private import apply
+from ...runtime.private import apply, opaque
 from .products import Products, backend_for, in_transposed_order, summed_over_groups
 
 
@@ -114,7 +114,8 @@ class _Softmax(torch.autograd.Function):
 def _fused_softmax_backward(
     weights: Tensor, grad: Tensor, grad_lse: Tensor | None, pattern: Pattern, scale: float
 ) -> Tensor:
-    return backend_for(weights).softmax_backward(torch.func.debug_unwrap(weights), grad, grad_lse, pattern, scale)
+    with opaque():
+        return backend_for(weights).softmax_backward(torch.func.debug_unwrap(weights), grad, grad_lse, pattern, scale)
 
 
 def _differentiable_softmax_backward(

@@ -12,7 +12,7 @@ from transformers import masking_utils
 
 from ...pattern import Pattern
 from ...runtime.cache import Cache
-from ...runtime.private import indexing_by_scalars, no_torch_function, unobserved
+from ...runtime.private import indexing_by_scalars, no_torch_function, unobserved, wrapper_tensor
 
 
 @dataclass(eq=False)
@@ -107,7 +107,7 @@ class RuleTensor(Tensor):
     @staticmethod
     def __new__(cls: type["RuleTensor"], rule: MaskRule, device: torch.device | str) -> "RuleTensor":
         shape = (rule.batch, 1, rule.num_queries, rule.num_keys)
-        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=torch.device(device))
+        mask = wrapper_tensor(cls, shape, torch.bool, torch.device(device))
         mask.rule = rule
         return mask
 
