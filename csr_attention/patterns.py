@@ -1,4 +1,4 @@
-"""Builders of patterns. Each takes time and memory in proportion to the entries that it makes.
+"""Builders of patterns. Each takes time and memory in proportion to its entries, or to its runs of consecutive keys.
 
 `n` is the number of queries. For decoding, `query_start` is the first query's position among the keys (an integer,
 or one per batch element), and `num_keys` defaults to `query_start + n`.
@@ -7,6 +7,7 @@ or one per batch element), and `num_keys` defaults to `query_start + n`.
 from .pattern.builders.grids import axial, neighborhood
 from .pattern.builders.joins import block_diagonal, stack_batch, stack_heads
 from .pattern.builders.models import bigbird, longformer
+from .pattern.builders.ranges import blocks, ranges
 from .pattern.builders.rules import from_rule
 from .pattern.builders.sampling import random
 from .pattern.builders.sequences import causal, documents, full, global_tokens, strided, window
@@ -16,6 +17,7 @@ __all__ = [
     "axial",
     "bigbird",
     "block_diagonal",
+    "blocks",
     "causal",
     "documents",
     "from_rule",
@@ -25,6 +27,7 @@ __all__ = [
     "longformer",
     "neighborhood",
     "random",
+    "ranges",
     "stack_batch",
     "stack_heads",
     "strided",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..pattern import Pattern
+from ..pattern.scans import prefix_sums
 from ..pattern.storage.csr import per_head
 
 
@@ -67,7 +68,7 @@ def _is_foreign(pattern: Pattern, owned: range) -> Tensor:
 
 def _select(pattern: Pattern, keep: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The offsets, columns and source positions of the entries in `keep`, `[b, h, E]`, in their order."""
-    kept_before = torch.nn.functional.pad(keep.cumsum(2, dtype=torch.int32), (1, 0))
+    kept_before = prefix_sums(keep, torch.int32)
     offset = kept_before.gather(2, pattern.offset.long())
     source = (~keep).byte().argsort(dim=2, stable=True)[..., : int(offset.max())]
     return offset, pattern.columns.gather(2, source), source.int()

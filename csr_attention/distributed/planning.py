@@ -7,6 +7,7 @@ import torch
 
 from ..pattern import Pattern
 from ..pattern.checks import check_count, check_positive
+from ..pattern.scans import prefix_sums
 from .parts import foreign_keys
 from .sharded import count_by_owner, runs
 
@@ -33,7 +34,8 @@ def split_pattern(pattern: Pattern, ranks: int) -> list[Pattern]:
         raise TypeError(f"pattern must be a Pattern, got {type(pattern).__name__}; use Pattern(offset, columns)")
     ranks = check_positive("ranks", ranks)
     # Loads are scaled by `ranks` to stay in integers. Without entries, rows are the only load.
-    entries_before = pattern.offset.sum((0, 1)).cpu() if pattern.nnz else torch.arange(pattern.shape[2] + 1)
+    loads = pattern.storage.row_lengths().sum((0, 1)) if pattern.nnz else torch.ones(pattern.shape[2])
+    entries_before = prefix_sums(loads.cpu())
     before, targets = entries_before * ranks, entries_before[-1] * torch.arange(1, ranks)
     above = torch.searchsorted(before, targets)
     below = (above - 1).clamp(min=0)

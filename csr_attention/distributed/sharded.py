@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..pattern import Pattern
 from ..pattern.checks import check_count, check_layout
+from ..pattern.scans import distinct
 from ..runtime.private import unobserved
 from . import parts
 from .agreement import agreeing
@@ -64,7 +65,7 @@ class ShardedPattern:
             requests = from_every_rank(received, group)
             sent = [request[rank] for request in requests]
             requested = all_to_all(self.halo.keys, received, sent, group) - self.keys.start
-            self.exported, rows = requested.unique(return_inverse=True)  # the owned keys that any other rank lists
+            self.exported, rows = distinct(requested)  # the owned keys that any other rank lists
         self.route = Route(rows, sent, received, group)
         self.communicates = any(map(any, requests))
         self.number = channel_of(group).rounds

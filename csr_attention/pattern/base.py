@@ -8,12 +8,19 @@ from torch import Tensor
 
 from ..runtime.private import is_traced, unobserved, unseen, version_of
 from ..runtime.store import Store, tensors_in
-from . import owners
-from .checks import Summary, check_count, check_layout, check_size, checked_copies, checked_when_run, listed
+from . import origin as origins
+from . import owners, traced
+from .checks import check_count, check_layout, check_size, checked_copies, checked_when_run, listed
+from .limits import index_work
 from .origin import Origin, Table
-from .storage import csr
+from .storage import csr, rectangles
+from .storage.entries import Entries
+from .storage.protocol import Storage
+from .storage.ragged import Ragged
+from .storage.runs import Runs, check_shape
 
 Value = TypeVar("Value")
+Self = TypeVar("Self", bound="PatternBase")
 
 
 class PatternBase:
@@ -22,49 +29,113 @@ class PatternBase:
     def __init__(self, offset: Tensor, columns: Tensor, num_keys: int | None = None) -> None:
         with unseen():
             offset, columns = check_layout(offset, columns)
-        self._num_keys = offset.shape[2] - 1 if num_keys is None else check_count("num_keys", num_keys)
+        num_keys = offset.shape[2] - 1 if num_keys is None else check_count("num_keys", num_keys)
         self._order: Tensor | None = None
         self._origin: Origin | Table | None = None
         self._store: Store | None = None
         if is_traced(offset):
             # There are no values to read yet: the operator, or the first eager use, checks them.
-            self._offset, self._columns = offset.clone(), columns.clone()
+            self._hold(Entries(offset.clone(), columns.clone(), num_keys))
         else:
-            self._check_and_own(offset, columns)
+            self._check_and_own(offset, columns, num_keys)
 
-    def _check_and_own(self, offset: Tensor, columns: Tensor) -> None:
-        check_size(offset, columns, self._num_keys)
+    @classmethod
+    def _of(
+        cls: type[Self], built: Ragged | Entries | Runs, order: Tensor | None = None, origin: Origin | None = None
+    ) -> Self:
+        """Adopts indices that this package made and no caller holds, without checking or copying them."""
+        if isinstance(built, Ragged):
+            if built.origin is not None:
+                origin = built.origin.with_places(built._replace(columns=built.origin.places + 1).to_csr()[1] - 1)
+            built = Entries(*built.to_csr(), built.num_keys)
+        pattern = cls.__new__(cls)
+        with unobserved():
+            pattern._order = order if order is None else owned(order, torch.int64)
+            pattern._origin = origins.owned(origin, pattern._order)
+            if isinstance(built, Runs):
+                check_shape(*built.shape)
+                built = built.with_tensors(*(owned(t, torch.int32) for t in built.tensors()))
+                built = built if built.is_smaller or built.is_transpose else built.entries()
+            else:
+                check_size(built.offset, built.columns, built.num_keys)
+            pattern._adopt(built)
+        return pattern
+
+    def _check_and_own(self, offset: Tensor, columns: Tensor, num_keys: int) -> None:
+        check_size(offset, columns, num_keys)
         with unobserved():
             offset, columns = torch.func.debug_unwrap(offset), torch.func.debug_unwrap(columns)
-            self._adopt(*checked_copies(offset, columns, self._num_keys))
+            offset, columns, summary = checked_copies(offset, columns, num_keys)
+            self._adopt(Entries(offset, columns, num_keys, summary))
 
-    def _adopt(self, offset: Tensor, columns: Tensor, summary: Summary) -> None:
-        self._offset, self._columns = owned(offset, torch.int32), owned(columns, torch.int32)
-        self._summary = summary
-        self._versions = (version_of(self._offset), version_of(self._columns))
-        self._store = Store(offset.device)
-        self.indices()
-        owners.register(self, self._offset, self._columns, self._num_keys)
+    def _hold(self, storage: Entries | Runs) -> None:
+        self._storage, self._shape, self._device = storage, storage.shape, storage.offset.device
+        # `torch.compile` lets a tensor's size vary between calls, but not an integer that a module holds.
+        self._slots = (
+            storage.columns if isinstance(storage, Entries) else torch.empty(0, 0, storage.num_slots, device="cpu")
+        )
+
+    def _adopt(self, storage: Entries | Runs) -> None:
+        if isinstance(storage, Entries):
+            storage = storage.with_tensors(*(owned(t, torch.int32) for t in storage.tensors()))
+        self._hold(storage)
+        self._summary = storage.summary
+        self._watch(*storage.tensors()[:2])
+        self._store = Store(self._device)
+        self._store.get("storage", lambda: storage)
+
+    def _watch(self, first: Tensor, second: Tensor) -> None:
+        """From now on, notices writes to these tensors, and can be found by them."""
+        self._watched = first, second, version_of(first), version_of(second)
+        owners.register(self, first, second, self._shape[3])
 
     def derived(self, key: Hashable, build: Callable[[], Value]) -> Value:
         """The value kept under `key`, from `build()` on first need. This is where engines keep their plans."""
         return self.store.get(key, build)
 
+    def _kept(self, key: Hashable, build: Callable[[], Value]) -> Value:
+        """As `derived`, but in a trace, where nothing can be kept, `build` becomes part of the graph."""
+        return build() if is_traced(self._storage.offset) else self.derived(key, build)
+
+    @property
+    def storage(self) -> Storage:
+        """The indices as they are held: checked, contiguous and ready for a kernel on the current stream."""
+        if torch.compiler.is_dynamo_compiling():
+            return self._storage
+        return self.derived("storage", lambda: self._storage)
+
     def indices(self) -> tuple[Tensor, Tensor]:
-        """`(offset, columns)`, checked, int32, contiguous and ready for a kernel on the current stream."""
-        return self.derived("indices", lambda: (self._offset, self._columns))
+        """`(offset, columns)`, as ready as `storage`. A compact pattern is spelled out on first need, and kept so."""
+        return self.derived("indices", self._spell_out)
+
+    def _spell_out(self) -> tuple[Tensor, Tensor]:
+        storage = self.storage
+        if isinstance(storage, Entries):
+            return storage.offset, storage.columns
+        entries = self._spelled(storage.entries)
+        self._watch(entries.offset, entries.columns)
+        return entries.offset, entries.columns
+
+    @index_work
+    def _spelled(self, spell_out: Callable[[], Value]) -> Value:
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a compact pattern cannot be spelled out while a CUDA graph is captured; "
+                "run the step once with this pattern before capturing it"
+            )
+        return spell_out()
+
+    def _traced_member(self, storage: Runs, member: str) -> Tensor:
+        sizes = storage.height, storage.num_rows, storage.num_keys, self.num_slots
+        return traced.spelled_out(storage.offset, storage.starts, storage.stops, *sizes, member)
 
     def _traceable_indices(self) -> tuple[Tensor, Tensor]:
         """As `indices`, for torch's own operators. In a trace, unchecked indices are checked when the graph runs."""
-        if not is_traced(self._offset):
+        if not is_traced(self._storage.offset):
             return self.indices()
         if self.is_checked:
-            return self._offset, self._columns
-        return checked_when_run(self._offset, self._columns, self._num_keys)
-
-    def _kept(self, key: Hashable, build: Callable[[], Value]) -> Value:
-        """As `derived`, but in a trace, where nothing can be kept, `build` becomes part of the graph."""
-        return build() if is_traced(self._offset) else self.derived(key, build)
+            return self.offset, self.columns
+        return checked_when_run(self.offset, self.columns, self.shape[3])
 
     def _find_origin(self) -> Origin | None:
         origin = self._origin
@@ -81,32 +152,39 @@ class PatternBase:
     def store(self) -> Store:
         """The derived values. Reaching them confirms that the indices are checked and unchanged."""
         if self._store is None:
-            if self._offset.is_meta:
+            if self._storage.offset.is_meta:
                 raise ValueError("this needs the pattern's values, but it is on the meta device; use the CPU or a GPU")
-            self._check_and_own(self._offset, self._columns)
-        if self._versions != (version_of(self._offset), version_of(self._columns)):
+            self._check_and_own(self.offset, self.columns, self._storage.num_keys)
+            assert self._store is not None
+        first, second, first_version, second_version = self._watched
+        if version_of(first) != first_version or version_of(second) != second_version:
             raise ValueError(
                 "this Pattern's offset or columns was changed in place, but a Pattern is immutable; "
                 "edit a clone and build a new Pattern from it"
             )
-        assert self._store is not None
         return self._store
 
     @property
     def offset(self) -> Tensor:
         """`[b, h, M + 1]`, int32."""
-        return self._offset
+        storage = self._storage
+        if isinstance(storage, Entries):
+            return storage.offset
+        return self._traced_member(storage, "offset") if torch.compiler.is_dynamo_compiling() else self.indices()[0]
 
     @property
     def columns(self) -> Tensor:
         """`[b, h, E]`, int32."""
-        return self._columns
+        storage = self._storage
+        if isinstance(storage, Entries):
+            return storage.columns
+        return self._traced_member(storage, "columns") if torch.compiler.is_dynamo_compiling() else self.indices()[1]
 
     @property
     def rows(self) -> Tensor:
         """`[b, h, E]`, int32: each entry's row, and 0 for padding."""
         with unseen():
-            return csr.rows_of(self._traceable_indices()[0], self._columns.shape[2])
+            return csr.rows_of(self._traceable_indices()[0], self.num_slots)
 
     @property
     def listed(self) -> Tensor:
@@ -120,39 +198,41 @@ class PatternBase:
 
         It is `[E]` when `b = h = 1`; otherwise `[b, h, E]`, counting within each head.
         """
-        return self._order
+        storage = self._storage
+        if not (isinstance(storage, Runs) and storage.is_transpose):
+            return self._order
+        if torch.compiler.is_dynamo_compiling():
+            return self._traced_member(storage, "order")
+        self.store.get("storage", lambda: storage)  # so that this stream may read it
+        return self.derived("order", lambda: self._spelled(lambda: rectangles.order_of(storage)))
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
         """`(b, h, M, N)`."""
-        b, h, segments = self._offset.shape
-        return b, h, segments - 1, self._num_keys
+        return self._storage.shape if torch.compiler.is_compiling() else self._shape
 
     @property
     def device(self) -> torch.device:
-        return self._offset.device
+        return self._device
 
     @property
     def nnz(self) -> int:
         """The number of entries in all heads, without padding."""
-        if self._store is None:
-            self.indices()
-        return self._summary.nnz
+        return self.storage.summary.nnz if self._store is None else self._summary.nnz
 
     @property
     def num_slots(self) -> int:
         """`E`: the size of per-entry tensors. A head with fewer entries is padded."""
-        return self._columns.shape[2]
+        return self._slots.shape[2]
 
     @property
     def longest_row(self) -> int:
-        self.indices()
-        return self._summary.longest_row
+        return self.storage.summary.longest_row if self._store is None else self._summary.longest_row
 
     @property
     def is_padded(self) -> bool:
         """Whether some head has fewer entries than `columns` has slots."""
-        return self.nnz < self._columns.numel()
+        return self.nnz < self.shape[0] * self.shape[1] * self.num_slots
 
     @property
     def nbytes(self) -> int:
@@ -162,9 +242,7 @@ class PatternBase:
     def tensors(self) -> Iterator[Tensor]:
         """The indices, and all that is derived from them so far."""
         yield from self.store.tensors()
-        if self._order is not None:
-            yield self._order
-        yield from tensors_in(self._origin)
+        yield from tensors_in((self._order, self._origin))
 
 
 def owned(tensor: Tensor, dtype: torch.dtype) -> Tensor:

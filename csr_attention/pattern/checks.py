@@ -132,8 +132,8 @@ def check_values(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor
         outside = is_entry & ((columns < 0) | (columns >= num_keys))
         if outside.any():
             raise ValueError(
-                f"{_first('columns', columns, outside)}, but there are {num_keys} keys; columns must be at least 0 "
-                "and below the number of keys (for a Pattern that is not square, pass num_keys)"
+                f"{first_wrong('columns', columns, outside)}, but there are {num_keys} keys; columns must be at least "
+                "0 and below the number of keys (for a Pattern that is not square, pass num_keys)"
             )
         columns = columns * is_entry
     return columns, Summary(nnz, longest)
@@ -141,14 +141,14 @@ def check_values(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor
 
 def _offset_fault(offset: Tensor, entries: int) -> str:
     if (offset[..., 0] != 0).any():
-        return f"{_first('offset', offset, offset[..., :1] != 0)}, but offset must start at 0 in every head"
+        return f"{first_wrong('offset', offset, offset[..., :1] != 0)}, but offset must start at 0 in every head"
     falls = torch.nn.functional.pad(offset[..., 1:] < offset[..., :-1], (1, 0))
     if falls.any():
-        return f"{_first('offset', offset, falls)}, less than the value before it; offset must never decrease"
-    return f"{_first('offset', offset, offset > entries)}, past the end of columns, which has {entries} entries"
+        return f"{first_wrong('offset', offset, falls)}, less than the value before it; offset must never decrease"
+    return f"{first_wrong('offset', offset, offset > entries)}, past the end of columns, which has {entries} entries"
 
 
-def _first(name: str, indices: Tensor, wrong: Tensor) -> str:
+def first_wrong(name: str, indices: Tensor, wrong: Tensor) -> str:
     """Names the first wrong place and its value, as in `columns[0, 1, 4] is 3`."""
     place = [int(i) for i in torch.unravel_index(wrong.flatten().byte().argmax().cpu(), wrong.shape)]
     return f"{name}{place} is {int(indices[tuple(place)])}"

@@ -1,24 +1,22 @@
 """The `Pattern` class: each operation is a few lines here, on top of the module that does the work."""
 
-import math
+import dataclasses
+import functools
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ..runtime.private import is_traced, unobserved, unseen
-from . import algebra, conversions, files, lookup, matrices, picture, rules
+from ..runtime.private import is_traced, unseen
+from . import conversions, files, lookup, matrices, operations, picture, rules, traced
 from . import origin as origins
 from .alignment import Aligned
-from .base import owned
-from .checks import Summary, check_size
-from .limits import check_memory, index_work
-from .origin import Lineage, Origin
-from .storage import csr
-from .storage import cuda as cuda_indices
-from .storage.entries import Entries, from_csr
+from .limits import index_work
+from .origin import Lineage
+from .storage.entries import Entries
+from .storage.runs import Runs
+from .storage.stored import checked_runs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,91 +33,48 @@ class Pattern(Aligned):
     The indices are copied, so later changes to the arguments do not reach the pattern.
     """
 
-    @classmethod
-    def _trusted(
-        cls,
-        offset: Tensor,
-        columns: Tensor,
-        num_keys: int,
-        *,
-        order: Tensor | None = None,
-        origin: Origin | None = None,
-        summary: Summary | None = None,
-    ) -> "Pattern":
-        """Adopts 3-D indices that this package made and nobody else holds, without checking or copying them."""
-        check_size(offset, columns, num_keys)
-        pattern = cls.__new__(cls)
-        pattern._num_keys = num_keys
-        with unobserved():
-            pattern._order = order if order is None else owned(order, torch.int64)
-            pattern._origin = origins.owned(origin, pattern._order)
-            pattern._adopt(offset, columns, summary or _summarise(offset))
-        return pattern
-
-    @classmethod
-    def _of(cls, entries: Entries) -> "Pattern":
-        origin = entries.origin
-        if origin is not None:
-            origin = origin.with_places(entries._replace(columns=origin.places + 1).to_csr()[1] - 1)
-        return cls._trusted(*entries.to_csr(), entries.num_keys, origin=origin)
-
-    @index_work
-    def _entries(self, *, with_origin: bool = False) -> Entries:
-        origin = self._find_origin() if with_origin else None
-        return from_csr(*self.indices(), self._num_keys, origin, padded=self.is_padded)
-
     def to(self, device: torch.device | str | int) -> "Pattern":
         """This pattern on `device`; itself if it is already there."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device must be a device, got {type(device).__name__}; use pattern.to(tensor.device)")
         with unseen():
-            offset, columns = (t.to(torch.device(device)) for t in (self._offset, self._columns))
-            if offset is self._offset:
+            storage = self._storage
+            offset = storage.offset.to(torch.device(device))
+            if offset is storage.offset:
                 return self
-            moved = Pattern(offset, columns, self._num_keys)
-            moved._order = None if self._order is None else self._order.to(device)
+            if isinstance(storage, Runs) and offset.is_meta:
+                return _on_meta(offset, self.shape[2], self.shape[3], self.num_slots, storage.is_transpose)
+            if isinstance(storage, Runs) and not is_traced(offset):
+                return self._of(storage.with_tensors(*(t.to(device) for t in self.storage.tensors())))
+            moved, order = Pattern(self.offset.to(device), self.columns.to(device), self.shape[3]), self.order
+            moved._order = None if order is None else order.to(device)
             moved._origin = origins.moved(self._origin, moved._order, offset.device)
             return moved
 
     @index_work
     def to_dense(self) -> Tensor:
         """`[b, h, M, N]`, bool: True where a row lists a key."""
-        check_memory("cells", math.prod(self.shape), self.device, 1)
-        dense = torch.zeros(self.shape, dtype=torch.bool, device=self.device)
-        b, h, entry = self.listed.nonzero(as_tuple=True)
-        dense[b, h, self.rows[b, h, entry], self._columns[b, h, entry]] = True
-        return dense
+        return conversions.to_block_layout(self.storage, 1, "cells")
 
     @index_work
     def transpose(self) -> "Pattern":
         """The pattern in which each key lists the rows that attend to it, ascending. It has an `order`."""
-        return self.derived("transpose", lambda: self._transposed(with_order=True, origin=self._find_origin()))
+        return self.derived("transpose", lambda: self._of(*operations.transposed(self.storage, self._find_origin())))
 
     def private_transpose(self, *, with_order: bool) -> "Pattern":
         """The transpose that kernels read, which callers of `transpose` cannot reach. Its `order` costs memory."""
         with_order = with_order or ("private transpose", True) in self.store
-        return self.derived(("private transpose", with_order), lambda: self._transposed(with_order=with_order))
-
-    def _transposed(self, *, with_order: bool, origin: Origin | None = None) -> "Pattern":
-        transposed = cuda_indices.transposed if self._offset.is_cuda else csr.transposed
-        offset, columns, source, longest = transposed(*self.indices(), self._num_keys)
-        order = None
-        if with_order:
-            order = source if self.shape[:2] == (1, 1) else source.view_as(columns) % max(columns.shape[2], 1)
-            origin = origin and origin.with_places(origin.places.gather(2, order.view_as(columns)))
-        summary = Summary(self.nnz, longest)
-        return Pattern._trusted(offset, columns, self.shape[2], order=order, origin=origin, summary=summary)
+        return self.derived(
+            ("private transpose", with_order),
+            lambda: self._of(*Entries(*self.indices(), self.shape[3], self._summary).transposed(with_order=with_order)),
+        )
 
     @index_work
     def equal(self, other: "Pattern") -> bool:
         """Whether both have one shape and list the same columns in the same order. Padding and device do not count."""
         if not isinstance(other, Pattern):
             raise TypeError(f"other must be a Pattern, got {type(other).__name__}")
-        return (
-            self.shape == other.shape
-            and torch.equal(self._offset, other._offset.to(self.device))
-            and torch.equal(self._columns[self.listed], other._columns[other.listed].to(self.device))
-        )
+        return operations.equal(self.storage, other.storage)
 
     def gather(self, dense: Tensor) -> Tensor:
         """Picks each entry's value from `dense`, `[M, N]` or `[B, H, M, N]`, differentiably.
@@ -127,44 +82,44 @@ class Pattern(Aligned):
         Dimensions of size 1 broadcast, without being expanded. Returns `[B, H, E]`, with 0 for padding.
         """
         dense = lookup.check_dense(dense, self.shape, self.device)
-        may_be_padded = is_traced(self._offset) or self.is_padded
-        return lookup.gather(dense, *self._traceable_indices(), self._num_keys, may_be_padded=may_be_padded)
+        may_be_padded = is_traced(self._storage.offset) or self.is_padded
+        return lookup.gather(dense, *self._traceable_indices(), self.shape[3], may_be_padded=may_be_padded)
 
     def __or__(self, other: "Pattern") -> "Pattern":
         """The entries of either. As with `&` and `-`, rows come out sorted and without repeats."""
-        return self._combined(algebra.union, other)
+        return self._combined("union", other)
 
     def __and__(self, other: "Pattern") -> "Pattern":
-        return self._combined(algebra.intersection, other)
+        return self._combined("intersection", other)
 
     def __sub__(self, other: "Pattern") -> "Pattern":
-        return self._combined(algebra.difference, other)
+        return self._combined("difference", other)
 
     @index_work
-    def _combined(self, operation: Callable[[Entries, Entries], Entries], other: Any) -> "Pattern":
+    def _combined(self, operation: operations.SetOperation, other: Any) -> "Pattern":
         if not isinstance(other, Pattern):
             return NotImplemented
-        return self._of(operation(self._entries(), other._entries()))
+        return self._of(operations.combined(operation, [self.storage, other.storage]))
 
     @index_work
     def __getitem__(self, index: Any) -> "Pattern":
         """`pattern[rows]` or `pattern[batch, heads, rows]`, by slices, indices or masks. No dimension is dropped."""
-        return self._of(algebra.select(*self.indices(), self._num_keys, self._find_origin(), index))
+        return self._of(operations.select(self.storage, self._find_origin(), index))
 
     @index_work
     def without_repeats(self) -> "Pattern":
         """Each row sorted, with each of its keys once."""
-        return self._of(algebra.without_repeats(self._entries(with_origin=True)))
+        return self._of(operations.without_repeats(self.storage, self._find_origin()))
 
     @index_work
     def with_self_loops(self) -> "Pattern":
         """Each row that lacks its own key gets it as its last entry."""
-        return self._of(algebra.with_self_loops(self._entries(with_origin=True)))
+        return self._of(operations.with_self_loops(self.storage, self._find_origin()))
 
     @index_work
     def without_self_loops(self) -> "Pattern":
         """No row lists its own key."""
-        return self._of(algebra.without_self_loops(self._entries(with_origin=True)))
+        return self._of(operations.without_self_loops(self.storage, self._find_origin()))
 
     @classmethod
     @index_work
@@ -180,14 +135,12 @@ class Pattern(Aligned):
         Repeats are kept, and `pattern.align(edge_attr)` is in the pattern's order.
         """
         entries, order = conversions.from_edge_index(edge_index, num_queries, num_keys)
-        return cls._trusted(
-            *entries.to_csr(), entries.num_keys, order=order, origin=origins.of_order(order, len(order))
-        )
+        return cls._of(entries, order, origins.of_order(order, len(order)))
 
     @index_work
     def to_edge_index(self) -> Tensor:
         """`[2, E]`, int64: keys above queries, in the pattern's order."""
-        return conversions.to_edge_index(self._entries())
+        return conversions.to_edge_index(operations.ragged(self.storage))
 
     @classmethod
     @index_work
@@ -203,13 +156,13 @@ class Pattern(Aligned):
 
         `num_queries` and `num_keys` cut the last blocks short.
         """
-        blocks = layout._entries() if isinstance(layout, Pattern) else layout
+        blocks = layout.storage if isinstance(layout, Pattern) else conversions.layout_of(layout)
         return cls._of(conversions.from_block_layout(blocks, block_size, num_queries, num_keys))
 
     @index_work
     def to_block_layout(self, block_size: int | tuple[int, int]) -> Tensor:
         """`[b, h, R, C]`, bool: True for each block that holds an entry."""
-        return conversions.to_block_layout(self._entries(), block_size)
+        return conversions.to_block_layout(self.storage, block_size)
 
     @classmethod
     @index_work
@@ -232,7 +185,8 @@ class Pattern(Aligned):
     ) -> Tensor:
         """`values`, or ones, as a sparse tensor: `[M, N]`, or 4-D COO for several heads. Repeats add up."""
         block = None if block_size is None else conversions.check_block_size(block_size)
-        return matrices.to_sparse(self._entries(), matrices.listed_values(values, self.listed), layout, block)
+        entries = index_work(operations.ragged)(self.storage)
+        return matrices.to_sparse(entries, matrices.listed_values(values, self.listed), layout, block)
 
     @classmethod
     @index_work
@@ -243,12 +197,12 @@ class Pattern(Aligned):
     @index_work
     def to_scipy(self, values: Tensor | None = None) -> Any:
         """`values`, or ones, as a `scipy.sparse.csr_array` in the pattern's order."""
-        return matrices.to_scipy(self._entries(), matrices.listed_values(values, self.listed))
+        return matrices.to_scipy(operations.ragged(self.storage), matrices.listed_values(values, self.listed))
 
     @index_work
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an npz archive to exactly `path`, atomically."""
-        files.save(path, *self.indices(), self._num_keys, Lineage(self._order, self._find_origin()))
+        files.save(path, self.storage, Lineage(self._order, self._find_origin()))
 
     @classmethod
     def load(
@@ -273,38 +227,36 @@ class Pattern(Aligned):
         options = files.Options(num_queries, num_keys, first_index, drop_zeros, source, target, symmetric)
         with unseen():
             offset, columns, keys, found = files.load(path, options)
+            if isinstance(found, Runs):
+                return cls._of(found)
             order, origin = found if isinstance(found, Lineage) else (found, origins.implied(found))
-            return cls._trusted(offset, columns, keys, order=order, origin=origin)
+            return cls._of(Entries(offset, columns, keys), order, origin)
 
     @index_work
     def picture(self, *, size: int = 32, batch: int = 0, head: int = 0) -> str:
         """One head as text, at most `size` cells a side: `.` is empty, `:-+*` are ever fuller and `#` is full."""
-        return picture.text(picture.pick(*self.indices(), self._num_keys, None, batch, head), size)
+        return picture.text(picture.pick(self.storage, None, batch, head), size)
 
     @index_work
     def plot(
         self, values: Tensor | None = None, *, batch: int = 0, head: int = 0, bins: int = 256, ax: "Axes | None" = None
     ) -> "Axes":
         """Draws one head with matplotlib, or its `values`, `[E]` or `[B, H, E]`, in at most `bins` cells a side."""
-        return picture.plot(picture.pick(*self.indices(), self._num_keys, values, batch, head), bins, ax)
+        return picture.plot(picture.pick(self.storage, values, batch, head), bins, ax)
 
     @index_work
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments, origin = (self._offset, self._columns, self._num_keys, self._order), self._find_origin()
+        if isinstance(runs := self._storage, Runs):
+            return _restore_runs, (*runs.tensors(), runs.height, *self.shape[2:], self.num_slots, runs.is_transpose)
+        arguments, origin = (self.offset, self.columns, self.shape[3], self._order), self._find_origin()
         if Lineage(self._order, origin).is_implied:
             return _restore, arguments
         return _restore, (*arguments, origin[:2] if origin else ())
 
     @index_work
     def __repr__(self) -> str:
-        facts = "" if self._offset.is_meta else f"{picture.describe(self.indices()[0], self.shape)}, "
+        facts = "" if self.device.type == "meta" else f"{picture.describe(self.storage)}, "
         return f"Pattern(shape={self.shape}, {facts}device='{self.device}')"
-
-
-def _summarise(offset: Tensor) -> Summary:
-    if offset[..., 1:].numel() == 0:
-        return Summary(0, 0)
-    return Summary(*torch.stack([offset[..., -1].sum(), offset.diff().max()]).tolist())
 
 
 @index_work
@@ -321,4 +273,23 @@ def _restore(
     return pattern
 
 
-torch.serialization.add_safe_globals([_restore])  # for `torch.load(weights_only=True)`
+@index_work
+def _restore_runs(
+    offset: Tensor, starts: Tensor, stops: Tensor, height: int, rows: int, keys: int, slots: int, is_transpose: bool
+) -> Pattern:
+    if offset.is_meta:
+        return _on_meta(offset, rows, keys, slots, is_transpose)
+    return Pattern._of(
+        dataclasses.replace(checked_runs(offset, starts, stops, height, rows, keys), is_transpose=is_transpose)
+    )
+
+
+def _on_meta(offset: Tensor, rows: int, keys: int, slots: int, has_order: bool) -> Pattern:
+    """Without values, runs are no smaller than entries."""
+    blank = functools.partial(traced.blank, offset, offset, offset, 1, rows, keys, slots)
+    pattern = Pattern(blank("offset"), blank("columns"), keys)
+    pattern._order = blank("order") if has_order else None
+    return pattern
+
+
+torch.serialization.add_safe_globals([_restore, _restore_runs])  # for `torch.load(weights_only=True)`

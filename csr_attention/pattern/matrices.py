@@ -1,4 +1,4 @@
-"""Between `Entries` and the sparse matrices of torch and SciPy. A stored zero is an entry unless it is dropped."""
+"""Between patterns and the sparse matrices of torch and SciPy. A stored zero is an entry unless it is dropped."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ from .conversions import check_single
 from .limits import check_memory, check_rows, check_total, index_work
 from .optional import require
 from .scans import distinct
-from .storage.entries import Entries, from_cells, from_csr
+from .storage.ragged import Ragged, from_cells, from_csr
 
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
-def from_sparse(matrix: Any, drop_zeros: bool) -> Entries:
+def from_sparse(matrix: Any, drop_zeros: bool) -> Ragged:
     if not isinstance(matrix, Tensor) or matrix.layout not in (torch.sparse_coo, *_COMPRESSED):
         raise TypeError("matrix must be a sparse torch tensor; see also Pattern.from_dense and Pattern.from_scipy")
     if matrix.dim() not in (2, 4) or matrix.dense_dim():
@@ -68,7 +68,7 @@ def _blocks(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return (corners[:, None, None] + inside).flatten(), matrix.values().flatten()
 
 
-def _checked(offset: Tensor, columns: Tensor, num_keys: int) -> Entries:
+def _checked(offset: Tensor, columns: Tensor, num_keys: int) -> Ragged:
     """Compressed indices that neither library has checked."""
     check_size(offset, columns, num_keys)
     columns, summary = check_values(offset, columns, num_keys)
@@ -77,7 +77,7 @@ def _checked(offset: Tensor, columns: Tensor, num_keys: int) -> Entries:
     return from_csr(offset, columns.to(torch.int32, copy=True), num_keys, padded=False)
 
 
-def to_sparse(entries: Entries, values: Tensor, layout: torch.layout, block_size: Any) -> Tensor:
+def to_sparse(entries: Ragged, values: Tensor, layout: torch.layout, block_size: Any) -> Tensor:
     """`values` is `[nnz]`."""
     if layout not in (torch.sparse_coo, *_COMPRESSED):
         raise ValueError(f"layout must be a sparse layout, such as torch.sparse_csr, got {layout!r}")
@@ -97,7 +97,7 @@ def to_sparse(entries: Entries, values: Tensor, layout: torch.layout, block_size
 
 
 @index_work
-def _indices_of(entries: Entries) -> Tensor:
+def _indices_of(entries: Ragged) -> Tensor:
     """`[2, nnz]`, or `[4, nnz]` for several heads."""
     b, h, m, _ = entries.shape
     check_memory("entries", len(entries.columns), entries.columns.device, 32)
@@ -108,7 +108,7 @@ def _indices_of(entries: Entries) -> Tensor:
     return torch.stack(indices)
 
 
-def from_scipy(matrix: Any, drop_zeros: bool) -> Entries:
+def from_scipy(matrix: Any, drop_zeros: bool) -> Ragged:
     if not require("scipy.sparse", "Pattern.from_scipy").issparse(matrix):
         raise TypeError(f"matrix must be a SciPy sparse array, got {type(matrix).__name__}; see Pattern.from_dense")
     if matrix.ndim != 2:
@@ -126,13 +126,13 @@ def from_scipy(matrix: Any, drop_zeros: bool) -> Entries:
     return entries.where(torch.from_numpy(matrix.data[: len(entries.columns)] != 0)) if drop_zeros else entries
 
 
-def _scipy_indices(matrix: Any, limit: int) -> Entries:
+def _scipy_indices(matrix: Any, limit: int) -> Ragged:
     arrays = (matrix.indptr, matrix.indices[: matrix.indptr[-1]])
     offset, columns = (torch.from_numpy(array.astype(np.int64))[None, None] for array in arrays)
     return _checked(offset, columns, limit)
 
 
-def to_scipy(entries: Entries, values: Tensor) -> Any:
+def to_scipy(entries: Ragged, values: Tensor) -> Any:
     """`values` is `[nnz]`."""
     check_single(entries, "a SciPy array")
     offset, columns = (t.flatten().cpu().int().numpy() for t in entries.to_csr())

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from .checks import check_count
+from .operations import one_head
 from .optional import require
+from .scans import prefix_sums
+from .storage import rectangles
+from .storage.entries import Entries
+from .storage.protocol import Storage
+from .storage.runs import Runs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,28 +22,33 @@ _CHUNK = 1 << 22
 _SHADES = ".:-+*#"  # from empty to full
 
 
-def describe(offset: Tensor, shape: tuple[int, int, int, int]) -> str:
+def describe(storage: Storage) -> str:
     """The entries, density and row lengths."""
-    lengths = offset.diff().flatten()
-    if len(lengths) == 0:
+    (b, h, m, n), (nnz, most), height = storage.shape, storage.summary, storage.height
+    if b * h * m == 0:
         return "nnz=0"
-    nnz, least, median, most = torch.stack([lengths.sum(), lengths.min(), lengths.median(), lengths.max()]).tolist()
-    density = 100 * nnz / max(len(lengths) * shape[3], 1)
-    return f"nnz={nnz}, density={density:.3g}%, row_lengths=(min {least}, median {median}, max {most})"
+    lengths = storage.line_lengths()
+    if height == 1:
+        median = lengths.median()
+    else:
+        ordered, line = lengths.flatten().sort()
+        rows_before = prefix_sums((m - line % lengths.shape[2] * height).clamp(max=height))
+        median = ordered[torch.searchsorted(rows_before, (b * h * m - 1) // 2, right=True) - 1]
+    least, middle = torch.stack([lengths.min(), median]).tolist()
+    density = 100 * nnz / max(b * h * m * n, 1)
+    return f"nnz={nnz}, density={density:.3g}%, row_lengths=(min {least}, median {middle}, max {most})"
 
 
 class Head(NamedTuple):
     """One head of a pattern, and the values to show for it."""
 
-    offset: Tensor
-    columns: Tensor
-    num_keys: int
+    storage: Storage
     values: Tensor | None
 
 
-def pick(offset: Tensor, columns: Tensor, num_keys: int, values: Any, batch: int, head: int) -> Head:
+def pick(storage: Storage, values: Any, batch: int, head: int) -> Head:
     """`batch` and `head` count as `values` does, where it has more of them than the pattern."""
-    b, h, slots = columns.shape
+    (b, h, _, _), slots = storage.shape, storage.num_slots
     sizes = (b, h)
     if values is not None:
         if not isinstance(values, Tensor):
@@ -57,8 +68,8 @@ def pick(offset: Tensor, columns: Tensor, num_keys: int, values: Any, batch: int
             raise IndexError(f"{name} must be below {size}, got {index}")
     if values is not None:
         values = values.detach()[batch % values.shape[0], head % values.shape[1]]
-    own = batch % b, head * h // sizes[1]
-    return Head(offset[own], columns[own], num_keys, None if values is None else values.to(columns.device))
+    own = one_head(storage, batch % b, head * h // sizes[1])
+    return Head(own, None if values is None else values.to(storage.offset.device))
 
 
 def _broadcast(size: int, other: int) -> int:
@@ -67,21 +78,28 @@ def _broadcast(size: int, other: int) -> int:
 
 def _binned(head: Head, bins: int) -> Tensor:
     """At most `bins` by `bins` cells: the share of each that is filled, or the mean of its values; NaN if empty."""
-    m, n, device = len(head.offset) - 1, head.num_keys, head.offset.device
-    row_edges, key_edges = _edges(m, bins), _edges(n, bins)
-    height, width = len(row_edges) - 1, len(key_edges) - 1
-    counts, sums = torch.zeros(2, height, width, dtype=torch.float64, device=device)
-    for band, (start, end) in enumerate(itertools.pairwise(head.offset[row_edges.to(device)].tolist())):
+    storage, device = head.storage, head.storage.offset.device
+    row_edges, key_edges = (_edges(size, bins) for size in storage.shape[2:])
+    if isinstance(storage, Runs) and head.values is None:
+        counts = rectangles.binned(storage, row_edges.to(device), key_edges.to(device)).cpu().double()
+    else:
+        counts, sums = _counted(storage.entries(), head.values, row_edges.to(device), len(key_edges) - 1).cpu()
+        if head.values is not None:
+            return sums / counts
+    return (counts / torch.outer(row_edges.diff(), key_edges.diff())).where(counts > 0, torch.nan)
+
+
+def _counted(entries: Entries, values: Tensor | None, row_edges: Tensor, width: int) -> Tensor:
+    """The number of entries in each cell, and the sum of their values."""
+    counts, sums = both = torch.zeros(2, len(row_edges) - 1, width, dtype=torch.float64, device=row_edges.device)
+    for band, (start, end) in enumerate(itertools.pairwise(entries.offset[0, 0, row_edges].tolist())):
         for first in range(start, end, _CHUNK):
             part = slice(first, min(first + _CHUNK, end))
-            cells = head.columns[part].long().mul_(width).floor_divide_(n)
+            cells = entries.columns[0, 0, part].long().mul_(width).floor_divide_(entries.num_keys)
             counts[band] += cells.bincount(minlength=width)
-            if head.values is not None:
-                sums[band].index_add_(0, cells, head.values[part].double())
-    counts, sums = counts.cpu(), sums.cpu()
-    if head.values is not None:
-        return sums / counts
-    return (counts / torch.outer(row_edges.diff(), key_edges.diff())).where(counts > 0, torch.nan)
+            if values is not None:
+                sums[band].index_add_(0, cells, values[part].double())
+    return both
 
 
 def _edges(size: int, bins: int) -> Tensor:
@@ -100,7 +118,7 @@ def plot(head: Head, bins: int, ax: "Axes | None") -> "Axes":
     image = _binned(head, _check_bins("bins", bins))
     if ax is None:
         _, ax = require("matplotlib.pyplot", "Pattern.plot").subplots(layout="constrained")
-    m, n, values = len(head.offset) - 1, head.num_keys, head.values
+    (_, _, m, n), values = head.storage.shape, head.values
     shown = image[image.isfinite()]
     drawn = ax.imshow(
         (image if image.numel() else torch.full((1, 1), torch.nan, device="cpu")).numpy(),

@@ -35,7 +35,7 @@ def prefix_sums(values: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
     if values.numel() == size:
         return sums.view(*leading, size + 1)
     rows = sums.unfold(0, size + 1, size) if values.numel() else sums.new_zeros(0, size + 1)
-    return (rows - rows[:, :1]).reshape(*leading, size + 1)
+    return (rows - rows[:, :1]).contiguous().view(*leading, size + 1)
 
 
 def repeated(counts: Tensor, total: int) -> Tensor:

@@ -229,8 +229,8 @@ def test_patterns_built_in_inference_mode_can_train():
 @pytest.mark.parametrize(
     ("build", "error", "message"),
     [
-        (lambda: patterns.full(100_000), ValueError, "10,000,000,000 entries"),
-        (lambda: patterns.causal(100_000), ValueError, "5,000,050,000 entries"),
+        (lambda: patterns.full(100_000).columns, ValueError, "10,000,000,000 entries"),
+        (lambda: patterns.causal(100_000).offset, ValueError, "5,000,050,000 entries"),
         (lambda: patterns.causal(-1), ValueError, "n must be between"),
         (lambda: patterns.causal(1, num_keys=8), ValueError, "query_start is required.*pass 7"),
         (lambda: patterns.causal(1, query_start=0.5), TypeError, "query_start must hold integers"),
@@ -245,7 +245,7 @@ def test_patterns_built_in_inference_mode_can_train():
         (lambda: patterns.neighborhood(8, 3), TypeError, "shape must list"),
         (lambda: patterns.neighborhood((8, 8), (3,)), ValueError, "size must be"),
         (lambda: patterns.neighborhood((8, 8), 3, border="mirror"), ValueError, "border"),
-        (lambda: patterns.neighborhood((999, 999), 99), ValueError, "entries over all heads"),
+        (lambda: patterns.neighborhood((999, 999), 99, dilation=2), ValueError, "entries over all heads"),
         (lambda: patterns.axial((8, 8), axis=2), ValueError, "axis"),
         (lambda: patterns.knn(torch.tensor([[torch.nan]]), 1), ValueError, "points holds NaN"),
         (lambda: patterns.knn(torch.ones(3, 2), 1, keys=torch.ones(3, 3)), ValueError, "differ"),

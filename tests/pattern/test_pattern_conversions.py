@@ -164,7 +164,7 @@ def test_a_missing_library_is_named(monkeypatch):
         (lambda: Pattern.from_edge_index([[0], [-1]], 3), ValueError, "targets.*holds -1"),
         (lambda: Pattern.from_block_layout(torch.eye(2), 0), ValueError, "block_size"),
         (lambda: Pattern.from_block_layout(torch.eye(2), 4, num_keys=9), ValueError, "cover only 8"),
-        (lambda: Pattern.from_block_layout(torch.eye(2), 100_000), ValueError, "entries over all heads"),
+        (lambda: Pattern.from_block_layout(torch.eye(2), 100_000).columns, ValueError, "entries over all heads"),
         (lambda: Pattern.from_block_mask(torch.eye(2)), TypeError, "BlockMask"),
         (lambda: Pattern.from_sparse(torch.eye(2)), TypeError, "from_dense"),
         (lambda: messy(1, 2, 3, 3).to_edge_index(), ValueError, r"pattern\[b, h, :\]"),

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from ...pattern import Pattern
+from ...pattern.scans import prefix_sums
 from ...runtime.cache import Cache
 from ...runtime.private import indexing_by_scalars, no_torch_function, unobserved, wrapper_tensor
 
@@ -87,7 +88,7 @@ class MaskRule:
 
 
 def _select(pattern: Pattern, keep: Tensor, first_key: int) -> Pattern:
-    kept_before = torch.nn.functional.pad(keep.cumsum(2), (1, 0))
+    kept_before = prefix_sums(keep)
     offset = kept_before.gather(2, pattern.offset.long().expand(len(keep), -1, -1))
     counts = offset[..., -1:]
     columns = pattern.columns.new_zeros(*keep.shape[:2], int(counts.max()))

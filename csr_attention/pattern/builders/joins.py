@@ -2,30 +2,29 @@
 
 from collections.abc import Iterable
 
-from .. import Pattern, algebra
-from ..limits import check_total, index_work
-from ..storage.entries import Entries
+from .. import Pattern, operations
+from ..limits import index_work
 
 
 @index_work
 def stack_batch(parts: Iterable[Pattern]) -> Pattern:
     """The parts' batch elements, one after another."""
-    return Pattern._of(algebra.stacked(_entries_of(parts), 0))
+    return _joined(parts, 0)
 
 
 @index_work
 def stack_heads(parts: Iterable[Pattern]) -> Pattern:
     """The parts' heads, one after another."""
-    return Pattern._of(algebra.stacked(_entries_of(parts), 1))
+    return _joined(parts, 1)
 
 
 @index_work
 def block_diagonal(parts: Iterable[Pattern]) -> Pattern:
     """Graphs of any sizes as one, with no entry between them: each part's rows and keys follow the last one's."""
-    return Pattern._of(algebra.block_diagonal(_entries_of(parts)))
+    return _joined(parts, 2)
 
 
-def _entries_of(parts: Iterable[Pattern]) -> list[Entries]:
+def _joined(parts: Iterable[Pattern], dim: int) -> Pattern:
     if isinstance(parts, Pattern):
         raise TypeError("parts must be a list of Patterns, got one Pattern")
     parts = list(parts)
@@ -34,5 +33,4 @@ def _entries_of(parts: Iterable[Pattern]) -> list[Entries]:
     for part in parts:
         if not isinstance(part, Pattern):
             raise TypeError(f"parts must hold Patterns, got {type(part).__name__}")
-    check_total("entries", sum(part.nnz for part in parts), parts[0].device)
-    return [part._entries(with_origin=True) for part in parts]
+    return Pattern._of(operations.joined([p.storage for p in parts], [p._find_origin() for p in parts], dim))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .. import Pattern, algebra
+from .. import Pattern, operations
 from ..checks import check_count, check_positive
 from ..limits import check_total, index_work
 from . import sampling, sequences
@@ -55,4 +55,4 @@ def bigbird(
     where |= {"causal": causal, "device": near.device}
     hubs = sequences.global_tokens(n, global_tokens, **where)
     far = sampling.random(n, random, seed=seed, heads=heads, **where)
-    return Pattern._of(algebra.union(near._entries(), hubs._entries(), far._entries()))
+    return Pattern._of(operations.combined("union", [near.storage, hubs.storage, far.storage]))

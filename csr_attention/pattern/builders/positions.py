@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..arguments import check_integers
 from ..checks import MAX_SIZE, check_count, check_positive
 from ..limits import check_rows
-from ..storage.entries import Entries, check_integers, runs
+from ..storage.ragged import Ragged
+from ..storage.stretches import stretches
 
 Device = torch.device | str | int | None
 Start = int | Sequence[int] | Tensor | None
@@ -31,7 +33,7 @@ class Placement(NamedTuple):
         check_rows(self.rows, self.device)
         if len(self.starts) == 1:
             return torch.arange(self.starts[0], self.starts[0] + self.n, device=self.device)[None, None]
-        starts = torch.tensor(self.starts, device="cpu").to(self.device, non_blocking=self.device.type == "cuda")
+        starts = sent(torch.tensor(self.starts, device="cpu"), self.device)
         return starts[:, None, None] + torch.arange(self.n, device=self.device)
 
     def batch_size(self, batch: int | None) -> int:
@@ -74,13 +76,18 @@ def resolved(device: Device) -> torch.device:
     return torch.device("cpu") if default.type == "meta" else default
 
 
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor that no caller holds, on `device`, without waiting for a GPU."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def visible_keys(position: Tensor, num_keys: int, causal: bool) -> Tensor:
     """How many leading keys each query may see."""
     return (position + 1).clamp(0, num_keys) if causal else torch.full_like(position, num_keys)
 
 
-def between(first: Tensor, last: Tensor, num_keys: int, step: int = 1) -> Entries:
+def between(first: Tensor, last: Tensor, num_keys: int, step: int = 1) -> Ragged:
     """Each row lists those of `first, first + step, ...` up to `last` that are keys."""
     first = torch.where(first < 0, first % step, first)
     lengths = ((last.clamp(max=num_keys - 1) - first) // step + 1).clamp(min=0)
-    return Entries(lengths, runs(first, lengths, step), num_keys)
+    return Ragged(lengths, stretches(first, lengths, step), num_keys)

@@ -1,8 +1,16 @@
 """Patterns given by a function."""
 
-from .. import Pattern, rules
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from .. import Pattern, operations, rules
 from ..checks import check_positive
 from ..limits import check_rows, index_work
+from ..storage.protocol import Storage
+from ..storage.ragged import Ragged
+from ..storage.runs import Runs
 from .positions import Device, Start, place
 
 
@@ -23,20 +31,60 @@ def from_rule(
     num_keys: int | None = None,
     query_start: Start = None,
     device: Device = None,
+    within: Pattern | None = None,
 ) -> Pattern:
     """The pairs for which `mask_mod(batch, head, query, key)`, as FlexAttention takes it, is True.
 
-    `query` counts from `query_start`, which is 0 unless given. Memory follows the entries, but the rule is asked
-    about every pair, so time does not. A rule that reads the batch or the head needs `batch` or `heads`.
+    `query` counts from `query_start`, which is 0 unless given. A rule that reads the batch or the head needs `batch` or
+    `heads`. Memory follows the result, but the rule is asked about every pair, or about every entry of `within`, whose
+    sizes and device are then the defaults.
     """
     if not callable(mask_mod):
         raise TypeError(f"mask_mod must be a function of (batch, head, query, key), got {type(mask_mod).__name__}")
+    if within is not None:
+        if not isinstance(within, Pattern):
+            raise TypeError(f"within must be a Pattern, got {type(within).__name__}")
+        batch = within.shape[0] if batch is None and within.shape[0] > 1 else batch
+        heads = within.shape[1] if heads is _ONE_HEAD and within.shape[1] > 1 else heads
+        num_keys, device = (
+            within.shape[3] if num_keys is None else num_keys,
+            within.device if device is None else device,
+        )
     where = place(n, num_keys, 0 if query_start is None else query_start, device)
     unstated = {"batch=": batch is None and len(where.starts) == 1, "heads=": heads is _ONE_HEAD}
-    batch, heads = where.batch_size(batch), int(check_positive("heads", heads))
-    check_rows(batch * heads * where.n, where.device)
-    position = where.positions().expand(batch, -1, -1)[:, 0]
-    pattern = Pattern._of(rules.from_rule(mask_mod, position, heads, where.num_keys))
-    if where.n and where.num_keys:
-        rules.warn_of_unstated_sizes(mask_mod, position[0, 0], position.new_zeros(()), unstated, "pass {}")
+    shape = b, h, m, keys = where.batch_size(batch), int(check_positive("heads", heads)), where.n, where.num_keys
+    check_rows(b * h * m, where.device)
+    position = where.positions().expand(b, -1, -1)[:, 0]
+    asked = None if within is None else _asked(within.to(where.device), shape)
+    if m * keys == 0:
+        return Pattern._of(Ragged(position.new_zeros(b, h, m), position.new_zeros(0, dtype=torch.int32), keys))
+
+    def pieces() -> Iterator[Runs]:
+        for element, head in itertools.product(range(b), range(h)):
+            if asked is None:
+                yield from rules.everywhere(mask_mod, element, head, position[element], keys)
+            else:
+                own = operations.one_head(asked, element % asked.shape[0], head * asked.shape[1] // h)
+                yield from rules.within(mask_mod, element, head, position[element], own)
+
+    pattern = Pattern._of(rules.collected(pieces(), shape, where.device))
+    if any(unstated.values()) and (pair := (0, 0) if asked is None else _first_pair(asked)):
+        rules.warn_of_unstated_sizes(
+            mask_mod, position[0, pair[0]], position.new_full((), pair[1]), unstated, "pass {}"
+        )
     return pattern
+
+
+def _asked(within: Pattern, shape: tuple[int, int, int, int]) -> Storage:
+    b, h, m, n = within.shape
+    if (m, n) != shape[2:] or b not in (1, shape[0]) or h == 0 or shape[1] % h:
+        raise ValueError(f"within has shape {within.shape}, which does not broadcast to the pattern's, {shape}")
+    return within.without_repeats().storage
+
+
+def _first_pair(asked: Storage) -> tuple[int, int] | None:
+    """A row and a key of the first head that the rule may be asked about."""
+    head = operations.one_head(asked, 0, 0)
+    row = int(head.line_lengths().argmax()) * head.height
+    keys = head.key_span(range(row, row + 1))
+    return (row, keys[0]) if keys else None

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from .. import Pattern
-from ..checks import check_below, check_count, check_positive
+from ..arguments import check_integers
+from ..checks import Summary, check_below, check_count, check_positive
 from ..limits import check_rows, check_total, index_work
-from ..scans import prefix_sums, repeated
-from ..storage.entries import check_integers, copied_runs
+from ..scans import prefix_sums
+from ..storage.intervals import Intervals, union
+from ..storage.runs import RUN_BYTES, Runs, Sizes
 from .diagonals import ALL, diagonals
-from .positions import Device, Start, between, place, visible_keys
+from .positions import Device, Start, place, sent, visible_keys
 
 Tokens = int | Sequence[int] | Tensor
 
@@ -65,21 +67,28 @@ def documents(lengths: Sequence[int] | Tensor, *, causal: bool = False, device: 
 
     `lengths` is `[documents]`, or `[B, documents]` with one total for all rows; a length may be 0.
     """
-    sizes = check_integers("lengths", lengths).to(device=device, dtype=torch.int64)
-    if sizes.dim() not in (1, 2):
-        raise ValueError(f"lengths must be [documents] or [batch, documents], got {list(sizes.shape)}")
-    sizes = torch.atleast_2d(sizes)
-    for extreme in torch.aminmax(sizes) if sizes.numel() else ():
-        check_count("each of lengths", int(extreme))
-    totals = sorted(set(sizes.sum(1).tolist())) or [0]
+    given = check_integers("lengths", lengths)
+    device = given.device if device is None else torch.device(device)
+    if given.dim() not in (1, 2):
+        raise ValueError(f"lengths must be [documents] or [batch, documents], got {list(given.shape)}")
+    check_rows(given.numel(), torch.device("cpu"))
+    sizes = torch.atleast_2d(given.to("cpu", torch.int64))
+    _, longest = (check_count("each of lengths", int(x)) for x in (sizes.aminmax() if sizes.numel() else (0, 0)))
+    bounds = prefix_sums(sizes)
+    totals = sorted(set(bounds[:, -1].tolist())) or [0]
     if len(totals) > 1:
         raise ValueError(f"each row of lengths must have the same sum, got {totals}; add the padding as a document")
-    n = totals[0]
-    check_rows(len(sizes) * n, sizes.device)
-    check_total("entries", int((sizes * (sizes + 1) // 2 if causal else sizes * sizes).sum()), sizes.device)
-    ends, document = prefix_sums(sizes)[:, 1:], repeated(sizes.flatten(), len(sizes) * n)
-    first, end = (t.flatten()[document].view(len(sizes), 1, n) for t in (ends - sizes, ends))
-    return Pattern._of(between(first, torch.arange(n, device=sizes.device) if causal else end - 1, n))
+    b, n = len(sizes), totals[0]
+    check_rows(b * n, device)
+    entries = (sizes * (sizes + 1) // 2 if causal else sizes * sizes).sum(1).tolist()
+    known = Sizes(Summary(sum(entries), longest), max(entries, default=0))
+
+    bounds, row = sent(bounds, device), torch.arange(n, device=device).repeat(b, 1)
+    following = torch.searchsorted(bounds, row, right=True)
+    starts, stops = bounds.gather(1, following - 1), row + 1 if causal else bounds.gather(1, following)
+    return Pattern._of(
+        Runs.of_table(starts.view(b, 1, n, 1), stops.view(b, 1, n, 1), 1, n, n, known_sizes=known, known_width=1)
+    )
 
 
 @index_work
@@ -97,17 +106,25 @@ def global_tokens(
     `tokens` lists their positions, or is a count of leading tokens.
     """
     where = place(n, num_keys, query_start, device)
-    position, num_keys = where.positions(), where.num_keys
-    every_key = torch.arange(check_total("keys", num_keys, where.device), dtype=torch.int32, device=position.device)
-    chosen = check_integers("tokens", tokens)
+    firsts, lasts = _runs_of(tokens, where.num_keys, where.device)
+    check_total("runs", where.rows * len(firsts), where.device, RUN_BYTES)
+    position = where.positions()
+    begun, ended = (torch.searchsorted(ends, position, right=True, out_int32=True) for ends in (firsts, lasts))
+    is_global, visible = (begun > ended)[..., None], visible_keys(position, where.num_keys, causal).int()[..., None]
+    # A global token's first run is all that it may see, which leaves its others empty.
+    whole = visible * (torch.arange(len(firsts), device=where.device) > 0)
+    starts = torch.where(is_global, whole, torch.minimum(firsts.int(), visible))
+    stops = torch.where(is_global, visible, torch.minimum(lasts.int(), visible))
+    return Pattern._of(Runs.of_table(starts, stops, 1, where.n, where.num_keys).without_empty())
+
+
+def _runs_of(tokens: Tokens, num_keys: int, device: torch.device) -> Intervals:
+    chosen = check_integers("tokens", tokens).to("cpu", torch.int64)
     if chosen.dim() > 1:
         raise ValueError(f"tokens must be a count or a 1-D list of positions, got shape {list(chosen.shape)}")
     if chosen.dim() == 0:
-        chosen = every_key[: check_count("tokens", int(chosen))]
-    check_below("tokens", chosen, num_keys, "the number of keys")
-    chosen = chosen.to(position.device, torch.int64).unique()
-
-    visible = visible_keys(position, num_keys, causal)
-    is_global = torch.searchsorted(chosen, position, right=True) > torch.searchsorted(chosen, position)
-    lengths = torch.where(is_global, visible, torch.searchsorted(chosen, visible))
-    return Pattern._of(copied_runs(torch.cat([chosen.int(), every_key]), is_global * len(chosen), lengths, num_keys))
+        runs = Intervals(chosen.new_zeros(1), chosen.new_full((1,), min(check_count("tokens", int(chosen)), num_keys)))
+    else:
+        check_below("tokens", chosen, num_keys, "the number of keys")
+        runs = Intervals(chosen, chosen + 1)
+    return Intervals(*(sent(ends, device) for ends in union(runs)))

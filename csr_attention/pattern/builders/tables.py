@@ -5,11 +5,12 @@ from torch import Tensor
 
 from ...runtime.private import is_traced, transforms_active, unseen
 from .. import Pattern
+from ..arguments import check_array, check_integers, with_batch_and_heads
 from ..checks import MAX_SIZE, check_count
 from ..limits import check_memory, check_total, index_work
 from ..origin import Table, packed
 from ..storage.cuda import WIDEST_TABLE, from_table
-from ..storage.entries import Entries, check_array, check_integers, with_batch_and_heads
+from ..storage.ragged import Ragged
 
 _CHUNK = 1 << 24
 """How many distances are held at a time."""
@@ -109,4 +110,4 @@ def table_pattern(table: Tensor, num_keys: int) -> Pattern:
     """From `[b, h, M, k]` distinct keys, int32, with -1 for none. Unlike `top_k`, it spends no slot on those."""
     table = table.sort().values
     keep = table >= 0
-    return Pattern._of(Entries(keep.sum(3), table[keep], num_keys))
+    return Pattern._of(Ragged(keep.sum(3), table[keep], num_keys))

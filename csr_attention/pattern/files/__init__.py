@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ..conversions import to_edge_index
-from ..storage.entries import Entries
+from ..storage.ragged import Ragged
 from . import edge_list, matrix_market, npz
 from .edges import Edges
 from .options import Options
@@ -40,7 +40,7 @@ def load(path: str | os.PathLike[str], options: Options) -> Indices:
     return indices
 
 
-def _read(path: Path, options: Options) -> Indices | Entries | Edges:
+def _read(path: Path, options: Options) -> Indices | Ragged | Edges:
     check_room("the file", _COPIES * path.stat().st_size)
     data = _unzipped(path.read_bytes())
     if not data:
@@ -55,7 +55,7 @@ def _read(path: Path, options: Options) -> Indices | Entries | Edges:
     return edge_list.read(text, options)
 
 
-def _to_indices(found: Indices | Entries | Edges, options: Options) -> Indices:
+def _to_indices(found: Indices | Ragged | Edges, options: Options) -> Indices:
     """Honours or refuses the options that the readers have left."""
     if isinstance(found, Edges):
         return found.to_indices(options)
@@ -65,7 +65,7 @@ def _to_indices(found: Indices | Entries | Edges, options: Options) -> Indices:
         raise ValueError(
             "source= and target= apply to edge lists only; here a row is a query, and pattern.transpose() reverses that"
         )
-    if not isinstance(found, Entries):
+    if not isinstance(found, Ragged):
         if options.symmetric:
             raise ValueError("symmetric=True applies to edges and matrices; use pattern | pattern.transpose()")
         if options.drop_zeros:

@@ -9,7 +9,7 @@ import torch
 from ..conversions import from_dense
 from ..matrices import from_scipy
 from ..optional import require
-from ..storage.entries import Entries
+from ..storage.ragged import Ragged
 from .options import Options
 from .text import quote
 
@@ -23,7 +23,7 @@ _VALUE = r"-?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf|infini
 _CONTENT = re.compile(r"\S.*")
 
 
-def read(text: str, options: Options) -> Entries:
+def read(text: str, options: Options) -> Ragged:
     banner = BANNER.search(text)
     if banner is None:
         raise ValueError("line 1 must be a banner, such as '%%MatrixMarket matrix coordinate pattern general'")
@@ -49,7 +49,7 @@ def read(text: str, options: Options) -> Entries:
             raise ValueError(f"symmetric=False applies to listed entries, but this is a whole {symmetry} array")
         symmetry = "general"
     if count == 0:
-        return Entries(torch.zeros(1, 1, m, dtype=torch.int64), torch.zeros(0, dtype=torch.int32), n)
+        return Ragged(torch.zeros(1, 1, m, dtype=torch.int64), torch.zeros(0, dtype=torch.int32), n)
 
     field = ("pattern", "real", "complex")[values]  # only whether a value is zero matters, so none may overflow
     gap = "\n" * text.count("\n", 0, sizes.start())

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..matrices import from_scipy
 from ..optional import require
-from ..storage.entries import Entries
+from ..storage.ragged import Ragged
 from . import saved
 from .archive import Archive, damaged, read_array
 from .edges import Edges
@@ -15,7 +15,7 @@ from .options import BYTES_PER_ENTRY, READABLE, Options, named_ends
 _SCIPY_INDICES = ("indices", "indptr", "row", "col", "coords", "offsets")
 
 
-def read(data: bytes, options: Options) -> saved.Indices | Entries | Edges:
+def read(data: bytes, options: Options) -> saved.Indices | Ragged | Edges:
     archive = Archive(data)
     if saved.VERSION_KEY in archive.names:
         return saved.read(archive)
@@ -71,7 +71,7 @@ def _from_table(what: str, table: np.ndarray, options: Options) -> Edges:
     return Edges(table[source], table[target])
 
 
-def _read_scipy(archive: Archive, data: bytes, options: Options) -> Entries:
+def _read_scipy(archive: Archive, data: bytes, options: Options) -> Ragged:
     shape = archive.integers("shape")
     if shape.shape != (2,):
         raise ValueError(f"the matrix must be 2-D, but its shape is {shape.tolist()}")

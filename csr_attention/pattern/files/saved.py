@@ -1,5 +1,6 @@
 """Our own format: an npz archive of a pattern's indices, with a version."""
 
+import dataclasses
 import os
 import shutil
 import uuid
@@ -12,19 +13,30 @@ from torch import Tensor
 from .. import origin as origins
 from ..checks import check_layout, check_size, check_values, listed
 from ..origin import Lineage
+from ..storage.protocol import Storage
+from ..storage.runs import Runs
+from ..storage.stored import checked_runs
 from .archive import Archive
 
 VERSION_KEY = "csr_attention_version"
-_NEW_IN_VERSION_2 = {"places"}
+_NEW_IN_VERSION_2 = {"places", "starts"}
 _NO_ORIGIN = "order_is_of_a_transpose"
 
-Indices = tuple[Tensor, Tensor, int, Lineage | Tensor | None]
-"""`offset`, `columns`, `num_keys`, and what was stored beside them, or the order of an edge list."""
+Indices = tuple[Tensor, Tensor, int, Lineage | Runs | Tensor | None]
+"""`offset`, `columns`, `num_keys`, and what was stored beside them, or the order of an edge list.
+
+Runs come last too; the two tensors then give only the shapes.
+"""
 
 
-def save(path: str | os.PathLike[str], offset: Tensor, columns: Tensor, num_keys: int, lineage: Lineage) -> None:
+def save(path: str | os.PathLike[str], storage: Storage, lineage: Lineage) -> None:
     """Writes the oldest version that holds it all."""
-    fields: dict[str, Any] = {"num_keys": num_keys, "order": lineage.order, "offset": offset, "columns": columns}
+    fields: dict[str, Any] = {"num_keys": storage.shape[3], "order": lineage.order, "offset": storage.offset}
+    if isinstance(storage, Runs):
+        fields |= {"starts": storage.starts, "stops": storage.stops, "height": storage.height}
+        fields |= {"num_queries": storage.num_rows, _NO_ORIGIN: 1 if storage.is_transpose else None}
+    else:
+        fields["columns"] = storage.entries().columns
     if not lineage.is_implied:
         origin = lineage.origin
         fields |= {"places": origin.places, "num_edges": origin.count} if origin else {_NO_ORIGIN: 1}
@@ -61,6 +73,8 @@ def read(archive: Archive) -> Indices:
             f"it has format version {version} and the arrays {sorted(archive.names)}, "
             "which this release cannot read; upgrade csr_attention"
         )
+    if "starts" in archive.names:
+        return _read_runs(archive)
     offset, columns, num_keys, _ = read_bare(archive, archive.number("num_keys"))
     order = origins.checked_order(archive.integers("order") if "order" in archive.names else None, columns)
     if "places" in archive.names:
@@ -70,6 +84,15 @@ def read(archive: Archive) -> Indices:
     else:
         origin = origins.implied(order)
     return offset, columns, num_keys, Lineage(order, origin)
+
+
+def _read_runs(archive: Archive) -> Indices:
+    offset, starts, stops = (archive.integers(name) for name in ("offset", "starts", "stops"))
+    height, m, n = (archive.number(name) for name in ("height", "num_queries", "num_keys"))
+    found = dataclasses.replace(
+        checked_runs(offset, starts, stops, height, m, n), is_transpose=_NO_ORIGIN in archive.names
+    )
+    return offset.new_empty(0, 0, m + 1), offset.new_empty(0, 0, found.num_slots), n, found
 
 
 def read_bare(archive: Archive, num_keys: int | None) -> Indices:

@@ -1,4 +1,4 @@
-"""Index arithmetic on checked `[b, h, M + 1]` offsets and `[b, h, E]` columns, in plain torch."""
+"""Index arithmetic on offsets and columns, in plain torch."""
 
 import torch
 from torch import Tensor

@@ -82,7 +82,7 @@ def from_table(table: Tensor) -> tuple[Tensor, Tensor]:
     launch = (table.device, -(-b * h * rows // TABLE_WARPS), 32 * TABLE_WARPS)
     sort_rows, pack_rows = (table_kernel(name, table.dtype) for name in ("sort_rows", "pack_rows"))
     sort_rows(*launch, table=table, rows=b * h * rows, width=width, sorted=ordered, counts=counts)
-    offset = torch.nn.functional.pad(counts.cumsum_(2), (1, 0))
+    offset = torch.nn.functional.pad(counts.cumsum_(2), (1, 0))  # the limit on slots leaves under 2^30 rows
     columns = ordered.new_zeros(b, h, rows * width)
     pack_rows(
         *launch, sorted=ordered, rows=b * h * rows, rows_per_pattern=rows, width=width, offset=offset, columns=columns

@@ -1,0 +1,34 @@
+"""Spells a compact pattern out in compiled code, which cannot reach what the pattern keeps."""
+
+import torch
+from torch import Tensor
+
+from . import owners
+from .storage import rectangles
+from .storage.stored import checked_runs
+
+
+@torch.library.custom_op("csr_attention::spelled_out", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def spelled_out(
+    offset: Tensor, starts: Tensor, stops: Tensor, height: int, rows: int, keys: int, slots: int, member: str
+) -> Tensor:
+    """The `offset`, `columns` or `order` of the pattern with these runs. A copy, since a graph may overwrite it."""
+    pattern = owners.owner_of(offset, starts, keys)
+    if pattern is not None:
+        return owners.copy_for(pattern, getattr(pattern, member))
+    storage = checked_runs(offset, starts, stops, height, rows, keys)
+    if storage.num_slots != slots:
+        raise ValueError(
+            f"the graph was made for a pattern with {slots:,} slots, but this one has {storage.num_slots:,}"
+        )
+    return rectangles.order_of(storage) if member == "order" else getattr(storage.entries(), member)
+
+
+@spelled_out.register_fake
+def blank(
+    offset: Tensor, starts: Tensor, stops: Tensor, height: int, rows: int, keys: int, slots: int, member: str
+) -> Tensor:
+    b, h, _ = offset.shape
+    if member == "order":
+        return offset.new_empty((slots,) if b * h == 1 else (b, h, slots), dtype=torch.int64)
+    return offset.new_empty(b, h, rows + 1 if member == "offset" else slots)
