@@ -57,7 +57,7 @@ def sparse_attention(
         query_start: The first query's position among the keys, an int or `[B]`. Required if causal and `M != N`.
         dropout_p: The probability of dropping each weight. It always applies, so pass 0 when evaluating.
         return_lse: Whether to return each row's log-sum-exp too, `[B, H, M]`, which is -inf for an empty row.
-        engine: "auto", "staged", "gather" or "tile". A named engine that cannot serve the call raises.
+        engine: "auto", "staged", "chunked", "gather" or "tile". A named one that cannot serve the call raises.
 
     Returns:
         The output, `[B, H, M, Dv]`; or `(output, lse)` with `return_lse`.

@@ -21,6 +21,8 @@ sys.path[:0] = [str(ROOT), str(ROOT / "tests" / "support")]
 
 from problems import Target, random_problem  # noqa: E402
 
+from csr_attention.engines.choice import ENGINES  # noqa: E402
+
 HOST_LEAK, DEVICE_LEAK = 32 * 2**20, 2**20
 """The growth in bytes that counts as a leak. The host's allocator keeps some freed memory, so it gets more room."""
 
@@ -86,14 +88,14 @@ def memory_held(device: str) -> tuple[int, int]:
 
 def engines_on(device: str) -> list[str]:
     if device == "cpu":
-        return ["staged"]
-    return ["staged", "gather", "auto"] + ["tile"] * (torch.cuda.get_device_capability(device) == (9, 0))
+        return ["staged", "chunked", "auto"]
+    return ["staged", "chunked", "gather", "auto"] + ["tile"] * (torch.cuda.get_device_capability(device) == (9, 0))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--engines", nargs="+", choices=["staged", "gather", "tile", "auto"], help="default: all")
+    parser.add_argument("--engines", nargs="+", choices=["auto", *ENGINES], help="default: all")
     parser.add_argument("--seeds", nargs=2, type=int, default=[0, 1000], metavar=("FIRST", "END"))
     parser.add_argument("--workers", type=int, default=1, help="processes that share the seeds")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case after this long")

@@ -32,8 +32,6 @@ def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> 
         raise TypeError(f"{name} must be an ordinary dense tensor, not a sparse or nested one")
     if device is not None:
         check_device(name, tensor.device, device)
-    elif not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta):
-        raise ValueError(f"{name} is on {tensor.device}, but only the CPU and CUDA are supported; use {name}.cpu()")
     return tensor
 
 
@@ -56,9 +54,14 @@ def check_dense(name: str, tensor: Any, device: torch.device | None = None) -> T
     return tensor
 
 
+def autocast_kind(tensor: Tensor) -> str:
+    """The device type whose autocast applies. The usual two are told without making a `torch.device`."""
+    return "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu or tensor.is_meta else tensor.device.type
+
+
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which autocast would hand `tensor` to a matrix product."""
-    kind = "cuda" if tensor.is_cuda else "cpu"
+    kind = autocast_kind(tensor)
     is_cast = torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
 

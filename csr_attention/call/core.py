@@ -45,6 +45,11 @@ class Call(NamedTuple):
         return any(OPTIONS[name].can_hide for name in self.options)
 
     @property
+    def edge_features(self) -> int:
+        """How many each entry has, for its key and its value together."""
+        return sum(self.options[name].shape[3] for name in ("edge_key", "edge_value") if name in self.options)
+
+    @property
     def is_empty(self) -> bool:
         return self.pattern.nnz == 0 or self.query.numel() == 0 or self.value.numel() == 0
 

@@ -41,6 +41,12 @@ def gain(dropout: Dropout) -> float:
     return 1 / (1 - dropout.probability) if dropout.probability < 1 else 0.0
 
 
+def keeps(dropout: Dropout, head: Tensor, entry: Tensor) -> Tensor:
+    """Whether these slots are kept. `head` counts through the batch; both are int64, and they broadcast."""
+    seed = dropout.seed
+    return _mix(_mix(entry ^ (seed & _WORD)) ^ _mix(head ^ (seed >> 32))) >= threshold(dropout)
+
+
 def drop(weights: Tensor, dropout: Dropout) -> Tensor:
     """Applies dropout to `[B, H, E]` weights, differentiably."""
     return apply(_Drop, weights, dropout.seed, dropout.probability)
@@ -60,8 +66,7 @@ class _Drop(torch.autograd.Function):
         dropout = Dropout(probability, seed)
         head = torch.arange(batch * heads, device=weights.device).view(batch, heads, 1)
         entry = torch.arange(entries, device=weights.device)
-        hashes = _mix(_mix(entry ^ (seed & _WORD)) ^ _mix(head ^ (seed >> 32)))
-        return weights * (hashes >= threshold(dropout)) * gain(dropout)
+        return weights * keeps(dropout, head, entry) * gain(dropout)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:

@@ -114,7 +114,7 @@ def _once(signature_of: Callable[..., Hashable], check: Callable[..., Result], *
 
 def _signature(query: Any, key: Any, value: Any, scale: Any) -> Hashable:
     """All that `Prepared` reads."""
-    kind = "cuda" if query.is_cuda else "cpu"
+    kind = checks.autocast_kind(query)
     signature: list[Any] = [type(scale), scale, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)]
     for tensor in (query, key, value):
         batch, heads, _, dim = tensor.shape

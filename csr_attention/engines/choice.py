@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..call.core import Call
+from .chunked.engine import Chunked
 from .fused.gather import Gather
 from .fused.tile.engine import Tile
 from .interface import Engine, Estimate
@@ -14,7 +15,7 @@ from .staged.engine import Staged
 REFERENCE = Staged()
 """It serves what no other need: empty calls and higher derivatives."""
 
-ENGINES: dict[str, Engine] = {"staged": REFERENCE, "gather": Gather(), "tile": Tile()}
+ENGINES: dict[str, Engine] = {"staged": REFERENCE, "gather": Gather(), "tile": Tile(), "chunked": Chunked()}
 """They are asked for their estimates in this order, the cheapest to ask first. The earlier one wins a tie."""
 
 
@@ -67,27 +68,31 @@ def _check_name(name: object) -> None:
 
 
 def _decide(call: Call, name: str) -> _Decision:
-    names = list(ENGINES) if name == "auto" else [name]
-    refusals = {each: refusal for each in names if (refusal := _refusal(ENGINES[each], call))}
-    able = [each for each in names if each not in refusals]
+    able, refusals = [], {}
+    for each in ENGINES if name == "auto" else [name]:
+        if refusal := _refusal(ENGINES[each], call):
+            refusals[each] = refusal
+        else:
+            able.append(each)
     if able and call.is_empty:
         return _Decision(REFERENCE, {}, refusals)
 
     estimates: dict[str, Estimate] = {}
     if len(able) > 1:
+        to_beat = math.inf
         for each in able:
-            to_beat = min((estimate.seconds for estimate in estimates.values()), default=math.inf)
-            estimates[each] = ENGINES[each].estimate(call, to_beat)
+            estimates[each] = estimate = ENGINES[each].estimate(call, to_beat)
+            to_beat = min(to_beat, estimate.seconds)
         able.sort(key=lambda each: estimates[each].seconds)
     for each in able:
         if not (refusal := ENGINES[each].plan_refusal(call)):
             return _Decision(ENGINES[each], estimates, refusals)
         refusals[each] = refusal
-    raise ValueError(f"engine={name!r} cannot serve this call: {refusals[names[0]]}; use engine='auto'")
+    raise ValueError(f"engine={name!r} cannot serve this call: {refusals.popitem()[1]}; use engine='auto'")
 
 
 def _refusal(engine: Engine, call: Call) -> str | None:
-    unserved = [name for name in call.options if name not in engine.options]
+    unserved = call.options and [name for name in call.options if name not in engine.options]
     return engine.refusal(call) or (f"it does not take {' or '.join(unserved)}" if unserved else None)
 
 

@@ -1,5 +1,6 @@
 """What an engine is. The choice and the dispatch know no more of one than this."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import NamedTuple, Protocol
 
@@ -12,6 +13,9 @@ class Estimate(NamedTuple):
     seconds: float  # for a forward and a backward; infinite for an engine that should be the last resort
     remark: str | None = None  # for `explain`
     fill: float | None = None  # the share of tile cells that are entries, if tiles were counted
+
+
+LAST_RESORT = Estimate(math.inf)
 
 
 class Engine(Protocol):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..runtime.gpus import runs_kernels
 from .storage.cuda import copy_checked
 
 MAX_SIZE = 2_000_000_000
@@ -96,7 +97,7 @@ def listed(offset: Tensor, columns: Tensor) -> Tensor:
 
 def checked_copies(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, Summary]:
     """As `check_values`, but returns int32 copies, and on CUDA takes one launch and one host sync."""
-    if offset.is_cuda and (copies := copy_checked(offset, columns, num_keys)):
+    if runs_kernels(offset.device) and (copies := copy_checked(offset, columns, num_keys)):
         return copies[0], copies[1], Summary(*copies[2:])
     columns, summary = check_values(offset, columns, num_keys)  # on CUDA, only to name the fault
     offset, columns = (t.to(torch.int32, memory_format=torch.contiguous_format, copy=True) for t in (offset, columns))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,16 @@ def describe(device: torch.device) -> Gpu:
 @functools.cache
 def runs_kernels(device: torch.device) -> bool:
     """Whether the package's own kernels, and cuSPARSE, can serve `device`. Any other gets plain PyTorch."""
-    return kernel_refusal(device) is None
+    if hardware_refusal(device):
+        return False
+    if missing_extra():
+        _warn_of_missing_extra()
+    return not missing_extra()
+
+
+@functools.cache
+def _warn_of_missing_extra() -> None:
+    warnings.warn(f"falling back on plain PyTorch, which is far slower: {missing_extra()}", stacklevel=2)
 
 
 def kernel_refusal(device: torch.device) -> str | None:

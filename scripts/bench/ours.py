@@ -10,7 +10,7 @@ from csr_attention import Pattern, explain, sparse_attention
 
 from .case import Contestant, by_autograd
 
-ENGINES = ("auto", "staged", "gather", "tile")
+ENGINES = ("auto", "staged", "chunked", "gather", "tile")
 OURS = (*ENGINES, "new", "kept")
 """The last two are "auto" on a new pattern in every step where the case keeps one, and the other way round."""
 

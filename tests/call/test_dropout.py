@@ -58,7 +58,7 @@ def test_the_seed_decides_the_mask(target, deterministic):
     assert not torch.equal(other["out"], first["out"]) and torch.equal(other["lse"], first["lse"])
 
 
-@pytest.mark.engines("gather", "tile", "auto")
+@pytest.mark.engines("chunked", "gather", "tile", "auto")
 def test_every_engine_drops_the_same_entries(target):
     masks = []
     for each in (target, Target(target.device, "staged")):

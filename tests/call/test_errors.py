@@ -217,25 +217,3 @@ def test_torchs_warnings_about_sparse_tensors_do_not_reach_the_caller():
     command = [sys.executable, "-c", WARNINGS_AS_ERRORS]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert "Sparse" not in run.stderr and run.returncode == 0, run.stderr
-
-
-WITHOUT_GPU_PACKAGES = """
-import sys, torch
-sys.modules.update(dict.fromkeys(["cupy", "cupy_backends", "cuda.bindings", "cuda.pathfinder", "triton"]))
-from csr_attention import sparse_attention
-
-v = torch.tensor([1.0, 2, 6], device=sys.argv[1]).view(1, 1, 3, 1).requires_grad_()
-offset, columns = (torch.tensor(x, device=v.device) for x in ([0, 2, 2, 5], [0, 1, 0, 1, 2]))
-out = sparse_attention(v * 0, v, v, offset, columns)
-out.sum().backward()
-print(out.flatten().tolist(), v.grad.sum().round().item())
-"""
-
-
-def test_without_gpu_packages_the_cpu_works_and_cuda_says_what_to_install(device):
-    command = [sys.executable, "-c", WITHOUT_GPU_PACKAGES, device]
-    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    if device == "cpu":
-        assert run.stdout.strip() == "[1.5, 0.0, 3.0] 2.0", run.stderr
-    else:
-        assert "pip install" in run.stderr, run.stderr

@@ -48,7 +48,7 @@ def test_pattern_in_bfloat16_with_grouped_heads(target, name):
     target.check(make_problem(Variant(BF16, 64, 64), counts, target.device, heads=4, kv_heads=2))
 
 
-@pytest.mark.engines("staged", "gather", "auto")
+@pytest.mark.engines("staged", "chunked", "gather", "auto")
 @pytest.mark.parametrize("options", ["", EVERY_OPTION], ids=["plain", "options"])
 def test_repeated_columns(target, options):
     counts = make_counts("repeats", 70, 50, 2, 2)
@@ -110,7 +110,7 @@ def test_thousands_of_uneven_lines(target, rows, keys, options):
     target.check(target.problem(counts, options, batch=2).laid_out(lambda: "node-major"))
 
 
-@pytest.mark.engines("staged", "gather", "auto")
+@pytest.mark.engines("staged", "chunked", "gather", "auto")
 def test_long_rows_and_columns_with_edge_features(target):
     target.check(target.problem(make_counts("hubs", 1300, 1300), EVERY_OPTION, heads=2, kv_heads=1))
 

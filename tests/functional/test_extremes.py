@@ -29,7 +29,7 @@ def test_a_size_of_zero(target, zero, optional):
     assert attention_weights(*inputs[:2], offset, columns).shape == (batch, heads, entries)
 
 
-@pytest.mark.engines("staged", "auto")
+@pytest.mark.engines("staged", "chunked", "auto")
 @pytest.mark.parametrize("dim, value_dim", [(0, 32), (32, 0), (0, 0), (1000, 700)])
 def test_head_dimensions_beyond_the_fused_kernels(target, dim, value_dim):
     problem = make_problem(Variant(F32, dim, value_dim, EVERY_OPTION), make_counts("ragged", 9, 20), target.device)

@@ -143,7 +143,7 @@ def test_slots_past_the_last_offset_are_not_entries(target, x):
     expect(found, out=[EVEN["out"], [6, 1, 2]], dq=[EVEN["dq"], [0, 0, 0]], dv=[EVEN["dv"], [1, 1, 1]])
 
 
-@pytest.mark.engines("staged", "gather", "auto")
+@pytest.mark.engines("staged", "chunked", "gather", "auto")
 def test_values_in_padding_slots_and_hidden_entries_are_ignored(target):
     problem = target.problem(make_counts("ragged", 40, 40, 2, 2), "masks bias dropout edge_key edge_value", spare=3)
     clean, arguments = target.run(problem), problem.arguments
@@ -171,7 +171,7 @@ def test_odd_head_dimensions_keep_their_own_scale(target, dim, out):
     expect({"out": target.attend(q, k, v, *indices(target))[0, 0].T}, out=[out] * dim)
 
 
-@pytest.mark.engines("staged", "gather", "auto")
+@pytest.mark.engines("staged", "chunked", "gather", "auto")
 def test_gradients_of_a_sharp_softmax_in_bfloat16(target):
     inputs = operands(target, [8], [16, 15.25], [100, 101], dtype=BF16)
     found = results(target.attend(*inputs, *indices(target, (0, 2), (0, 1)), scale=1.0), inputs)

@@ -14,7 +14,7 @@ from csr_attention.runtime import private, recipe
 
 ON_CUDA = [t for t in TARGETS if t.id.startswith("cuda")]
 on_cuda = pytest.mark.parametrize("target", ON_CUDA)
-fused = pytest.mark.parametrize("target", [t for t in ON_CUDA if t.id != "cuda-staged"])
+fused = pytest.mark.parametrize("target", [t for t in ON_CUDA if t.id not in ("cuda-staged", "cuda-chunked")])
 
 
 @pytest.mark.parametrize("raw", [False, True], ids=["pattern", "raw"])

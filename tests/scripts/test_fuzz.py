@@ -18,7 +18,7 @@ def test_random_problem(target, seed):
 
 
 @pytest.mark.parametrize(
-    "options, report", [("--seeds 0 3", "3 of 3 cases ran"), ("--soak 200", "over 200 steps")], ids=["fuzz", "soak"]
+    "options, report", [("--seeds 0 3", "9 of 9 cases ran"), ("--soak 200", "over 200 steps")], ids=["fuzz", "soak"]
 )
 def test_script(options, report):
     run = subprocess.run([sys.executable, SCRIPT, "--device", "cpu", *options.split()], capture_output=True, text=True)

@@ -86,6 +86,8 @@ class Target(NamedTuple):
 
 TARGETS = [
     pytest.param(Target("cpu", "staged"), id="cpu-staged"),
+    pytest.param(Target("cpu", "chunked"), id="cpu-chunked"),
+    pytest.param(Target("cuda", "chunked"), id="cuda-chunked", marks=pytest.mark.gpu),
     pytest.param(Target("cuda", "staged"), id="cuda-staged", marks=pytest.mark.gpu),
     pytest.param(Target("cuda", "gather"), id="cuda-gather", marks=pytest.mark.gpu),
     pytest.param(Target("cuda", "tile"), id="cuda-tile", marks=[pytest.mark.gpu, pytest.mark.hopper]),

@@ -25,55 +25,29 @@ def sddmm(values: Tensor, matrix: Matrix, a: Tensor, b: Tensor) -> None:
     values.view(-1).copy_(sampled.values())  # free while the product works in place
 
 
-@torch.autocast("cpu", enabled=False)
 def spmm(out: Tensor, matrix: Matrix, values: Tensor, dense: Tensor, *, skip_zeros: bool) -> None:
     columns = matrix.columns
     if skip_zeros and not dense.sum().isfinite():
         columns, dense = avoiding_zeros(columns, values, dense)
-    rows = out.flatten(0, -2).zero_()
-    torch.addmm(rows, _csr(matrix.offset, columns, values, row_count(dense)), dense.flatten(0, -2), out=rows)
+    out.flatten(0, -2).copy_(product(matrix._replace(columns=columns), values.view(-1), dense.flatten(0, -2)))
 
 
-def softmax(values: Tensor, pattern: Pattern, masks: Masks, scale: float) -> tuple[Tensor, Tensor]:
-    rows = _Rows(pattern, values)
-    hidden = _where_least(values, -torch.inf)
-    if masks.can_hide or pattern.is_padded:
-        masked = ~masks.visible(pattern, values.shape[1])
-        hidden = masked if hidden is None else hidden | masked
-    scores = _fill(values * scale, hidden, -torch.inf)
-    peak = rows.peak(scores)
-    scratch = torch.empty_like(scores)
-    weights = scores.sub_(rows.spread(peak, out=scratch)).exp_()
-    total = rows.sum(weights)
-    weights.div_(rows.spread(total.clamp(min=1), out=scratch))  # a row's peak adds 1, so only empty rows are clamped
-    return _fill(weights, hidden, 0), peak + total.log()
+@torch.autocast("cpu", enabled=False)
+def product(matrix: Matrix, values: Tensor, dense: Tensor) -> Tensor:
+    """In float32, a weighted bag of embeddings is the same product in 40% of the time."""
+    if dense.dtype != torch.float32:
+        return _csr(matrix.offset, matrix.columns, values, len(dense)) @ dense
+    return torch.nn.functional.embedding_bag(
+        matrix.columns,
+        dense.detach(),
+        matrix.offset,
+        mode="sum",
+        per_sample_weights=values.detach(),
+        include_last_offset=True,
+    )
 
 
-def softmax_backward(weights: Tensor, grad: Tensor, grad_lse: Tensor | None, pattern: Pattern, scale: float) -> Tensor:
-    rows = _Rows(pattern, weights)
-    hidden = _where_least(weights, 0)
-    scratch = _fill(weights * grad, hidden, 0)
-    delta = rows.sum(scratch)
-    if grad_lse is not None:
-        delta -= grad_lse
-    centred = torch.sub(grad, rows.spread(delta, out=scratch), out=scratch)
-    return _fill(centred.mul_(weights).mul_(scale), hidden, 0)
-
-
-def _csr(offset: Tensor, columns: Tensor, values: Tensor, width: int) -> Tensor:
-    return torch.sparse_csr_tensor(offset, columns, values.view(-1), (len(offset) - 1, width), check_invariants=False)
-
-
-def _where_least(values: Tensor, least: float) -> Tensor | None:
-    """`values == least`, or None if all are above it, which takes a tenth of the time to find out."""
-    return None if values.amin() > least else values == least
-
-
-def _fill(values: Tensor, where: Tensor | None, value: float) -> Tensor:
-    return values if where is None else values.masked_fill_(where, value)
-
-
-class _Rows:
+class Rows:
     """Moves between `[B, H, E]` and `[B, H, M]`, each way by whichever torch operator does it fastest."""
 
     def __init__(self, pattern: Pattern, like: Tensor) -> None:
@@ -101,3 +75,46 @@ class _Rows:
 
     def _grouped(self, tensor: Tensor) -> Tensor:
         return tensor.unflatten(1, self.groups)
+
+
+def softmax(
+    values: Tensor, pattern: Pattern, masks: Masks, scale: float, rows_of: type[Rows] = Rows
+) -> tuple[Tensor, Tensor]:
+    rows = rows_of(pattern, values)
+    hidden = _where_least(values, -torch.inf)
+    if masks.can_hide or pattern.is_padded:
+        masked = ~masks.visible(pattern, values.shape[1])
+        hidden = masked if hidden is None else hidden | masked
+    scores = _fill(values * scale, hidden, -torch.inf)
+    peak = rows.peak(scores)
+    scratch = torch.empty_like(scores)
+    weights = scores.sub_(rows.spread(peak, out=scratch)).exp_()
+    total = rows.sum(weights)
+    weights.div_(rows.spread(total.clamp(min=1), out=scratch))  # a row's peak adds 1, so only empty rows are clamped
+    return _fill(weights, hidden, 0), peak + total.log()
+
+
+def softmax_backward(
+    weights: Tensor, grad: Tensor, grad_lse: Tensor | None, pattern: Pattern, scale: float, rows_of: type[Rows] = Rows
+) -> Tensor:
+    rows = rows_of(pattern, weights)
+    hidden = _where_least(weights, 0)
+    scratch = _fill(weights * grad, hidden, 0)
+    delta = rows.sum(scratch)
+    if grad_lse is not None:
+        delta -= grad_lse
+    centred = torch.sub(grad, rows.spread(delta, out=scratch), out=scratch)
+    return _fill(centred.mul_(weights).mul_(scale), hidden, 0)
+
+
+def _csr(offset: Tensor, columns: Tensor, values: Tensor, width: int) -> Tensor:
+    return torch.sparse_csr_tensor(offset, columns, values.view(-1), (len(offset) - 1, width), check_invariants=False)
+
+
+def _where_least(values: Tensor, least: float) -> Tensor | None:
+    """`values == least`, or None if all are above it, which takes a tenth of the time to find out."""
+    return None if values.amin() > least else values == least
+
+
+def _fill(values: Tensor, where: Tensor | None, value: float) -> Tensor:
+    return values if where is None else values.masked_fill_(where, value)

@@ -11,10 +11,10 @@ from ...call.core import Call, Forward, Gradients
 from ...call.masks import NO_MASKS
 from ...pattern import Pattern
 from ...pattern.storage.csr import per_head
-from ...runtime.gpus import kernel_refusal, runs_kernels
 from ...runtime.private import apply, opaque, transforms_active
-from ..interface import Estimate
-from . import stages
+from ..interface import LAST_RESORT, Estimate
+from . import by_head, stages
+from .costs import cpu_seconds
 from .products import Products, backend_for, in_transposed_order, summed_over_groups
 
 FEW_KEYS = 8
@@ -32,14 +32,11 @@ class Staged:
         return attend(call)
 
     def refusal(self, call: Call) -> str | None:
-        query = call.query
-        if query.is_cpu or runs_kernels(query.device):
-            return None
-        return kernel_refusal(query.device) if query.is_cuda else "it needs CPU or CUDA tensors"
+        return None
 
     def estimate(self, call: Call, to_beat: float) -> Estimate:
-        """It writes every score to memory and reads it back, so any fused engine that can serve a call is quicker."""
-        return Estimate(math.inf)
+        """It writes every score to memory and reads it back, so on a GPU any other engine is preferred."""
+        return Estimate(cpu_seconds(call)) if call.query.is_cpu else LAST_RESORT
 
     def plan_refusal(self, call: Call) -> str | None:
         return None
@@ -57,6 +54,9 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     call = _without_unlisted_keys(call)
     if not call.options and not call.is_empty and torch.is_grad_enabled() and not transforms_active():
         return apply(_Pipeline, call, call.query, call.key, call.value)
+    if not call.is_empty and not transforms_active() and by_head.suits(call):
+        with opaque():
+            return by_head.forward(call)[:2]
     weights, lse = weigh(call)
     if call.dropout is not None:
         weights = dropout.drop(weights, call.dropout)
@@ -95,13 +95,17 @@ class _Pipeline(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.pattern, ctx.scale, ctx.is_by_head = call.pattern, call.scale, by_head.suits(call)
+        ctx.set_materialize_grads(False)
+        if ctx.is_by_head:
+            out, lse, weights = by_head.forward(call)
+            ctx.save_for_backward(query, key, value, query, key, value, weights)
+            return out, lse
         q, k, v = _widened(query), _widened(key), _widened(value)
         batch, heads, _, _ = q.shape
         products = Products(call.pattern, batch, heads, k.shape[1])
         weights, lse = backend_for(q).softmax(products.sample(q, k), call.pattern, NO_MASKS, call.scale)
-        ctx.pattern, ctx.scale = call.pattern, call.scale
         ctx.save_for_backward(query, key, value, q, k, v, weights)
-        ctx.set_materialize_grads(False)
         return _narrowed(products.combine(weights, v, False), value), lse
 
     @staticmethod
@@ -113,11 +117,12 @@ class _Pipeline(torch.autograd.Function):
             return None, *_by_running_again(Call(query, key, value, pattern, ctx.scale, {}), grad_out, grad_lse)
 
         with opaque():
-            return None, *_gradients(Call(q, k, v, pattern, ctx.scale, {}), weights, _widened(grad_out), grad_lse)
+            gradients = by_head.gradients if ctx.is_by_head else _gradients
+            return None, *gradients(Call(q, k, v, pattern, ctx.scale, {}), weights, grad_out, grad_lse)
 
 
-def _gradients(call: Call, weights: Tensor, grad: Tensor, grad_lse: Tensor | None) -> Gradients:
-    q, k, v, pattern, scale, _ = call
+def _gradients(call: Call, weights: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+    (q, k, v, pattern, scale, _), grad = call, _widened(grad_out)
     (batch, heads, _, _), kv_heads, transpose = q.shape, k.shape[1], pattern.private_transpose(with_order=True)
     by_row, by_key = Products(pattern, batch, heads, kv_heads), Products(transpose, batch, heads, heads)
     grad_scores = backend_for(q).softmax_backward(weights, by_row.sample(grad, v), grad_lse, pattern, scale)

@@ -1,4 +1,4 @@
-"""A pattern's sparse products on `[B, H, ...]` tensors, on either device. Nothing here is differentiable."""
+"""A pattern's sparse products on `[B, H, ...]` tensors, on any device. Nothing here is differentiable."""
 
 from types import ModuleType
 
@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from ...pattern import Pattern
-from . import cpu, cuda
+from ...runtime.gpus import runs_kernels
+from . import cpu, cuda, plain
 from .matrix import block_diagonal, without_repeats
 
 
 def backend_for(tensor: Tensor) -> ModuleType:
-    return cuda if tensor.is_cuda else cpu
+    return cpu if tensor.is_cpu else cuda if runs_kernels(tensor.device) else plain
 
 
 class Products:
@@ -27,7 +28,7 @@ class Products:
     def sample(self, a: Tensor, b: Tensor) -> Tensor:
         """SDDMM. cuSPARSE miscomputes repeated cells of a wide, fairly full matrix, so it gets each cell once."""
         matrix = self._matrix
-        cells, places = without_repeats(*self._layout) if a.is_cuda else (matrix, None)
+        cells, places = without_repeats(*self._layout) if self._backend is cuda else (matrix, None)
         shape = self._per_entry if matrix.slots is None else matrix.slots.shape
         values = a.new_empty(shape if places is None else cells.columns.shape)
         self._backend.sddmm(values, cells, a.contiguous(), cells.make_room(b))

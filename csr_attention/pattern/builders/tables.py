@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...runtime.gpus import runs_kernels
 from ...runtime.private import is_traced, transforms_active, unseen
 from .. import Pattern
 from ..arguments import check_array, check_integers, with_batch_and_heads
@@ -38,7 +39,7 @@ def _from_table(indices: Tensor, num_keys: int | None) -> Pattern:
     table = indices.clamp(-1, MAX_SIZE).int().contiguous()  # a copy, in which what is too large stays so
     if table.numel() == 0:
         offset, columns = table.new_zeros(b, h, m + 1), table.new_zeros(b, h, 0)
-    elif table.is_cuda and not is_traced(table) and not transforms_active() and k <= WIDEST_TABLE:
+    elif not is_traced(table) and runs_kernels(table.device) and not transforms_active() and k <= WIDEST_TABLE:
         offset, columns = from_table(table)
     else:
         ordered = table.sort().values

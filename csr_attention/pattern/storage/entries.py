@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...runtime.gpus import runs_kernels
 from ..checks import Summary, listed
 from . import csr, cuda
 
@@ -63,7 +64,7 @@ class Entries:
 
     def transposed(self, *, with_order: bool) -> tuple["Entries", Tensor | None]:
         """Each key's rows, ascending, and if asked for, the `order` of `Pattern`."""
-        transpose = cuda.transposed if self.offset.is_cuda else csr.transposed
+        transpose = cuda.transposed if runs_kernels(self.offset.device) else csr.transposed
         offset, columns, source, longest = transpose(self.offset, self.columns, self.num_keys)
         entries = Entries(offset, columns, self.shape[2], Summary(self.summary.nnz, longest))
         if not with_order:

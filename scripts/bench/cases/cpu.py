@@ -17,7 +17,7 @@ from .workloads import from_file
 
 LAYOUT = Layout(1, 8, 64, dtype=torch.float32)
 TOKENS = 4096
-BESIDE = ("staged", "sdpa-cpu", "sdpa-efficient")
+BESIDE = ("staged", "chunked", "sdpa-cpu", "sdpa-efficient")
 
 
 def _case(s: Setup, n: int, build: Callable[[], Pattern], rule: Rule, layout: Layout = LAYOUT) -> Case:

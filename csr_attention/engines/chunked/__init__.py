@@ -1,0 +1,1 @@
+"""Attention in dense PyTorch operations, some rows at a time."""

@@ -1,0 +1,231 @@
+"""A chunk as a rectangle of cells, `[R, K]`: each cell's row, key and entry, and the three products over them.
+
+Tensors are `[B, H, R, D]` for rows and `[B, H, R, K]` for cells. For keys they are `[B, Hkv, K, D]` in a panel and
+`[B, Hkv, R, K, D]` in a table.
+"""
+
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...pattern.storage.protocol import Storage
+from ..sums import add_at
+from .plan import Panel, Table
+
+
+class Cells(Protocol):
+    rows: slice | Tensor
+    """For indexing."""
+
+    @property
+    def row_numbers(self) -> Tensor:
+        """`[R, 1]`."""
+
+    @property
+    def key_numbers(self) -> Tensor:
+        """`[K]` or `[R, K]`."""
+
+    @property
+    def shade(self) -> Tensor | None:
+        """Broadcasts to `[R, K]`: 0 for an entry and -inf for any other cell. None if there is no other."""
+
+    @property
+    def places(self) -> Tensor:
+        """`[R, K]`: each entry's slot in its head, and some slot for any other cell."""
+
+    def keys_of(self, dense: Tensor) -> Tensor:
+        """The chunk's part of `[B, Hkv, N, D]`."""
+
+    def dots(self, rows: Tensor, keys: Tensor) -> Tensor: ...
+
+    def sum_over_keys(self, cells: Tensor, keys: Tensor) -> Tensor: ...
+
+    def sum_over_rows(self, cells: Tensor, rows: Tensor, kv_heads: int) -> Tensor: ...
+
+    def add_to_keys(self, dense: Tensor, keys: Tensor) -> None:
+        """The reverse of `keys_of`."""
+
+
+class Lines:
+    """One head of a storage. Its lines' entries are numbered in order, a line that several rows share only once."""
+
+    def __init__(self, storage: Storage, batch: int, head: int) -> None:
+        self.offset, self.starts, *stops = (tensor[batch, head] for tensor in storage.tensors())
+        self.stops = stops[0] if stops else None  # an entry is a run of one key
+        self.height = storage.height
+
+    @cached_property
+    def before(self) -> Tensor:
+        """The number of each run's first entry."""
+        assert self.stops is not None
+        return pad((self.stops - self.starts).cumsum(0), (1, 0))
+
+    def first_number(self, lines: Tensor) -> Tensor:
+        return self.offset[lines].long() if self.stops is None else self.before[self.offset[lines]]
+
+    def keys(self, numbers: Tensor) -> Tensor:
+        if self.stops is None:
+            return self.starts[numbers].long()
+        runs = torch.searchsorted(self.before, numbers, right=True) - 1
+        return numbers - self.before[runs] + self.starts[runs]
+
+    def places(self, rows: Tensor, numbers: Tensor) -> Tensor:
+        if self.height == 1:
+            return numbers
+        first, stop = self.first_number(rows // self.height), self.first_number(rows // self.height + 1)
+        return numbers + first * (self.height - 1) + rows % self.height * (stop - first)
+
+
+class PanelCells:
+    def __init__(self, panel: Panel, lines: Lines) -> None:
+        self.rows: slice | Tensor = slice(panel.rows.start, panel.rows.stop)
+        self._panel, self._lines, self._device = panel, lines, lines.offset.device
+        self._items = slice(panel.items.start, panel.items.stop)
+
+    @cached_property
+    def row_numbers(self) -> Tensor:
+        return self._arange(self._panel.rows)[:, None]
+
+    @cached_property
+    def key_numbers(self) -> Tensor:
+        _, _, span, width, jumps, *_ = self._panel
+        if jumps is None:
+            return self._arange(span)
+        return self._arange(range(width)) + jumps[1].repeat_interleave(jumps[0], output_size=width)
+
+    @cached_property
+    def shade(self) -> Tensor | None:
+        if self._panel.is_full:
+            return None
+        if self._lines.stops is None:
+            return self._at_entries(-torch.inf, self._lines.starts.new_zeros((), dtype=torch.float32))
+        return self._along_runs(self._lines.starts.new_ones((), dtype=torch.float32)).reciprocal_().neg_().add_(1)
+
+    @cached_property
+    def places(self) -> Tensor:
+        lines = self._lines
+        if lines.stops is None:
+            return self._at_entries(0, self._arange(self._panel.items))
+        numbers = self._along_runs(lines.before[self._items] - lines.starts[self._items]) + self.key_numbers
+        places = lines.places(self.row_numbers, numbers)
+        return places if self.shade is None else places.masked_fill_(self.shade != 0, 0)
+
+    def keys_of(self, dense: Tensor) -> Tensor:
+        span = self._panel.span
+        if self._panel.jumps is None:
+            return dense.narrow(2, span.start, len(span))
+        return dense.index_select(2, self.key_numbers)
+
+    def dots(self, rows: Tensor, keys: Tensor) -> Tensor:
+        return (_stacked(rows, keys.shape[1]) @ keys.mT).view(*rows.shape[:3], -1)
+
+    def sum_over_keys(self, cells: Tensor, keys: Tensor) -> Tensor:
+        return (_stacked(cells, keys.shape[1]) @ keys).view(*cells.shape[:3], -1)
+
+    def sum_over_rows(self, cells: Tensor, rows: Tensor, kv_heads: int) -> Tensor:
+        return _stacked(cells, kv_heads).mT @ _stacked(rows, kv_heads)
+
+    def add_to_keys(self, dense: Tensor, keys: Tensor) -> None:
+        if self._panel.jumps is None:
+            self.keys_of(dense).add_(keys)
+        else:
+            dense.index_add_(2, self.key_numbers, keys)
+
+    @cached_property
+    def _own_lines(self) -> range:
+        rows, height = self._panel.rows, self._lines.height
+        return range(rows.start // height, (rows.stop - 1) // height + 1)
+
+    @cached_property
+    def _line_starts(self) -> Tensor:
+        """For each item, where its line begins among the cells. A line has one more than the panel has keys."""
+        lines, pitch = self._own_lines, self._panel.width + 1
+        counts = self._lines.offset[lines.start : lines.stop + 1].diff()
+        return torch.repeat_interleave(counts, output_size=len(self._panel.items)).mul_(pitch)
+
+    def _at_entries(self, elsewhere: float, values: Tensor) -> Tensor:
+        """`[R, K]`, with each entry's value in its cell. Those of other panels land in the spare column."""
+        rows, _, span, width, jumps, *_ = self._panel
+        columns = self._lines.starts[self._items] - span.start
+        if self._panel.is_piece:
+            columns.masked_fill_((columns < 0) | (columns >= len(span)), len(span))
+        if jumps is not None:
+            lookup = columns.new_empty(len(span) + 1)
+            lookup[self.key_numbers - span.start], lookup[-1] = self._arange(range(width)).int(), width
+            columns = lookup.index_select(0, columns)
+        cells = values.new_full((len(rows), width + 1), elsewhere)
+        cells.view(-1).scatter_(0, columns.add_(self._line_starts).long(), values.expand(len(columns)))
+        return cells[:, :width]
+
+    def _along_runs(self, values: Tensor) -> Tensor:
+        """`[R, K]`, or `[1, K]` for one line, with each run's value in its cells and 0 elsewhere."""
+        lines, own, (_, items, span, width, jumps, *_) = self._lines, self._own_lines, self._panel
+        assert lines.stops is not None
+        steps = values.new_zeros(len(own), width + 1)
+        for bounds, sign in ((lines.starts[self._items], 1), (lines.stops[self._items], -1)):
+            if jumps is None:
+                columns = (bounds - span.start).clamp_(0, width)
+            else:
+                columns = torch.searchsorted(self.key_numbers, bounds.long())
+            steps.view(-1).index_add_(0, columns + self._line_starts, values.expand(len(items)), alpha=sign)
+        cells = steps.cumsum_(1)[:, :width]
+        if len(own) in (1, len(self._panel.rows)):
+            return cells
+        return cells.index_select(0, self.row_numbers[:, 0] // lines.height - own.start)
+
+    def _arange(self, numbers: range) -> Tensor:
+        return torch.arange(numbers.start, numbers.stop, device=self._device)
+
+
+class TableCells:
+    def __init__(self, table: Table, lines: Lines) -> None:
+        self.rows: slice | Tensor = table.rows
+        self.row_numbers, self._lines = table.rows[:, None], lines
+        own = self.row_numbers // lines.height
+        columns = torch.arange(table.skipped, table.skipped + table.width, device=own.device)
+        numbers, last = lines.first_number(own) + columns, lines.first_number(own + 1) - 1
+        self.shade = torch.zeros_like(numbers, dtype=torch.float32).masked_fill_(numbers > last, -torch.inf)
+        self._numbers = torch.minimum(numbers, last)
+        self.key_numbers = lines.keys(self._numbers)
+
+    @cached_property
+    def places(self) -> Tensor:
+        return self._lines.places(self.row_numbers, self._numbers)
+
+    def keys_of(self, dense: Tensor) -> Tensor:
+        return dense.index_select(2, self.key_numbers.flatten()).unflatten(2, self.key_numbers.shape)
+
+    def dots(self, rows: Tensor, keys: Tensor) -> Tensor:
+        return _by_head(_by_row(rows, keys.shape[1]) @ keys.mT)
+
+    def sum_over_keys(self, cells: Tensor, keys: Tensor) -> Tensor:
+        return _by_head(_by_row(cells, keys.shape[1]) @ keys)
+
+    def sum_over_rows(self, cells: Tensor, rows: Tensor, kv_heads: int) -> Tensor:
+        if cells.shape[1] == kv_heads:
+            return cells[..., None] * rows[:, :, :, None]
+        return _by_row(cells, kv_heads).mT @ _by_row(rows, kv_heads)
+
+    def add_to_keys(self, dense: Tensor, keys: Tensor) -> None:
+        add_at(dense, 2, self.key_numbers.flatten(), keys.flatten(2, 3))
+
+
+def cells_of(chunk: Panel | Table, lines: Lines) -> Cells:
+    return PanelCells(chunk, lines) if isinstance(chunk, Panel) else TableCells(chunk, lines)
+
+
+def _stacked(tensor: Tensor, kv_heads: int) -> Tensor:
+    """The rows of all the heads that share a key head, as one matrix."""
+    return tensor if tensor.shape[1] == kv_heads else tensor.reshape(len(tensor), kv_heads, -1, tensor.shape[3])
+
+
+def _by_row(tensor: Tensor, kv_heads: int) -> Tensor:
+    """A matrix for each row, of the heads that share a key head."""
+    return tensor.unflatten(1, (kv_heads, -1)).transpose(2, 3)
+
+
+def _by_head(tensor: Tensor) -> Tensor:
+    return tensor.transpose(2, 3).flatten(1, 2)

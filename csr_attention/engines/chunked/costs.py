@@ -1,0 +1,78 @@
+"""What a chunk costs in time and memory. The plan follows from these figures, and so does the engine's estimate."""
+
+import math
+from typing import NamedTuple
+
+from ...call.core import Call
+
+
+class Rates(NamedTuple):
+    """Seconds are for a forward and a backward."""
+
+    band: int  # the tallest panel
+    room: int  # the elements of a chunk's scores, keys and values
+    chunk_seconds: float  # for starting its operations
+    index_seconds: float  # for finding whether a cell is listed, which all its heads share
+    cell_seconds: float  # for the softmax
+    product_seconds: float  # for each feature of a cell's key and value
+    slice_seconds: float  # for each feature of a key and value that are read in place
+    gather_seconds: float  # of those that a panel gathers
+    table_seconds: float  # and of those that a table gathers, or that an entry has for itself
+
+
+CPU = Rates(256, 1 << 20, 700e-6, 3e-9, 1.8e-9, 0.048e-9, 0.6e-9, 2e-9, 5e-9)
+"""Measured on two cores with AVX2."""
+
+ACCELERATOR = Rates(2048, 1 << 25, 600e-6, 0.05e-9, 0.06e-9, 0.0005e-9, 0.02e-9, 0.06e-9, 0.1e-9)
+"""Not measured, but worked out for 15 TFLOP/s, 1 TB/s and 8 microseconds a launch."""
+
+DROPOUT_CELLS = 8
+"""Hashing a cell costs as much as the softmax of this many."""
+LOOKUP_CELLS = 3
+"""And so does looking one up in a bias or a mask."""
+
+
+class Costs(NamedTuple):
+    """For one head of a pattern. A unit is the query heads that share both it and a key head."""
+
+    rates: Rates
+    units: int
+    unit_heads: int
+    features: int  # of a key and a value
+    edge_features: int
+    cell_work: int  # in softmaxes
+
+    @staticmethod
+    def of(call: Call) -> "Costs":
+        (batch, heads, _, dim), (b, h, _, _), options = call.query.shape, call.pattern.shape, call.options
+        unit_heads = math.gcd(heads // h, heads // call.key.shape[1])
+        lookups = ("bias" in options) + ("attn_mask" in options)
+        cell_work = 1 + DROPOUT_CELLS * ("dropout_p" in options) + LOOKUP_CELLS * lookups
+        rates, units = CPU if call.query.is_cpu else ACCELERATOR, batch * heads // (b * h * unit_heads)
+        return Costs(rates, units, unit_heads, dim + call.value.shape[3], call.edge_features, cell_work)
+
+    def elements(self, rows: int) -> int:
+        """What one unit holds for a key that `rows` rows share."""
+        return rows * self.unit_heads * (1 + self.edge_features) + self.features
+
+    def most_keys(self, rows: int) -> int:
+        return max(self.rates.room // self.elements(rows), 1)
+
+    def most_units(self, rows: int, keys: int) -> int:
+        return max(self.most_keys(rows) // keys, 1)
+
+    def panel_seconds(self, rows: int, keys: int, *, is_gathered: bool) -> float:
+        chunks = -(-keys * self.units // self.most_keys(rows))
+        reading = self.rates.gather_seconds if is_gathered else self.rates.slice_seconds
+        return chunks * self.rates.chunk_seconds + keys * self._key_seconds(rows, reading)
+
+    def table_seconds(self, entries: int) -> float:
+        """Tables take rows from anywhere, so they are always full."""
+        starting = self.units / self.most_keys(1) * self.rates.chunk_seconds
+        return entries * (starting + self._key_seconds(1, self.rates.table_seconds))
+
+    def _key_seconds(self, rows: int, reading: float) -> float:
+        rates = self.rates
+        cell = self.cell_work * rates.cell_seconds + self.features * rates.product_seconds
+        cell += self.edge_features * rates.table_seconds
+        return rows * rates.index_seconds + self.units * (rows * self.unit_heads * cell + self.features * reading)

@@ -1,0 +1,117 @@
+"""The `chunked` engine: it needs only dense PyTorch operations, and holds the scores of one block at a time."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ...call.core import Call, Forward, Gradients
+from ...call.layouts import empty_rows, working_dtype
+from ...runtime.gpus import runs_kernels
+from ..interface import LAST_RESORT, Estimate
+from .block import blocks
+from .costs import Costs
+from .plan import estimate_seconds
+
+SAMPLE_SECONDS = 10e-3
+"""The estimate looks at one band of the pattern for each such time that the call would otherwise take."""
+MOST_SAMPLES = 8
+
+
+class Chunked:
+    name = "chunked"
+    options = (
+        *("key_padding_mask", "attn_mask", "is_causal", "query_start"),
+        *("bias", "edge_key", "edge_value", "dropout_p"),
+    )
+    composite = None
+
+    def refusal(self, call: Call) -> str | None:
+        return None
+
+    def estimate(self, call: Call, to_beat: float) -> Estimate:
+        if runs_kernels(call.query.device):
+            return LAST_RESORT
+        samples = int(min(to_beat / SAMPLE_SECONDS, MOST_SAMPLES))
+        if samples == 0:
+            return Estimate(math.inf, "the call is too small for a plan of chunks to pay")
+        return Estimate(estimate_seconds(call.pattern, Costs.of(call), samples))
+
+    def plan_refusal(self, call: Call) -> str | None:
+        return None
+
+    def forward(self, call: Call, *, training: bool) -> Forward:
+        with torch.autocast(call.query.device.type, enabled=False):
+            out, stats = _forward(call, is_careful=False)
+            if not _are_finite([out]):
+                out, stats = _forward(call, is_careful=True)
+        rounded = out.to(call.query.dtype)
+        return Forward(rounded, stats, [out] if training and rounded is not out else ())
+
+    def backward(self, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+        (out,) = saved.extras or [saved.out]
+        with torch.autocast(call.query.device.type, enabled=False):
+            grads = _backward(call, out, saved.stats, grad_out, grad_lse, is_careful=False)
+            if not _are_finite(grads.values()):
+                grads.clear()
+                grads = _backward(call, out, saved.stats, grad_out, grad_lse, is_careful=True)
+        return [grads.pop(name).to(operand.dtype) for name, operand in call.operands.items()]
+
+
+def _forward(call: Call, *, is_careful: bool) -> tuple[Tensor, Tensor]:
+    out = call.query.new_zeros(*call.query.shape[:3], call.value.shape[3], dtype=working_dtype(call.query.dtype))
+    stats = out.new_zeros(*out.shape[:3], 2)
+    peaks, totals = stats.split(1, dim=3)
+    lowest = torch.finfo(out.dtype).min
+    for block in blocks(call, is_careful=is_careful):
+        rows, scores = block.rows, block.scores()
+        peak = scores.amax(3, keepdim=True).clamp_(min=peaks[rows] if block.continues else lowest)
+        weights = _exp_(scores.sub_(peak))
+        total, values = weights.sum(3, keepdim=True), block.values(weights)
+        if block.continues:
+            earlier = _exp_(peaks[rows] - peak).mul_(totals[rows])
+            total.add_(earlier)
+            values.addcmul_(earlier, out[rows])
+        out[rows] = values.div_(total.clamp(min=1))  # a row's peak adds 1, so only empty rows are clamped
+        peaks[rows], totals[rows] = peak, total
+    totals.log_()
+    return out, stats
+
+
+def _backward(
+    call: Call, out: Tensor, stats: Tensor, grad_out: Tensor, grad_lse: Tensor | None, *, is_careful: bool
+) -> dict[str, Tensor]:
+    """The weights stay relative to each row's peak. Dividing the row's gradient by its total instead saves a pass."""
+    grads = {name: _zeros_like(operand) for name, operand in call.operands.items()}
+    peaks, shares = stats[..., :1], stats[..., 1:].clamp(min=0).neg_().exp_()
+    for block in blocks(call, is_careful=is_careful):
+        rows, scores = block.rows, block.scores()
+        grad = grad_out[rows] * shares[rows]
+        delta = (grad * out[rows]).sum(3, keepdim=True)
+        if grad_lse is not None:
+            delta.sub_(grad_lse[rows][..., None] * shares[rows])
+        hidden = scores == -torch.inf if is_careful else None
+        weights = _zeroed_(_exp_(scores.sub_(peaks[rows])), hidden)
+        grad_scores = block.values_backward(weights, grad, grads).sub_(delta).mul_(weights)
+        block.scores_backward(_zeroed_(grad_scores, hidden), grads)
+    return grads
+
+
+def _are_finite(results: Iterable[Tensor]) -> bool:
+    """Whatever leaks through a hidden cell arrives as NaN, so finite results need no second, careful pass."""
+    return bool(torch.stack([result.sum() for result in results]).isfinite().all())
+
+
+def _exp_(tensor: Tensor) -> Tensor:
+    """On the CPU, `exp_` takes three times as long where much is -inf."""
+    return tensor.mul_(math.log2(math.e)).exp2_()
+
+
+def _zeroed_(tensor: Tensor, where: Tensor | None) -> Tensor:
+    return tensor if where is None else tensor.masked_fill_(where, 0)
+
+
+def _zeros_like(operand: Tensor) -> Tensor:
+    shape, dtype = operand.shape, working_dtype(operand.dtype)
+    return empty_rows(operand, shape, dtype).zero_() if len(shape) == 4 else operand.new_zeros(shape, dtype=dtype)

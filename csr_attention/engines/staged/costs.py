@@ -1,0 +1,23 @@
+"""What a step of `staged` costs, as measured on two CPU cores with AVX2."""
+
+from ...call.core import Call
+from . import by_head
+
+BY_HEAD, AT_ONCE = (12e-9, 0.13e-9), (30e-9, 0.2e-9)
+"""Seconds for an entry, and for each feature of its key and value."""
+OPTION_SECONDS, EDGE_FEATURE_SECONDS = 10e-9, 10e-9
+ROW_FEATURE_SECONDS = 1.5e-9
+
+BYTE_SECONDS = 3e-9
+"""What a byte held for the entries counts as. `chunked` holds none, so it may be a little slower and still win."""
+WEIGHT_BYTES, INDEX_BYTES = 4, 16
+"""For an entry of each head of the call, and of the pattern, whose transpose is kept."""
+
+
+def cpu_seconds(call: Call) -> float:
+    (batch, heads, rows, dim), (b, h, _, _), nnz = call.query.shape, call.pattern.shape, call.pattern.nnz
+    features, entries = dim + call.value.shape[3], nnz * batch * heads / (b * h)
+    entry, feature = BY_HEAD if by_head.suits(call) else AT_ONCE
+    entry += features * feature + len(call.options) * OPTION_SECONDS + call.edge_features * EDGE_FEATURE_SECONDS
+    held = entries * WEIGHT_BYTES + nnz * INDEX_BYTES
+    return entries * entry + batch * heads * rows * features * ROW_FEATURE_SECONDS + held * BYTE_SECONDS

@@ -1,0 +1,126 @@
+"""The chunked engine with each kind of chunk forced in turn, on both storages; and its memory."""
+
+import math
+
+import pytest
+import torch
+from problems import EVERY_OPTION, F64, Target, Variant, make_counts, make_problem, random_problem
+
+from csr_attention import Pattern, patterns, sparse_attention
+from csr_attention.diagnostics.measure import peak_bytes
+from csr_attention.engines.chunked import costs
+from csr_attention.engines.chunked.plan import Panel, Table, plan_for
+from csr_attention.pattern.storage.runs import Runs
+
+SMALL = costs.CPU._replace(band=24, room=1500, chunk_seconds=1e-12)
+"""So little room that small problems are cut by rows, keys and heads."""
+RATES = {
+    "slices": SMALL._replace(gather_seconds=1.0, table_seconds=1.0),
+    "gathered": SMALL._replace(slice_seconds=1.0, gather_seconds=0.0, table_seconds=1.0),
+    "tables": SMALL._replace(chunk_seconds=1e3, room=10**7),
+    "pieces": SMALL._replace(band=1, room=300, slice_seconds=1.0, gather_seconds=1.0),
+}
+
+
+@pytest.fixture(params=RATES)
+def chunked(request, monkeypatch, device):
+    for name in ("CPU", "ACCELERATOR"):
+        monkeypatch.setattr(costs, name, RATES[request.param])
+    return Target(device, "chunked")
+
+
+def compact(height, device, rows=29, keys=61):
+    """Two heads of overlapping and empty ranges."""
+    starts = torch.randint(keys, (1, 2, -(-rows // height), 3))
+    stops = starts + torch.randint(-5, 25, starts.shape)
+    pattern = patterns.ranges(starts, stops.clamp(0, keys).maximum(starts), keys, height=height, num_queries=rows)
+    assert isinstance(pattern.storage, Runs)
+    return pattern.to(device)
+
+
+def problem_on(pattern, options, **heads):
+    problem = make_problem(Variant(F64, 5, 3, options), pattern.to_dense().cpu().char(), pattern.device, **heads)
+    return problem.having(offset=pattern, columns=None)
+
+
+def chunks_of(pattern, features=128):
+    return plan_for(pattern, costs.Costs(costs.CPU, 8, 1, features, 0, 1))[0, 0]
+
+
+@pytest.mark.parametrize("name", ["ragged", "repeats"])
+def test_entries(chunked, name):
+    counts = make_counts(name, 19, 45, 1, 2)
+    variant = Variant(F64, 5, 3, EVERY_OPTION)
+    chunked.check(make_problem(variant, counts, chunked.device, batch=2, heads=4, kv_heads=2, shuffle=True, padding=-1))
+
+
+@pytest.mark.parametrize("height", [1, 7])
+def test_runs(chunked, height):
+    chunked.check(problem_on(compact(height, chunked.device), "masks bias dropout edge_value", heads=4, kv_heads=2))
+
+
+@pytest.mark.parametrize("name", ["query", "key", "value", "grad_out"])
+def test_poison_stays_with_the_rows_that_list_it(chunked, name):
+    pattern = patterns.window(24, 2, device=chunked.device)
+    problem = problem_on(pattern, "edge_key edge_value", heads=2, kv_heads=1)
+    clean = chunked.run(problem)
+    (problem.grad_out if name == "grad_out" else problem.arguments[name])[:, :, 10] = math.inf
+    found, spared = chunked.run(problem), [*range(8), *range(13, 24)]
+    for result in ("out", "lse", "dquery", "dkey", "dvalue"):
+        torch.testing.assert_close(found[result][:, :, spared], clean[result][:, :, spared], rtol=0, atol=0)
+    assert not found["dquery"][:, :, 10].isfinite().any()
+
+
+def test_a_hidden_key_whose_products_overflow_stays_hidden(device):
+    target = Target(device, "chunked")
+    problem = target.problem(make_counts("full", 200, 200), "masks", heads=2)
+    clean = target.run(problem)
+    for name in ("key", "value"):
+        problem.arguments[name].masked_fill_(~problem.arguments["key_padding_mask"][:, None, :, None], 3e38)
+    torch.testing.assert_close(target.run(problem), clean, rtol=0, atol=0)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(40))
+def test_random_problems_in_small_chunks(chunked, monkeypatch, seed):
+    for name in ("CPU", "ACCELERATOR"):
+        monkeypatch.setattr(costs, name, getattr(costs, name)._replace(room=20_000))
+    chunked.check(random_problem(seed, chunked)[0], few_elements=True)
+
+
+def test_a_window_becomes_slices_and_global_keys_are_gathered():
+    assert all(isinstance(chunk, Panel) and chunk.jumps is None for chunk in chunks_of(patterns.window(2048, 255)))
+    last = chunks_of(patterns.longformer(4096, 64, global_tokens=8))[-1]
+    assert last.jumps is not None and last.width == 8 + 64 + len(last.rows)
+
+
+def test_rows_that_share_no_keys_become_tables():
+    chunks = chunks_of(patterns.random(1000, 8, num_keys=100_000))
+    assert all(isinstance(chunk, Table) for chunk in chunks)
+    assert torch.cat([chunk.rows for chunk in chunks]).sort().values.tolist() == list(range(1000))
+
+
+def test_a_compact_pattern_is_never_spelled_out(chunked, monkeypatch):
+    problem = problem_on(compact(7, chunked.device), "masks bias dropout", heads=2)
+    monkeypatch.setattr(Runs, "entries", lambda *_: pytest.fail("spelled out"))
+    assert chunked.run(problem)["out"].any()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda n: patterns.ranges(torch.tensor([0]), torch.tensor([n]), n, height=32),
+        lambda n: Pattern(torch.tensor([0, 4 * n]), torch.randint(n, (4 * n,)), n),
+    ],
+    ids=["shared keys", "one row"],
+)
+def test_working_memory_does_not_grow_with_the_rows_length(monkeypatch, build):
+    monkeypatch.setattr(costs, "CPU", costs.CPU._replace(room=1 << 15))
+
+    def working_bytes(n):
+        pattern = build(n)
+        query, key = torch.randn(1, 1, pattern.shape[2], 2, requires_grad=True), torch.randn(1, 1, n, 2)
+        step = lambda: sparse_attention(query, key, key, pattern, engine="chunked").sum().backward()  # noqa: E731
+        return peak_bytes(step, query.device) - 2 * key.nbytes
+
+    assert working_bytes(40_000) < 1.2 * working_bytes(10_000)
