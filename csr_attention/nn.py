@@ -234,7 +234,7 @@ def _kept(name: str, mask: Tensor | None, ours: str, device: torch.device) -> Te
     only_hides = (keeps | mask.isneginf()).all()
     if is_traced(mask) or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
         assert_when_run(only_hides, message)
-    elif not only_hides:
+    elif not torch.func.debug_unwrap(only_hides).all():  # in every example of `vmap`
         raise TypeError(message)
     return keeps
 

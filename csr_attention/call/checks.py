@@ -13,6 +13,7 @@ from ..pattern import Pattern
 from ..pattern.checks import MAX_SIZE
 from ..pattern.storage.csr import unexpanded
 from ..runtime.private import is_traced
+from ..runtime.tracers import refuse_jit_trace
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NUMBERS: Any = (float, int, torch.SymFloat, torch.SymInt, numbers.Real)  # the slow, abstract one last
@@ -135,6 +136,7 @@ def check_pattern_fits(name: str, shape: Sequence[int], batch: int, heads: int, 
 
 
 def check_pattern(pattern: Any, device: torch.device) -> Pattern:
+    refuse_jit_trace()
     if not isinstance(pattern, Pattern):
         raise TypeError(f"pattern must be a Pattern, got {type(pattern).__name__}; use Pattern(offset, columns)")
     check_device("pattern", pattern.device, device)
@@ -153,7 +155,8 @@ def keep_mask(name: str, mask: Tensor) -> Tensor:
 
 def _screen(name: str, mask: Tensor) -> Tensor:
     keep = mask != 0
-    negative, keeps_any = torch.stack([(mask < 0).any(), keep.any()]).tolist()
+    found = [torch.func.debug_unwrap(each).any() for each in (mask < 0, keep)]  # in any example of `vmap`
+    negative, keeps_any = torch.stack(found).tolist()
     if negative:
         raise ValueError(
             f"{name} has negative values, so it looks additive, but here 0 hides and anything else keeps; "

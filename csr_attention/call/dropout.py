@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.private import apply
+from ..runtime.private import apply, saved_primals
 
 _WORD = 0xFFFFFFFF
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its multiples differ throughout both 32-bit halves, which the hash reads apart
@@ -60,6 +60,8 @@ def _mix(x: Tensor) -> Tensor:
 
 
 class _Drop(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(weights: Tensor, seed: Tensor, probability: float) -> Tensor:
         batch, heads, entries = weights.shape
@@ -72,7 +74,13 @@ class _Drop(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
         _, seed, ctx.probability = inputs
         ctx.save_for_backward(seed)
+        ctx.save_for_forward(seed)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return drop(grad, Dropout(ctx.probability, *ctx.saved_tensors)), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
+        with saved_primals(ctx) as (seed,):
+            return drop(tangent, Dropout(ctx.probability, seed))

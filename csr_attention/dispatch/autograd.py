@@ -8,24 +8,36 @@ import torch
 from torch import Tensor
 
 from ..call.core import Call, Forward
-from ..engines.choice import REFERENCE
+from ..engines.choice import REFERENCE, choose
+from ..engines.flops import BACKWARD, attention_flops
 from ..engines.interface import Engine
-from ..runtime.private import direct_apply, opaque, transforms_active
+from ..runtime.private import count_flops, direct_apply, is_transformed, modes_active, opaque, transforms_active
+from ..runtime.tracers import refuse_recording_backward
+from . import batching
 
 
 def attend(engine: Engine, call: Call, *, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     """The output and, if asked for, each row's log-sum-exp."""
-    if transforms_active():  # `torch.func` always asks for a differentiable backward
-        return REFERENCE.composite(call)
+    if transforms_active():
+        return _transformed(engine, call, with_lse)
     if engine.composite is not None:
         return engine.composite(call)
+    if modes_active():
+        count_flops(call.query, attention_flops, call)
+        with opaque():
+            return attend(engine, call, with_lse=with_lse)
     operands = call.operands.values()
-    with opaque():
-        if torch.is_grad_enabled() and any(map(_requires_grad, operands)):
-            results = _apply(engine, call, with_lse, *operands)
-            return results if with_lse else (results, None)
-        result = engine.forward(call, training=False)
-        return result.out, result.lse if with_lse else None
+    if torch.is_grad_enabled() and any(map(_requires_grad, operands)):
+        results = _apply(engine, call, with_lse, *operands)
+        return results if with_lse else (results, None)
+    result = engine.forward(call, training=False)
+    return result.out, result.lse if with_lse else None
+
+
+def _transformed(engine: Engine, call: Call, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+    if not batching.can_join(call):
+        return REFERENCE.composite(call)  # `torch.func` always asks for a differentiable backward
+    return batching.attend_joined(lambda joined: attend(choose(joined, engine.name), joined, with_lse=with_lse), call)
 
 
 class _Attention(torch.autograd.Function):
@@ -47,8 +59,12 @@ class _Attention(torch.autograd.Function):
         call = Call(query, key, value, pattern, scale, _with_tensors(options, rest[extras:]) if options else options)
         saved = Forward(out, stats, rest[:extras])
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        if torch.is_grad_enabled():  # the backward is itself to be differentiated
-            return None, None, None, *REFERENCE.backward(call, saved, grad_out, grad_lse)
+        if torch.is_grad_enabled() or is_transformed(grad_out, grad_lse):
+            engine = REFERENCE  # whose backward can itself be differentiated and batched
+        if not modes_active():
+            return None, None, None, *engine.backward(call, saved, grad_out, grad_lse)
+        refuse_recording_backward()
+        count_flops(grad_out, attention_flops, call, BACKWARD)
         with opaque():
             return None, None, None, *engine.backward(call, saved, grad_out, grad_lse)
 

@@ -17,6 +17,7 @@ from ..pattern import Pattern
 from ..pattern.cache import cached_pattern, uncached_pattern
 from ..runtime.cache import Cache
 from ..runtime.private import is_traced
+from ..runtime.tracers import refuse_jit_trace
 
 SIGNATURES_KEPT = 512
 
@@ -29,6 +30,7 @@ class Prepared:
     """What the ranks, dtypes, devices, batch sizes, heads and head dimensions of a call decide."""
 
     def __init__(self, query: Any, key: Any, value: Any, scale: Any) -> None:
+        refuse_jit_trace()  # its sizes are tensors, so it never finds a prepared call
         self.device = checks.check_dense("query", query).device
         checks.check_dense("key", key, self.device)
         checks.check_dense("value", value, self.device)

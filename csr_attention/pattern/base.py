@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..runtime.private import is_traced, unobserved, unseen, version_of
 from ..runtime.store import Store, tensors_in
+from ..runtime.tracers import readable
 from . import origin as origins
 from . import owners, traced
 from .checks import check_count, check_layout, check_size, checked_copies, checked_when_run, listed
@@ -64,7 +65,7 @@ class PatternBase:
     def _check_and_own(self, offset: Tensor, columns: Tensor, num_keys: int) -> None:
         check_size(offset, columns, num_keys)
         with unobserved():
-            offset, columns = torch.func.debug_unwrap(offset), torch.func.debug_unwrap(columns)
+            offset, columns = readable("offset", offset), readable("columns", columns)
             offset, columns, summary = checked_copies(offset, columns, num_keys)
             self._adopt(Entries(offset, columns, num_keys, summary))
 
@@ -247,5 +248,5 @@ class PatternBase:
 
 def owned(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous tensor with a version counter."""
-    tensor = torch.func.debug_unwrap(tensor)
+    tensor = readable("an argument", tensor)
     return (tensor if tensor.dtype == dtype and not tensor.is_inference() else tensor.to(dtype, copy=True)).contiguous()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.cache import Cache
-from ..runtime.private import base_of, unobserved, unseen, version_of
+from ..runtime.private import base_of, same_for_all_examples, unobserved, unseen, version_of
 from .checks import check_layout
 from .core import Pattern
 
@@ -27,7 +27,7 @@ _entries: Cache[_Entry] = Cache(CAPACITY)
 
 def cached_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Pattern:
     """The pattern for these tensors. Fresh views of the same memory, such as `offset[None, None]`, find it too."""
-    offset, columns = torch.func.debug_unwrap(offset), torch.func.debug_unwrap(columns)
+    offset, columns = same_for_all_examples("offset", offset), same_for_all_examples("columns", columns)
     key, state = (_identity(offset), _identity(columns)), (version_of(offset), version_of(columns), num_keys)
     entry = _entries.find(key)
     with unobserved():

@@ -9,7 +9,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from ..runtime.private import call_unseen
+from ..runtime.tracers import call_on_indices
 from .checks import MAX_SIZE
 
 Arguments = ParamSpec("Arguments")
@@ -31,7 +31,7 @@ def index_work(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     @functools.wraps(function)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         try:
-            return call_unseen(function, *args, **kwargs)
+            return call_on_indices(function, *args, **kwargs)
         except RuntimeError as error:
             if "can't allocate memory" not in str(error) and "bad_alloc" not in str(error):
                 raise

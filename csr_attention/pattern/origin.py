@@ -66,7 +66,7 @@ def packed(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """
     b, h, m, k = keys.shape
     keep = keys >= 0
-    keep[..., 1:] &= keys[..., 1:] != keys[..., :-1]
+    keep[..., 1:].logical_and_(keys[..., 1:] != keys[..., :-1])
     # One scan through all heads: a GPU scans a few long rows far more slowly.
     rank = cumsum_(keep.flatten().int()).view(b, h, m, k)
     before_head = rank[..., :1, 0] - keep[..., :1, 0].int()

@@ -1,9 +1,8 @@
-"""Autocast, `torch.func` and forward-mode AD."""
+"""Autocast, and `torch.func.grad` beside ordinary steps."""
 
 import pytest
 import torch
 from problems import BF16, F16, F32, F64, SCORE_OPTIONS, Variant, make_counts, make_problem
-from torch.autograd import forward_ad
 from worked import EVEN, expect, indices, operands, results
 
 from csr_attention import Pattern, attention_weights, sddmm, softmax, spmm
@@ -66,10 +65,3 @@ def test_func_grad_twice_with_every_score_option(target):
     loss = target.attend(**problem.having(query=query).arguments).float().square().sum()
     (expected,) = torch.autograd.grad(torch.autograd.grad(loss, query, create_graph=True)[0].float().sum(), query)
     assert (curvature(target.attend) - expected).abs().max() < 1e-2 * expected.abs().max()
-
-
-@pytest.mark.parametrize("grad_enabled", [False, True])
-def test_forward_mode_raises_rather_than_dropping_the_tangent(target, grad_enabled):
-    query, key, value = (t.detach() for t in operands(target))
-    with forward_ad.dual_level(), torch.set_grad_enabled(grad_enabled), pytest.raises(NotImplementedError, match="jvp"):
-        target.attend(query, key, forward_ad.make_dual(value, value), *indices(target))

@@ -86,5 +86,6 @@ def private_names(path):
 
 def test_the_private_api_of_torch_is_used_in_one_place():
     found = {str(path.relative_to(PACKAGE)): set(private_names(path)) for path in MODULES}
-    assert found.pop("runtime/private.py") >= {"_C", "_version", "_python_dispatch", "_forward_hooks", "_current_level"}
+    allowed = set().union(*(found.pop(module) for module in list(found) if module.startswith("runtime/private/")))
+    assert allowed >= {"_C", "_version", "_python_dispatch", "_forward_hooks", "_current_level"}
     assert {module: names for module, names in found.items() if names} == {}

@@ -5,6 +5,7 @@ in, and checks, plans and the choice of engine all happen when the graph runs. E
 operator costs several times as much to enter as an `autograd.Function`.
 """
 
+from . import flops  # noqa: F401 (it registers formulas)
 from .attention import attend
 from .stages import run_stage
 

@@ -10,7 +10,7 @@ from ...call.dropout import Dropout
 from ...call.masks import Masks
 from ...pattern import Pattern
 from ...pattern.owners import owner_of
-from ...runtime.private import graph_break, transforms_active
+from ...runtime.private import differentiating, graph_break, transforms_active
 from . import tickets
 
 TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
@@ -53,13 +53,24 @@ class Setting(NamedTuple):
 
 def flatten(pattern: Pattern, scale: float, options: Mapping[str, Any]) -> tuple[Any, ...]:
     """The fields of a `Setting`."""
-    if torch.compiler.is_compiling() and transforms_active():
-        graph_break("torch.func cannot differentiate csr_attention's operators, so this runs eagerly")
+    if transforms_active():
+        _leave_the_graph()
     indices = pattern.offset, pattern.columns, pattern.shape[3]
     ticket = None if pattern.is_checked else check_pattern(*indices)
     key_padding, attention, start = Masks.among(options)
     starts = (start, None) if isinstance(start, Tensor) else (None, start)
     return *indices, ticket, key_padding, attention, *starts, scale, *options.get("dropout_p", (0.0, None))
+
+
+def _leave_the_graph() -> None:
+    """An operator has no rule for `torch.func`, and would give zeros for a tangent."""
+    if torch.compiler.is_dynamo_compiling():
+        graph_break("torch.func cannot differentiate csr_attention's operators, so this runs eagerly")
+    elif differentiating():
+        raise RuntimeError(
+            "torch.func and forward-mode AD cannot differentiate csr_attention under make_fx or torch.export, or on "
+            "fake or meta tensors; use torch.autograd.grad there"
+        )
 
 
 @torch.library.custom_op("csr_attention::check_pattern", mutates_args=(), tags=TAGS)

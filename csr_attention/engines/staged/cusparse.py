@@ -61,7 +61,8 @@ def spmm(out: Tensor, matrix: Matrix, values: Tensor, dense: Tensor, *, skip_zer
         rows, algorithm = repeated(rows.diff(), columns.shape[0]), _SPMM_COO_ALG2
     with on_device(out.device):
         if out.shape[-1] <= _WIDEST_STRIP:
-            return _multiply(algorithm, rows, columns, values, out, dense)
+            _multiply(algorithm, rows, columns, values, out, dense)
+            return
         for out_strip, strip in zip(out.split(_WIDEST_STRIP, -1), dense.split(_WIDEST_STRIP, -1)):
             product = out.new_empty(out_strip.shape)
             _multiply(algorithm, rows, columns, values, product, strip.contiguous())

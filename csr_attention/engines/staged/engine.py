@@ -11,7 +11,9 @@ from ...call.core import Call, Forward, Gradients
 from ...call.masks import NO_MASKS
 from ...pattern import Pattern
 from ...pattern.storage.csr import per_head
-from ...runtime.private import apply, opaque, transforms_active
+from ...runtime.private import apply, count_flops, is_transformed, opaque, transforms_active
+from ...runtime.tracers import refuse_recording_backward
+from ..flops import BACKWARD, attention_flops
 from ..interface import LAST_RESORT, Estimate
 from . import by_head, stages
 from .costs import cpu_seconds
@@ -53,8 +55,10 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     """The output and each row's log-sum-exp, differentiable by autograd."""
     call = _without_unlisted_keys(call)
     if not call.options and not call.is_empty and torch.is_grad_enabled() and not transforms_active():
+        count_flops(call.query, attention_flops, call)
         return apply(_Pipeline, call, call.query, call.key, call.value)
     if not call.is_empty and not transforms_active() and by_head.suits(call):
+        count_flops(call.query, attention_flops, call)
         with opaque():
             return by_head.forward(call)[:2]
     weights, lse = weigh(call)
@@ -113,10 +117,12 @@ class _Pipeline(torch.autograd.Function):
         query, key, value, q, k, v, weights = ctx.saved_tensors
         pattern = ctx.pattern
         grad_out = value.new_zeros(*q.shape[:3], v.shape[3]) if grad_out is None else grad_out
-        if torch.is_grad_enabled():
-            return None, *_by_running_again(Call(query, key, value, pattern, ctx.scale, {}), grad_out, grad_lse)
-
+        call = Call(query, key, value, pattern, ctx.scale, {})
+        refuse_recording_backward()
+        count_flops(grad_out, attention_flops, call, BACKWARD)
         with opaque():
+            if torch.is_grad_enabled() or is_transformed(grad_out, grad_lse):
+                return None, *_by_running_again(call, grad_out, grad_lse)
             gradients = by_head.gradients if ctx.is_by_head else _gradients
             return None, *gradients(Call(q, k, v, pattern, ctx.scale, {}), weights, grad_out, grad_lse)
 

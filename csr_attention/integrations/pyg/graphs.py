@@ -12,7 +12,7 @@ from torch_geometric.utils import to_edge_index
 from ...call import checks
 from ...pattern import Pattern
 from ...runtime.cache import Cache
-from ...runtime.private import unobserved, version_of
+from ...runtime.private import same_for_all_examples, unobserved, version_of
 
 
 class _Entry(NamedTuple):
@@ -51,7 +51,7 @@ def pattern_of(graph: Tensor, targets: int, sources: int, *, flipped: bool, comp
 
     With `compare`, a remembered pattern is confirmed by the edges' contents even where they have a version counter.
     """
-    graph = torch.func.debug_unwrap(graph)
+    graph = same_for_all_examples("edge_index", graph)
     with unobserved():
         edges = _edges(graph)
         # On the CPU, NumPy can write behind the counter's back, and comparing costs little beside the layer.

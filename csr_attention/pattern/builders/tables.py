@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ...runtime.gpus import runs_kernels
 from ...runtime.private import is_traced, transforms_active, unseen
+from ...runtime.tracers import readable
 from .. import Pattern
 from ..arguments import check_array, check_integers, with_batch_and_heads
 from ..checks import MAX_SIZE, check_count
@@ -37,6 +38,7 @@ def _from_table(indices: Tensor, num_keys: int | None) -> Pattern:
     num_keys = m if num_keys is None else check_count("num_keys", num_keys)
     check_total("slots", b * h * m * (k + 1), indices.device, TABLE_BYTES)
     table = indices.clamp(-1, MAX_SIZE).int().contiguous()  # a copy, in which what is too large stays so
+    table = table if is_traced(table) else readable("indices", table)
     if table.numel() == 0:
         offset, columns = table.new_zeros(b, h, m + 1), table.new_zeros(b, h, 0)
     elif not is_traced(table) and runs_kernels(table.device) and not transforms_active() and k <= WIDEST_TABLE:
@@ -50,7 +52,7 @@ def _from_table(indices: Tensor, num_keys: int | None) -> Pattern:
         if (greatest := int(indices.max())) < num_keys:
             raise
         raise ValueError(f"indices holds {greatest}, but there are {num_keys} keys; pass num_keys") from None
-    pattern._origin = Table(table if is_traced(table) else torch.func.debug_unwrap(table))
+    pattern._origin = Table(table)
     return pattern
 
 

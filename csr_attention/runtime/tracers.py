@@ -1,0 +1,73 @@
+"""What tracers and `vmap` may do with work that reads values, and the refusals of what they would get wrong."""
+
+import numbers
+import os
+from collections.abc import Callable
+from types import EllipsisType, NoneType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import private
+
+_CONSTANTS: Any = (
+    *(numbers.Number, str, slice, range, type, NoneType, EllipsisType, os.PathLike),
+    *(np.ndarray, torch.device, torch.dtype),
+)
+
+
+def refuse_jit_trace() -> None:
+    if torch.jit.is_tracing():
+        raise RuntimeError(
+            "torch.jit.trace cannot record csr_attention, whose work depends on a pattern's values; "
+            "use torch.export or torch.compile"
+        )
+
+
+def refuse_recording_backward() -> None:
+    """For a backward that a forward outside any trace has set up."""
+    if private.is_recording():
+        raise RuntimeError(
+            "the backward of csr_attention cannot be traced apart from its forward; call both in the traced function"
+        )
+
+
+def readable(name: str, indices: Tensor) -> Tensor:
+    """The plain tensor whose values a pattern may be made of."""
+    refuse_jit_trace()
+    return private.same_for_all_examples(name, indices)
+
+
+def call_on_indices(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a function that reads indices, out of sight of `torch.compile` and of the caller's dispatch modes.
+
+    A recorded graph holds its result as a constant, so there its arguments must be constants too.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return private.call_uncompiled(function, *args, **kwargs)
+    refuse_jit_trace()
+    name, arguments = function.__name__.strip("_"), (*args, *kwargs.values())
+    if private.transforms_active():
+        for tensor in filter(torch.is_tensor, arguments):
+            private.same_for_all_examples(f"an argument of {name}", tensor)
+    if not private.is_recording():
+        with private.unseen():
+            return function(*args, **kwargs)
+    if not _is_constant(arguments):
+        raise RuntimeError(
+            f"{name} cannot be traced, since it reads values that the graph may compute; build the pattern outside "
+            "the traced function, or inside it by Pattern(offset, columns) or patterns.top_k"
+        )
+    with private.opaque():
+        return function(*args, **kwargs)
+
+
+def _is_constant(value: Any) -> bool:
+    """A function is not, as it may have captured anything."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_constant, value))
+    if isinstance(value, Tensor):
+        return not private.is_recorded(value)
+    return isinstance(value, _CONSTANTS) or getattr(value, "is_checked", False)
