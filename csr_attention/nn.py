@@ -1,4 +1,4 @@
-"""`torch.nn.MultiheadAttention` over a pattern."""
+"""`torch.nn.MultiheadAttention` over a pattern, and the module that holds one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +10,11 @@ from torch.nn import functional
 from .call import checks
 from .functional import attention_weights, sparse_attention
 from .pattern import Pattern
+from .pattern.buffer import PatternBuffer
 from .pattern.checks import check_positive
 from .runtime.private import assert_when_run, is_traced
 
-__all__ = ["SparseMultiheadAttention"]
+__all__ = ["PatternBuffer", "SparseMultiheadAttention"]
 
 
 class SparseMultiheadAttention(nn.Module):

@@ -84,7 +84,7 @@ class Prepared:
         if columns is None:
             raise TypeError(
                 "columns is required unless offset is a Pattern; to make one from a mask or a sparse matrix, "
-                "use Pattern.from_dense or Pattern.from_sparse"
+                "use Pattern.from_dense or Pattern.from_sparse, and to get one from a PatternBuffer, call it"
             )
         checks.check_tensor("offset", offset, self.device)
         checks.check_tensor("columns", columns, self.device)

@@ -1,12 +1,12 @@
 """The part of `Pattern` that owns the indices: it checks them once, and keeps what is derived from them."""
 
 from collections.abc import Callable, Hashable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..runtime.private import is_traced, unobserved, unseen, version_of
+from ..runtime.private import is_recorded, is_recording, is_traced, unobserved, unseen, version_of
 from ..runtime.store import Store, tensors_in
 from ..runtime.tracers import readable
 from . import origin as origins
@@ -19,6 +19,7 @@ from .storage.entries import Entries
 from .storage.protocol import Storage
 from .storage.ragged import Ragged
 from .storage.runs import Runs, check_shape
+from .storage.stored import checked_runs
 
 Value = TypeVar("Value")
 Self = TypeVar("Self", bound="PatternBase")
@@ -26,6 +27,8 @@ Self = TypeVar("Self", bound="PatternBase")
 
 class PatternBase:
     """Checked, immutable indices and the facts about them. `Pattern` adds the operations."""
+
+    _tree: Any = None  # the leaves that a trace made it from
 
     def __init__(self, offset: Tensor, columns: Tensor, num_keys: int | None = None) -> None:
         with unseen():
@@ -69,12 +72,27 @@ class PatternBase:
             offset, columns, summary = checked_copies(offset, columns, num_keys)
             self._adopt(Entries(offset, columns, num_keys, summary))
 
-    def _hold(self, storage: Entries | Runs) -> None:
+    def _check_late(self) -> None:
+        storage = self._storage
+        if storage.offset.is_meta:
+            raise ValueError("this needs the pattern's values, but it is on the meta device; use the CPU or a GPU")
+        if not torch.compiler.is_dynamo_compiling() and is_traced(storage.offset):
+            raise RuntimeError("this needs the pattern's values, which a trace does not have; do it outside the trace")
+        if isinstance(storage, Entries):
+            self._check_and_own(storage.offset, storage.columns, storage.num_keys)
+        else:
+            with unobserved():
+                offset, starts, stops = storage.tensors()
+                sizes = storage.height, storage.num_rows, storage.num_keys
+                self._adopt(checked_runs(offset, starts, stops, *sizes, storage.is_transpose))
+
+    def _hold(self, storage: Entries | Runs, slots: Tensor | None = None) -> None:
         self._storage, self._shape, self._device = storage, storage.shape, storage.offset.device
         # `torch.compile` lets a tensor's size vary between calls, but not an integer that a module holds.
-        self._slots = (
-            storage.columns if isinstance(storage, Entries) else torch.empty(0, 0, storage.num_slots, device="cpu")
-        )
+        if isinstance(storage, Entries):
+            self._slots = storage.columns
+        else:
+            self._slots = torch.empty(0, storage.num_slots, device="cpu") if slots is None else slots
 
     def _adopt(self, storage: Entries | Runs) -> None:
         if isinstance(storage, Entries):
@@ -126,6 +144,13 @@ class PatternBase:
             )
         return spell_out()
 
+    @property
+    def _is_symbolic(self) -> bool:
+        """Whether a graph must get the members of a compact pattern from an operator."""
+        if self._store is None or torch.compiler.is_dynamo_compiling():
+            return True
+        return is_recording() and is_recorded(self._storage.offset)
+
     def _traced_member(self, storage: Runs, member: str) -> Tensor:
         sizes = storage.height, storage.num_rows, storage.num_keys, self.num_slots
         return traced.spelled_out(storage.offset, storage.starts, storage.stops, *sizes, member)
@@ -153,9 +178,7 @@ class PatternBase:
     def store(self) -> Store:
         """The derived values. Reaching them confirms that the indices are checked and unchanged."""
         if self._store is None:
-            if self._storage.offset.is_meta:
-                raise ValueError("this needs the pattern's values, but it is on the meta device; use the CPU or a GPU")
-            self._check_and_own(self.offset, self.columns, self._storage.num_keys)
+            self._check_late()
             assert self._store is not None
         first, second, first_version, second_version = self._watched
         if version_of(first) != first_version or version_of(second) != second_version:
@@ -171,7 +194,7 @@ class PatternBase:
         storage = self._storage
         if isinstance(storage, Entries):
             return storage.offset
-        return self._traced_member(storage, "offset") if torch.compiler.is_dynamo_compiling() else self.indices()[0]
+        return self._traced_member(storage, "offset") if self._is_symbolic else self.indices()[0]
 
     @property
     def columns(self) -> Tensor:
@@ -179,7 +202,7 @@ class PatternBase:
         storage = self._storage
         if isinstance(storage, Entries):
             return storage.columns
-        return self._traced_member(storage, "columns") if torch.compiler.is_dynamo_compiling() else self.indices()[1]
+        return self._traced_member(storage, "columns") if self._is_symbolic else self.indices()[1]
 
     @property
     def rows(self) -> Tensor:
@@ -202,7 +225,7 @@ class PatternBase:
         storage = self._storage
         if not (isinstance(storage, Runs) and storage.is_transpose):
             return self._order
-        if torch.compiler.is_dynamo_compiling():
+        if self._is_symbolic:
             return self._traced_member(storage, "order")
         self.store.get("storage", lambda: storage)  # so that this stream may read it
         return self.derived("order", lambda: self._spelled(lambda: rectangles.order_of(storage)))
@@ -224,7 +247,7 @@ class PatternBase:
     @property
     def num_slots(self) -> int:
         """`E`: the size of per-entry tensors. A head with fewer entries is padded."""
-        return self._slots.shape[2]
+        return self._slots.shape[-1]
 
     @property
     def longest_row(self) -> int:

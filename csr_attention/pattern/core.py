@@ -1,7 +1,5 @@
 """The `Pattern` class: each operation is a few lines here, on top of the module that does the work."""
 
-import dataclasses
-import functools
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..runtime.private import is_traced, unseen
-from . import conversions, files, lookup, matrices, operations, picture, rules, traced
+from . import conversions, files, lookup, matrices, operations, picture, rules
 from . import origin as origins
-from .alignment import Aligned
 from .limits import index_work
+from .moves import Movable
 from .origin import Lineage
 from .storage.entries import Entries
 from .storage.runs import Runs
@@ -22,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class Pattern(Aligned):
+class Pattern(Movable):
     """Which keys each query attends to: checked once, immutable, and the home of the plans derived from it.
 
     Args:
@@ -32,24 +30,6 @@ class Pattern(Aligned):
 
     The indices are copied, so later changes to the arguments do not reach the pattern.
     """
-
-    def to(self, device: torch.device | str | int) -> "Pattern":
-        """This pattern on `device`; itself if it is already there."""
-        if not isinstance(device, torch.device | str | int):
-            raise TypeError(f"device must be a device, got {type(device).__name__}; use pattern.to(tensor.device)")
-        with unseen():
-            storage = self._storage
-            offset = storage.offset.to(torch.device(device))
-            if offset is storage.offset:
-                return self
-            if isinstance(storage, Runs) and offset.is_meta:
-                return _on_meta(offset, self.shape[2], self.shape[3], self.num_slots, storage.is_transpose)
-            if isinstance(storage, Runs) and not is_traced(offset):
-                return self._of(storage.with_tensors(*(t.to(device) for t in self.storage.tensors())))
-            moved, order = Pattern(self.offset.to(device), self.columns.to(device), self.shape[3]), self.order
-            moved._order = None if order is None else order.to(device)
-            moved._origin = origins.moved(self._origin, moved._order, offset.device)
-            return moved
 
     @index_work
     def to_dense(self) -> Tensor:
@@ -226,11 +206,14 @@ class Pattern(Aligned):
         """
         options = files.Options(num_queries, num_keys, first_index, drop_zeros, source, target, symmetric)
         with unseen():
-            offset, columns, keys, found = files.load(path, options)
-            if isinstance(found, Runs):
-                return cls._of(found)
-            order, origin = found if isinstance(found, Lineage) else (found, origins.implied(found))
-            return cls._of(Entries(offset, columns, keys), order, origin)
+            return cls._of_file(*files.load(path, options))
+
+    @classmethod
+    def _of_file(cls, offset: Tensor, columns: Tensor, keys: int, found: Lineage | Runs | Tensor | None) -> "Pattern":
+        if isinstance(found, Runs):
+            return cls._of(found)
+        order, origin = found if isinstance(found, Lineage) else (found, origins.implied(found))
+        return cls._of(Entries(offset, columns, keys), order, origin)
 
     @index_work
     def picture(self, *, size: int = 32, batch: int = 0, head: int = 0) -> str:
@@ -278,18 +261,8 @@ def _restore_runs(
     offset: Tensor, starts: Tensor, stops: Tensor, height: int, rows: int, keys: int, slots: int, is_transpose: bool
 ) -> Pattern:
     if offset.is_meta:
-        return _on_meta(offset, rows, keys, slots, is_transpose)
-    return Pattern._of(
-        dataclasses.replace(checked_runs(offset, starts, stops, height, rows, keys), is_transpose=is_transpose)
-    )
-
-
-def _on_meta(offset: Tensor, rows: int, keys: int, slots: int, has_order: bool) -> Pattern:
-    """Without values, runs are no smaller than entries."""
-    blank = functools.partial(traced.blank, offset, offset, offset, 1, rows, keys, slots)
-    pattern = Pattern(blank("offset"), blank("columns"), keys)
-    pattern._order = blank("order") if has_order else None
-    return pattern
+        return Pattern._on_meta(offset, rows, keys, slots, is_transpose)
+    return Pattern._of(checked_runs(offset, starts, stops, height, rows, keys, is_transpose))
 
 
 torch.serialization.add_safe_globals([_restore, _restore_runs])  # for `torch.load(weights_only=True)`

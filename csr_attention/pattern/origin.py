@@ -1,5 +1,6 @@
 """Where a pattern's entries stood among the edges that the user first gave."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -96,13 +97,15 @@ def owned(origin: Origin | None, order: Tensor | None) -> Origin | None:
     return origin and origin.with_places(torch.func.debug_unwrap(origin.places).int())
 
 
-def moved(origin: Origin | Table | None, order: Tensor | None, device: torch.device) -> Origin | Table | None:
-    """On `device`, where `order` is already."""
+def copied(
+    origin: Origin | Table | None, order: Tensor | None, copy: Callable[[Tensor], Tensor]
+) -> Origin | Table | None:
+    """`order` is a copy already."""
     if isinstance(origin, Table):
-        return Table(origin.keys.to(device))
+        return Table(copy(origin.keys))
     if origin is not None and origin.is_order and order is not None:
         return of_order(order, origin.count)
-    return origin and origin.with_places(origin.places.to(device))
+    return origin and origin.with_places(copy(origin.places))
 
 
 def checked_order(order: Any, columns: Tensor) -> Tensor | None:

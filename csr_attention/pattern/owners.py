@@ -17,12 +17,12 @@ _copies: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyD
 
 
 def register(pattern: Any, offset: Tensor, columns: Tensor, num_keys: int) -> None:
-    _patterns[_place(offset), _place(columns), num_keys] = pattern
+    _patterns[place(offset), place(columns), num_keys] = pattern
 
 
 def owner_of(offset: Tensor, columns: Tensor, num_keys: int) -> Any:
     """The pattern whose indices these are, or None."""
-    found = _patterns.get((_place(offset), _place(columns), num_keys))
+    found = _patterns.get((place(offset), place(columns), num_keys))
     if found is None and (found := _copies.get(columns.untyped_storage())) is not _copies.get(offset.untyped_storage()):
         return None
     return found
@@ -35,5 +35,5 @@ def copy_for(pattern: Any, indices: Tensor) -> Tensor:
     return copy
 
 
-def _place(tensor: Tensor) -> Hashable:
+def place(tensor: Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.dtype, tensor.is_contiguous()

@@ -15,12 +15,10 @@ def spelled_out(
     """The `offset`, `columns` or `order` of the pattern with these runs. A copy, since a graph may overwrite it."""
     pattern = owners.owner_of(offset, starts, keys)
     if pattern is not None:
+        check_sizes(pattern.shape[2], pattern.num_slots, rows, slots)
         return owners.copy_for(pattern, getattr(pattern, member))
     storage = checked_runs(offset, starts, stops, height, rows, keys)
-    if storage.num_slots != slots:
-        raise ValueError(
-            f"the graph was made for a pattern with {slots:,} slots, but this one has {storage.num_slots:,}"
-        )
+    check_sizes(rows, storage.num_slots, rows, slots)
     return rectangles.order_of(storage) if member == "order" else getattr(storage.entries(), member)
 
 
@@ -32,3 +30,11 @@ def blank(
     if member == "order":
         return offset.new_empty((slots,) if b * h == 1 else (b, h, slots), dtype=torch.int64)
     return offset.new_empty(b, h, rows + 1 if member == "offset" else slots)
+
+
+def check_sizes(rows: int, slots: int, graph_rows: int, graph_slots: int) -> None:
+    if (rows, slots) != (graph_rows, graph_slots):
+        raise ValueError(
+            f"the graph was made for a pattern with {graph_rows:,} rows and {graph_slots:,} slots, "
+            f"but this one has {rows:,} and {slots:,}"
+        )

@@ -70,4 +70,6 @@ def _is_constant(value: Any) -> bool:
         return all(map(_is_constant, value))
     if isinstance(value, Tensor):
         return not private.is_recorded(value)
-    return isinstance(value, _CONSTANTS) or getattr(value, "is_checked", False)
+    if getattr(value, "is_checked", None) is True:  # a pattern, and not its class
+        return _is_constant(value.storage.offset)
+    return isinstance(value, _CONSTANTS)

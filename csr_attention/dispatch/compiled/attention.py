@@ -82,7 +82,7 @@ def backward(needed: list[bool], grad_out: Tensor, grad_lse: Tensor | None, *res
 
 @backward.register_fake
 def _backward_shapes(needed: list[bool], *rest: Any) -> list[Tensor]:
-    operands = compress(rest[-len(Setting._fields) - _COUNT :], needed)
+    operands = compress(rest[6:], needed)  # after the name of the engine
     return [empty_rows(t, t.shape, t.dtype) if t.dim() == 4 else t.new_empty(t.shape) for t in operands]
 
 

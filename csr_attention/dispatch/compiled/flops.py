@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from ...call.options import DIFFERENTIABLE
 from ...engines.flops import BACKWARD, product_flops
 from ...runtime.private import is_traced
 from . import attention, stages  # noqa: F401 (they define the operators)
@@ -17,26 +18,26 @@ _operators = torch.ops.csr_attention
 
 def _product(first: Tensor, dim: int, arguments: Sequence[Any]) -> int:
     """Where the pattern has no values, its padding counts too."""
-    setting = Setting(*arguments[-len(Setting._fields) :])
+    setting = Setting(*arguments)
     if is_traced(first):
-        return 2 * dim * first.shape[0] * first.shape[1] * setting.columns.shape[2]
+        return 2 * dim * first.shape[0] * first.shape[1] * setting.sizes[1]
     return product_flops(setting.pattern(), first.shape, dim)
 
 
 @register_flop_formula(_operators.attention, get_raw=True)
 def _attention(engine: str, training: bool, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **_: Any) -> int:
-    return _product(query, query.shape[3] + value.shape[3], rest)
+    return _product(query, query.shape[3] + value.shape[3], rest[len(DIFFERENTIABLE) :])
 
 
 @register_flop_formula(_operators.attention_backward, get_raw=True)
 def _attention_backward(*arguments: Any, **_: Any) -> int:
     query, _key, value, *rest = arguments[7:]
-    return BACKWARD * _product(query, query.shape[3] + value.shape[3], rest)
+    return BACKWARD * _product(query, query.shape[3] + value.shape[3], rest[len(DIFFERENTIABLE) :])
 
 
 @register_flop_formula(_operators.stage, get_raw=True)
 def _stage(name: str, first: Tensor, second: Tensor | None, *rest: Any, **_: Any) -> int:
-    return 0 if second is None else _product(first, second.shape[3], rest)
+    return 0 if second is None else _product(first, second.shape[3], rest[len(stages.SCORE_OPERANDS) :])
 
 
 @register_flop_formula(_operators.stage_backward, get_raw=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...call.dropout import Dropout
 from ...call.masks import Masks
 from ...pattern import Pattern
+from ...pattern.leaves import arguments_of, of_runs
 from ...pattern.owners import owner_of
 from ...runtime.private import differentiating, graph_break, transforms_active
 from . import tickets
@@ -18,13 +19,14 @@ TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
 
 SCHEMA = (
     "Tensor offset, Tensor columns, SymInt num_keys, Tensor? ticket, Tensor? key_padding, Tensor? attention, "
-    "Tensor? query_starts, SymInt? query_start, float scale, float dropout_p, Tensor? seed"
+    "Tensor? query_starts, SymInt? query_start, float scale, float dropout_p, Tensor? seed, "
+    "Tensor? stops=None, SymInt height=1, SymInt num_rows=0, SymInt num_slots=0"
 )
 """Exported programs hold these names and places, so a new argument goes at the end, with a default."""
 
 
 class Setting(NamedTuple):
-    """The arguments that `SCHEMA` declares."""
+    """The arguments that `SCHEMA` declares. An operator is not given the last ones if they have their defaults."""
 
     offset: Tensor
     columns: Tensor
@@ -37,8 +39,23 @@ class Setting(NamedTuple):
     scale: float
     dropout_p: float
     seed: Tensor | None
+    stops: Tensor | None = None  # of a compact pattern, whose starts are `columns`
+    height: int = 1
+    num_rows: int = 0
+    num_slots: int = 0
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """`M` and `E`."""
+        if self.stops is None:
+            return self.offset.shape[2] - 1, self.columns.shape[2]
+        return self.num_rows, self.num_slots
 
     def pattern(self) -> Pattern:
+        if self.stops is not None:
+            return of_runs(
+                self.offset, self.columns, self.stops, self.height, self.num_rows, self.num_keys, self.num_slots
+            )
         indices = self.offset, self.columns, self.num_keys
         found = owner_of(*indices) if self.ticket is None else tickets.redeem(self.ticket)
         return Pattern(*indices) if found is None else found
@@ -55,11 +72,12 @@ def flatten(pattern: Pattern, scale: float, options: Mapping[str, Any]) -> tuple
     """The fields of a `Setting`."""
     if transforms_active():
         _leave_the_graph()
-    indices = pattern.offset, pattern.columns, pattern.shape[3]
-    ticket = None if pattern.is_checked else check_pattern(*indices)
+    offset, columns, keys, *runs = arguments_of(pattern)
+    ticket = None if runs or pattern.is_checked else check_pattern(offset, columns, keys)
     key_padding, attention, start = Masks.among(options)
     starts = (start, None) if isinstance(start, Tensor) else (None, start)
-    return *indices, ticket, key_padding, attention, *starts, scale, *options.get("dropout_p", (0.0, None))
+    dropout = options.get("dropout_p", (0.0, None))
+    return offset, columns, keys, ticket, key_padding, attention, *starts, scale, *dropout, *runs
 
 
 def _leave_the_graph() -> None:
@@ -79,7 +97,7 @@ def check_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Tensor:
 
     The cache of raw tensors is no use here, because Inductor refills a buffer without changing its version.
     """
-    return tickets.issue(Pattern(offset, columns, num_keys))
+    return tickets.issue(owner_of(offset, columns, num_keys) or Pattern(offset, columns, num_keys))
 
 
 check_pattern.register_fake(lambda *_: tickets.blank())

@@ -17,16 +17,16 @@ from ...runtime.private import is_traced
 from .backward import by_running_again, in_place_of_inputs, save, saved
 from .setting import SCHEMA, TAGS, Setting, flatten
 
-_SCORE_OPERANDS = ("bias", "edge_key")
-_OPERANDS = ", ".join(["Tensor first", *(f"Tensor? {name}" for name in ("second", *_SCORE_OPERANDS))])
-_COUNT = 2 + len(_SCORE_OPERANDS)
+SCORE_OPERANDS = ("bias", "edge_key")
+_OPERANDS = ", ".join(["Tensor first", *(f"Tensor? {name}" for name in ("second", *SCORE_OPERANDS))])
+_COUNT = 2 + len(SCORE_OPERANDS)
 
 
 def run_stage(
     name: str, first: Tensor, second: Tensor | None, pattern: Pattern, scale: float, options: Mapping[str, Any]
 ) -> Tensor:
     """The stage called `name`, on checked arguments: directly, or through the operator if the call is traced."""
-    operands = [first, second, *[options.get(option) for option in _SCORE_OPERANDS]]
+    operands = [first, second, *[options.get(option) for option in SCORE_OPERANDS]]
     if is_traced(first):
         return forward(name, *operands, *flatten(pattern, scale, options))
     return _run(name, operands, pattern, scale, options)
@@ -40,7 +40,7 @@ def _run(name: str, operands: Sequence[Any], pattern: Pattern, scale: float, opt
         return stages.softmax(first, pattern, Masks.among(options), scale)[0]
     if name == "spmm":
         return stages.spmm(first, pattern, second)
-    return weigh(Call(first, second, second, pattern, scale, options).having(**dict(zip(_SCORE_OPERANDS, others))))[0]
+    return weigh(Call(first, second, second, pattern, scale, options).having(**dict(zip(SCORE_OPERANDS, others))))[0]
 
 
 @torch.library.custom_op(
@@ -54,7 +54,8 @@ def forward(name: str, *arguments: Any) -> Tensor:
 @forward.register_fake
 def _forward_shape(name: str, *arguments: Any) -> Tensor:
     (first, second), setting = arguments[:2], Setting(*arguments[_COUNT:])
-    trailing = (setting.offset.shape[2] - 1, second.shape[3]) if name == "spmm" else (setting.columns.shape[2],)
+    rows, slots = setting.sizes
+    trailing = (rows, second.shape[3]) if name == "spmm" else (slots,)
     return first.new_empty((*first.shape[:2], *trailing), dtype=working_dtype(first.dtype))
 
 

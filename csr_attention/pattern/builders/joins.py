@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from ...runtime.private import register_collation
 from .. import Pattern, operations
 from ..limits import index_work
 
@@ -34,3 +35,6 @@ def _joined(parts: Iterable[Pattern], dim: int) -> Pattern:
         if not isinstance(part, Pattern):
             raise TypeError(f"parts must hold Patterns, got {type(part).__name__}")
     return Pattern._of(operations.joined([p.storage for p in parts], [p._find_origin() for p in parts], dim))
+
+
+register_collation(Pattern, stack_batch)

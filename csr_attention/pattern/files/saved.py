@@ -1,6 +1,5 @@
 """Our own format: an npz archive of a pattern's indices, with a version."""
 
-import dataclasses
 import os
 import shutil
 import uuid
@@ -29,8 +28,8 @@ Runs come last too; the two tensors then give only the shapes.
 """
 
 
-def save(path: str | os.PathLike[str], storage: Storage, lineage: Lineage) -> None:
-    """Writes the oldest version that holds it all."""
+def arrays_of(storage: Storage, lineage: Lineage) -> dict[str, Any]:
+    """Those of the oldest version that holds it all."""
     fields: dict[str, Any] = {"num_keys": storage.shape[3], "order": lineage.order, "offset": storage.offset}
     if isinstance(storage, Runs):
         fields |= {"starts": storage.starts, "stops": storage.stops, "height": storage.height}
@@ -40,13 +39,14 @@ def save(path: str | os.PathLike[str], storage: Storage, lineage: Lineage) -> No
     if not lineage.is_implied:
         origin = lineage.origin
         fields |= {"places": origin.places, "num_edges": origin.count} if origin else {_NO_ORIGIN: 1}
-    _write(path, {VERSION_KEY: 2 if fields.keys() & _NEW_IN_VERSION_2 else 1, **fields})
-
-
-def _write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
-    """Writes beside `path` and then renames, so that a reader finds the old file or the new one, whole."""
+    fields = {VERSION_KEY: 2 if fields.keys() & _NEW_IN_VERSION_2 else 1, **fields}
     arrays = {name: value for name, value in fields.items() if value is not None}
-    arrays |= {name: value.cpu().numpy() for name, value in fields.items() if isinstance(value, Tensor)}
+    return arrays | {name: value.cpu().numpy() for name, value in fields.items() if isinstance(value, Tensor)}
+
+
+def save(path: str | os.PathLike[str], storage: Storage, lineage: Lineage) -> None:
+    """Writes beside `path` and then renames, so that a reader finds the old file or the new one, whole."""
+    arrays = arrays_of(storage, lineage)
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: the folder {target.parent} does not exist")
@@ -89,9 +89,7 @@ def read(archive: Archive) -> Indices:
 def _read_runs(archive: Archive) -> Indices:
     offset, starts, stops = (archive.integers(name) for name in ("offset", "starts", "stops"))
     height, m, n = (archive.number(name) for name in ("height", "num_queries", "num_keys"))
-    found = dataclasses.replace(
-        checked_runs(offset, starts, stops, height, m, n), is_transpose=_NO_ORIGIN in archive.names
-    )
+    found = checked_runs(offset, starts, stops, height, m, n, _NO_ORIGIN in archive.names)
     return offset.new_empty(0, 0, m + 1), offset.new_empty(0, 0, found.num_slots), n, found
 
 

@@ -10,7 +10,9 @@ from .csr import rows_of
 from .runs import Runs, check_shape
 
 
-def checked_runs(offset: Any, starts: Any, stops: Any, height: Any, num_rows: Any, num_keys: Any) -> Runs:
+def checked_runs(
+    offset: Any, starts: Any, stops: Any, height: Any, num_rows: Any, num_keys: Any, is_transpose: bool = False
+) -> Runs:
     """Returns copies. Sizes are checked first, and then every value."""
     height, m, n = (
         check_positive("height", height),
@@ -37,4 +39,4 @@ def checked_runs(offset: Any, starts: Any, stops: Any, height: Any, num_rows: An
             f"{first_wrong('starts', starts, is_wrong)} and {first_wrong('stops', stops, is_wrong)}, but the runs of a "
             f"line must hold keys and ascend without overlap, from 0 to the number of keys, {n}"
         )
-    return Runs(offset, starts.int(), stops.int(), height, m, n)
+    return Runs(offset, starts.int(), stops.int(), height, m, n, is_transpose=is_transpose)

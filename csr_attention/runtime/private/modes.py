@@ -58,7 +58,14 @@ def unobserved() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def _plain_mode() -> Iterator[None]:
-    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
+    unrecorded = torch._C.DisableTorchFunction() if is_recording() else _NO_CHANGE  # or `no_grad` enters the graph
+    with (
+        unrecorded,
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableFuncTorch(),
+    ):
         yield
 
 
