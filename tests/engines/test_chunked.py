@@ -7,8 +7,10 @@ import torch
 from problems import EVERY_OPTION, F64, Target, Variant, make_counts, make_problem, random_problem
 
 from csr_attention import Pattern, patterns, sparse_attention
+from csr_attention.call.options import OPTIONS
 from csr_attention.diagnostics.measure import peak_bytes
 from csr_attention.engines.chunked import costs
+from csr_attention.engines.chunked.engine import Chunked
 from csr_attention.engines.chunked.plan import Panel, Table, plan_for
 from csr_attention.pattern.storage.runs import Runs
 
@@ -86,6 +88,18 @@ def test_random_problems_in_small_chunks(chunked, monkeypatch, seed):
     for name in ("CPU", "ACCELERATOR"):
         monkeypatch.setattr(costs, name, getattr(costs, name)._replace(room=20_000))
     chunked.check(random_problem(seed, chunked)[0], few_elements=True)
+
+
+def test_it_takes_every_option():
+    assert set(Chunked.options) == set(OPTIONS)
+
+
+@pytest.mark.gpu
+def test_a_capture_is_refused():
+    x, pattern = torch.randn(1, 1, 24, 4, device="cuda"), patterns.window(24, 7, device="cuda")
+    sparse_attention(x, x, x, pattern, engine="chunked")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="cannot capture"):
+        sparse_attention(x + 1, x, x, pattern, engine="chunked")
 
 
 def test_a_window_becomes_slices_and_global_keys_are_gathered():

@@ -132,6 +132,19 @@ for pattern in patterns.window(12, 5, device=device), patterns.top_k(torch.randi
     torch.testing.assert_close(spmm(softmax(sddmm(x, x, pattern), pattern, scale=3**-0.5), pattern, x), out)
     torch.testing.assert_close(spmm(attention_weights(x, x, pattern), pattern, x), out)
     assert torch.autograd.gradgradcheck(lambda x: sparse_attention(x, x, x, pattern), x, fast_mode=True)
+
+def combined(device):
+    edges = Pattern.from_edge_index(torch.tensor([[3, 0, 3, 7], [1, 5, 1, 2]], device=device), 12).with_self_loops()
+    band = patterns.window(12, 5, device=device)
+    joined = patterns.stack_heads([(edges | band).transpose(), band.transpose() - edges, edges.without_repeats()])
+    return patterns.block_diagonal([joined[2:9], joined])
+
+assert combined(device).equal(combined("cpu")) and combined("cpu").to(device).equal(combined("cpu"))
+try:
+    Pattern(torch.tensor([0, 1], device=device), torch.tensor([1], device=device))
+    sys.exit("a wrong column was accepted")
+except ValueError:
+    pass
 print(explain(x, x, x, pattern).engine)
 """
 

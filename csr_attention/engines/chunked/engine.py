@@ -42,6 +42,11 @@ class Chunked:
         return None
 
     def forward(self, call: Call, *, training: bool) -> Forward:
+        if call.query.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "the chunked engine waits for the GPU, so a CUDA graph cannot capture it; "
+                "capture a step that gather or tile serves, which csr_attention.explain reports"
+            )
         with torch.autocast(call.query.device.type, enabled=False):
             out, stats = _forward(call, is_careful=False)
             if not _are_finite([out]):
