@@ -83,7 +83,14 @@ def stream_handle(device: torch.device) -> int:
 
 def cupy_stream(device: torch.device) -> Any:
     """Torch's current stream as a CuPy stream."""
-    return _cupy_streams.get(
-        (device.index, stream_handle(device)),
-        lambda: require("cupy").cuda.Stream.from_external(torch.cuda.current_stream(device)),
-    )
+    handle = stream_handle(device)
+    return _cupy_streams.get((device.index, handle), lambda: require("cupy").cuda.Stream.from_external(_Stream(handle)))
+
+
+class _Stream(NamedTuple):
+    """Speaks CUDA's stream protocol, which torch's own streams do only from 2.10."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
