@@ -12,7 +12,7 @@ from torch import Tensor
 from ..pattern import Pattern
 from ..pattern.checks import MAX_SIZE
 from ..pattern.storage.csr import unexpanded
-from ..runtime.private import is_traced
+from ..runtime.private import is_traced, listing_through_wrappers
 from ..runtime.tracers import refuse_jit_trace
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -156,7 +156,8 @@ def keep_mask(name: str, mask: Tensor) -> Tensor:
 def _screen(name: str, mask: Tensor) -> Tensor:
     keep = mask != 0
     found = [torch.func.debug_unwrap(each).any() for each in (mask < 0, keep)]  # in any example of `vmap`
-    negative, keeps_any = torch.stack(found).tolist()
+    with listing_through_wrappers():
+        negative, keeps_any = torch.stack(found).tolist()
     if negative:
         raise ValueError(
             f"{name} has negative values, so it looks additive, but here 0 hides and anything else keeps; "

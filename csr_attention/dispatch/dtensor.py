@@ -58,7 +58,7 @@ class Block:
         self.number = 0  # equal on ranks that compute the same block
         for axis, placement in enumerate(self.placements):
             if placement.is_shard():
-                dim, count, index = placement.dim, self.mesh.size(axis), self.mesh.get_local_rank(axis)
+                dim, count, index = placement.dim, self.mesh.size(axis), self.mesh.get_coordinate()[axis]
                 start, stop = self.starts[dim], self.stops[dim]
                 chunk = (stop - start + count - 1) // count  # as torch.chunk cuts
                 self.starts[dim] = min(start + index * chunk, stop)

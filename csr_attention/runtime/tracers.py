@@ -53,7 +53,7 @@ def call_on_indices(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         for tensor in filter(torch.is_tensor, arguments):
             private.same_for_all_examples(f"an argument of {name}", tensor)
     if not private.is_recording():
-        with private.unseen():
+        with private.unseen(), private.listing_through_wrappers():
             return function(*args, **kwargs)
     if not _is_constant(arguments):
         raise RuntimeError(

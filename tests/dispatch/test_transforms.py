@@ -209,7 +209,7 @@ def test_a_pattern_built_inside_a_transform_outlasts_it(name):
         return attention(operand, operand, operand, pattern)[0].sum((0, 1, 2))
 
     def building(x):
-        built.append(patterns.knn(points * 2, 3) | patterns.window(6, 1))
+        built.append(patterns.knn(points * 2, 3) | patterns.documents(torch.tensor([2, 4]) * 1))
         return attend(Target("cpu", "auto").attend_with_lse, x, built[-1])
 
     x = torch.tensor([0.5, -1], dtype=F64)

@@ -53,6 +53,20 @@ def same_for_all_examples(name: str, indices: Tensor) -> Tensor:
     return indices
 
 
+def listing_through_wrappers() -> contextlib.AbstractContextManager[Any]:
+    """Lets `tolist` read indices inside `torch.func`, which some releases of torch refuse and others get wrong."""
+    return _Listing() if transforms_active() else contextlib.nullcontext()
+
+
+class _Listing(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not Tensor.tolist:
+            return function(*args, **kwargs or {})
+        indices = same_for_all_examples("a tensor that the pattern depends on", *args)
+        with torch._C._DisableFuncTorch():
+            return indices.tolist()
+
+
 def batchable(function: Function) -> Function:
     """Runs under `torch.vmap` when given a batch of `is_grads_batched`, whose older vmap knows few rules."""
 
