@@ -20,7 +20,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from csr_attention.engines.fused import gather
-from csr_attention.engines.fused.tile import orders, planner, sm90, sources
+from csr_attention.engines.fused.tile import marker, orders, schedule, sm90, sources
 from csr_attention.engines.fused.variants import Pass, Variant
 from csr_attention.engines.staged import warp_softmax
 from csr_attention.pattern.storage import cuda as indices
@@ -64,6 +64,10 @@ def with_features(dtype: torch.dtype, key_dim: int, value_dim: int, features: st
     return Variant(dtype, key_dim, value_dim, frozenset(features.split()), groups)
 
 
+def over_runs(variant: Variant) -> Variant:
+    return variant._replace(reads_runs=True)
+
+
 def tile_kernels(variant: Variant, *, tall: bool = False, pack: int = 1, scatter: bool = False) -> Iterator[Kernel]:
     """The kernels of one step, at each height of a tall window."""
     most = sm90.most_bands(variant.dim, needs_positions=variant.needs_positions)
@@ -79,7 +83,10 @@ def tile_builds() -> Iterator[Build]:
     for dtype in (F16, BF16):
         hot += [tile_kernels(Variant(dtype, dim, dim), tall=tall) for dim in HOT_DIMS for tall in (False, True)]
         hot.append(tile_kernels(Variant(dtype, 128, 128), pack=16, scatter=True))
+    hot += [tile_kernels(over_runs(Variant(BF16, dim, dim)), tall=tall) for dim in (64, 128) for tall in (False, True)]
     others = [
+        tile_kernels(over_runs(with_features(F16, 32, 32, SCORE_OPTIONS))),
+        tile_kernels(over_runs(with_features(BF16, 128, 128, "masks")), tall=True, pack=4),
         tile_kernels(with_features(F16, 32, 32, "masks")),
         tile_kernels(with_features(F16, 64, 64, "bias"), tall=True, pack=2),
         tile_kernels(with_features(BF16, 64, 64, SCORE_OPTIONS)),
@@ -103,8 +110,10 @@ def gather_kernels(variants: Iterable[Variant]) -> list[Kernel]:
 
 def gather_builds() -> Iterator[Build]:
     hot = gather_kernels(Variant(dtype, dim, dim) for dtype in (F32, F16, BF16) for dim in HOT_DIMS)
+    hot += gather_kernels([over_runs(Variant(F32, 64, 64))])
     others = gather_kernels(
         [
+            over_runs(with_features(F16, 64, 64, f"{SCORE_OPTIONS} edge_key", groups=True)),
             with_features(F32, 4, 4, "masks"),
             with_features(F32, 24, 40, f"{SCORE_OPTIONS} edge_key edge_value", groups=True),
             with_features(F32, 512, 512, "edge_value"),
@@ -132,7 +141,8 @@ def small_builds() -> Iterator[Build]:
         *(indices.table_kernel(name, dtype) for name in ("sort_rows", "pack_rows") for dtype in index_types),
         gather.CUT_LONG_ROWS,
         *(*sources.COUNT_TILES.values(), *sources.WRITE_TILES.values(), sources.TRANSPOSE_BITS, sources.FIND_STARTS),
-        *(orders.FIND_GRID, orders.MIN_HASH, planner.SCHEDULE),
+        *(*orders.FIND_GRID.values(), *orders.MIN_HASH.values(), schedule.SCHEDULE),
+        *(marker.MARK_ROWS, marker.MARK_KEYS, marker.WRITE_BITS),
     ]
     return itertools.starmap(Build, itertools.product(portable, (HOPPER, AMPERE)))
 

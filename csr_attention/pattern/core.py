@@ -49,6 +49,10 @@ class Pattern(Movable):
             lambda: self._of(*Entries(*self.indices(), self.shape[3], self._summary).transposed(with_order=with_order)),
         )
 
+    def private_runs_transpose(self) -> "Pattern":
+        """As `private_transpose`, for a compact pattern, whose transpose is compact too."""
+        return self.derived("private runs transpose", lambda: self._of(*operations.transposed(self.storage, None)))
+
     @index_work
     def equal(self, other: "Pattern") -> bool:
         """Whether both have one shape and list the same columns in the same order. Padding and device do not count."""

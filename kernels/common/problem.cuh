@@ -1,6 +1,6 @@
 // One call of a fused engine, as its kernels see it. engines/structs.py mirrors these structs.
 //
-// Compile with ELEMENT (f32, f16 or bf16), KEY_DIM and VALUE_DIM, and a 0 or 1 for each HAS_ option.
+// Compile with ELEMENT (f32, f16 or bf16), KEY_DIM and VALUE_DIM, and a 0 or 1 for READS_RUNS and each HAS_ option.
 #pragma once
 #include "ptx/instructions.cuh"
 #include "common/dropout.cuh"
@@ -21,6 +21,7 @@ static_assert(kKeyDim % kVector == 0 && kValueDim % kVector == 0, "the host pads
 constexpr bool kHasMasks = HAS_MASKS, kHasBias = HAS_BIAS, kHasDropout = HAS_DROPOUT;
 constexpr bool kHasEdgeKey = HAS_EDGE_KEY, kHasEdgeValue = HAS_EDGE_VALUE;
 constexpr bool kIsGrouped = HAS_GROUPS;  // whether a unit of the key pass can have several heads
+constexpr bool kReadsRuns = READS_RUNS;  // instead of the entries, or of a plan that lists each tile's
 constexpr bool kNeedsPositions = kHasBias || kHasDropout || kHasEdgeKey || kHasEdgeValue;
 // A row with one entry has a score gradient of exactly 0, but only if the backward sees that entry's value as the
 // output. Dropout's gain would round it, so in 16 bits the output is also saved without.

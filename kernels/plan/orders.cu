@@ -1,6 +1,7 @@
 // What the planner looks at to find a better order of rows. See engines/fused/tile/orders.py.
-#include "common/base.cuh"
-#include "plan/counts.cuh"
+//
+// Compile with SOURCE: EntrySource or RunSource.
+#include "plan/sources.cuh"
 
 constexpr int kThreads = 256;
 
@@ -15,15 +16,14 @@ constexpr int kPatchWidth = 8;      // strips this wide make square patches of 6
 // 0, the row's own neighbours, and then one around the side. With dilation there are no neighbours, and the next run
 // is the dilation. One block does it all.
 extern "C" __global__ void __launch_bounds__(kGridThreads)
-    find_grid(const int* offset, const int* columns, i64 rows, Grid* grid) {
+    find_grid(const __grid_constant__ SOURCE source, i64 rows, Grid* grid) {
   __shared__ int counts[kLongestSide], top, start;
   for (int i = threadIdx.x; i < kLongestSide; i += kGridThreads) counts[i] = 0;
   if (threadIdx.x == 0) top = 0, start = kLongestSide;
   __syncthreads();
 
-  for (int sample = threadIdx.x; sample < kSamples && offset[rows] > 0; sample += kGridThreads) {
-    const int entry = u64(mix_bits(sample + 1)) * offset[rows] >> 32;
-    const int distance = abs(columns[entry] - segment_of(offset, rows, entry));
+  for (int sample = threadIdx.x; sample < kSamples; sample += kGridThreads) {
+    const int distance = source.sampled_distance(rows, mix_bits(sample + 1));
     if (distance > 0 && distance < kLongestSide) atomicMax(&top, atomicAdd(&counts[distance], 1) + 1);
   }
   __syncthreads();
@@ -46,20 +46,17 @@ extern "C" __global__ void __launch_bounds__(kGridThreads)
 // A sort key for each row. Under a random hash, two rows have the same lowest column about as often as they share
 // columns. The key is made of the columns themselves, so that groups stay in the order of the memory that they read.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    min_hash(const int* offset, const int* columns, i64 patterns, i64 rows, i64 entries, i64* keys) {
+    min_hash(const __grid_constant__ SOURCE source, i64 patterns, i64 rows, i64* keys) {
   const i64 id = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize;
   if (id >= patterns * rows) return;
-  const int pattern = u32(id) / u32(rows);
-  offset += id + pattern, columns += pattern * entries;
 
   u32 lowest[2] = {~0u, ~0u}, chosen[2] = {0, 0};
-#pragma unroll 4
-  for (int entry = offset[0] + lane_in_warp(); entry < offset[1]; entry += kWarpSize) {
-    const u32 column = columns[entry], hash = mix_bits(column + 1);
+  source.for_each_column(u32(id) / u32(rows), rows, u32(id) % u32(rows), [&](u32 column) {
+    const u32 hash = mix_bits(column + 1);
     const u32 hashes[2] = {hash, hash << 16 | hash >> 16};
     for (int i = 0; i < 2; i++)
       if (hashes[i] < lowest[i]) lowest[i] = hashes[i], chosen[i] = column;
-  }
+  });
   for (int i = 0; i < 2; i++) {
     const bool wins = lowest[i] == __reduce_min_sync(kWholeWarp, lowest[i]);
     chosen[i] = __reduce_max_sync(kWholeWarp, wins ? chosen[i] : 0u);

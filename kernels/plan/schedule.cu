@@ -25,11 +25,11 @@ __device__ inline void for_each_window(const Count* counts, int windows, Visit v
     visit(window, window < windows ? counts[window].tiles : 0);
 }
 
-// A window is cut if it is longer than `shortest_piece` and than four times the mean. Fewer than `busy_windows` count
-// as that many, so that a few long ones still fill the GPU.
+// A window is cut if it is longer than `shortest_piece` and than `most_means` times the mean. Fewer than `busy_windows`
+// count as that many, so that a few long ones still fill the GPU.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    schedule_windows(const Count* counts, i64 windows, i64 shortest_piece, i64 busy_windows, int* first_tiles,
-                     Piece* pieces, Siblings* siblings, Totals* totals) {
+    schedule_windows(const Count* counts, i64 windows, i64 shortest_piece, i64 busy_windows, i64 most_means,
+                     int* first_tiles, Piece* pieces, Siblings* siblings, Totals* totals) {
   __shared__ int longest;
   if (threadIdx.x == 0) longest = 0;
   int all_tiles = 0;
@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   });
   unsorted = __syncthreads_or(unsorted);
 
-  const int limit = max(int(shortest_piece), int(4ll * all_tiles / max(int(windows), int(busy_windows))));
+  const int limit = max(int(shortest_piece), int(most_means * all_tiles / max(int(windows), int(busy_windows))));
   const auto whole = [&](int window, int tiles) {
     return Piece{window, first_tiles[window], first_tiles[window] + tiles, kWhole};
   };

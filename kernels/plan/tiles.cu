@@ -1,82 +1,17 @@
 // The tile planner. A block takes one window: it marks the window's columns in a bitmap, whose running popcount gives
 // each column its slot, and then either counts the tiles or writes them. engines/fused/tile/plan.py has the format.
 //
-// The columns come as (word, mask) pairs: bit b of word w is column 64 w + b. Compile with SOURCE: EntrySource takes
-// them from CSR, and SlotSource from the slots of a finished plan, which gives the plan of the transpose.
-#include "plan/counts.cuh"
+// Compile with SOURCE, one of the structs of plan/sources.cuh.
 #include "common/scan.cuh"
+#include "plan/sources.cuh"
 
 constexpr int kThreads = 512;
-constexpr int kMostBands = 3, kTallestWindow = kMostBands * kTileSize;
+constexpr int kTallestWindow = kMostBands * kTileSize;
 constexpr int kFewestLanes = 8;    // that read one line
 constexpr int kSweepWords = 2048;  // the bitmap; a wider window takes several sweeps
 constexpr int kLongLine = 4096;    // lines longer than this are read by the whole block
 constexpr int kMostCandidates = 6;
 constexpr int kNoWord = 0x7fffffff;
-
-// For each key, the slots of the source plan that hold it. Columns are positions in that plan's `lines`.
-struct SlotSource {
-  static constexpr int kBatch = 1;
-  const int* starts;           // [pattern * lines + 1], into `slots`
-  const i64* slots;            // 64 tile + slot
-  const u64* masks;            // [tile, band, slot], from `transpose_bits`
-  const int* first_positions;  // [tile]
-  const int* source_lines;     // [pattern, positions]
-  alignas(8) int positions;
-  alignas(8) int bands;
-  alignas(8) int band_lines;
-
-  __device__ const int* range(int pattern, int lines, int line) const { return starts + i64(pattern) * lines + line; }
-  __device__ int column(int pattern, int position) const { return source_lines[i64(pattern) * positions + position]; }
-
-  template <typename Visit>
-  __device__ bool read(int pattern, int item, int begin, int end, Visit visit) const {
-    const i64 tile = slots[item] / kTileSize, slot = slots[item] % kTileSize;
-    const int first_position = __ldg(first_positions + tile);
-    u64 found[kMostBands];  // all asked for before any is visited
-#pragma unroll
-    for (int band = 0; band < kMostBands; band++)
-      found[band] = band < bands ? __ldg(masks + (tile * bands + band) * kTileSize + slot) : 0;
-#pragma unroll
-    for (int band = 0; band < kMostBands; band++) {
-      const int position = first_position + band * band_lines;
-      if (found[band]) visit(position / 64, found[band] << position % 64);
-    }
-    return true;
-  }
-};
-
-struct EntrySource {
-  static constexpr int kBatch = 8;  // consecutive entries for a thread; in a sorted row they often share a word
-  const int* offset;                // [pattern, lines + 1]
-  const int* columns;               // [pattern, entries]
-  i64 entries;
-
-  __device__ const int* range(int pattern, int lines, int line) const {
-    return offset + i64(pattern) * (lines + 1) + line;
-  }
-  __device__ int column(int, int index) const { return index; }
-
-  // Visits the batch that starts at `item`, in a line from `begin` to `end`. Returns whether it ascends strictly.
-  template <typename Visit>
-  __device__ bool read(int pattern, int item, int begin, int end, Visit visit) const {
-    const int* from = columns + pattern * entries;
-    u32 batch[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; i++) batch[i] = __ldg(from + min(item + i, end - 1));
-    bool ascends = item == begin || __ldg(from + item - 1) < batch[0];
-    u64 mask = 0;
-#pragma unroll
-    for (int i = 0; i < kBatch; i++) {
-      mask |= 1ull << batch[i] % 64;
-      if (i > 0 && item + i < end) ascends &= batch[i - 1] < batch[i];
-      if (i == kBatch - 1 || batch[(i + 1) % kBatch] / 64 != batch[i] / 64) visit(batch[i] / 64, mask), mask = 0;
-    }
-    return ascends;
-  }
-};
-
-using Source = SOURCE;
 
 struct Windows {
   const i64* order;  // [pattern, lines]: the line at each position; may be null
@@ -136,6 +71,7 @@ class Window {
 
   __device__ int line(int i) const { return all.line_at(pattern, index % all.per_pattern * all.height + i); }
   __device__ int length(int i) const { return scratch.ends[i] - scratch.begins[i]; }
+  __device__ int items(int i) const { return source.items(pattern, scratch.begins[i], scratch.ends[i]); }
   __device__ u64 marked(int word) const { return scratch.bitmap[2 * word] | u64(scratch.bitmap[2 * word + 1]) << 32; }
 
   // Calls `use` with the bitmap and the ranks of each range of words that may hold a column.
@@ -234,7 +170,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
   Window window(source, all, scratch, (2 * number + 1) * all.total / (2 * all.sample));
   window.for_each_sweep([] {});
   int items = 0;
-  exclusive_scan<kThreads>(threadIdx.x < all.height ? window.length(threadIdx.x) : 0, items);
+  exclusive_scan<kThreads>(threadIdx.x < all.height ? window.items(threadIdx.x) : 0, items);
   const bool unsorted = __syncthreads_or(!window.ascends);
   if (threadIdx.x == 0) counts[blockIdx.x] = {ceil_div(window.columns, kTileSize), items, unsorted};
 }

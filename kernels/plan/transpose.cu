@@ -1,5 +1,5 @@
 // Prepares a finished plan to be the source of its transpose's: see plan/tiles.cu.
-#include "common/base.cuh"
+#include "common/bits.cuh"
 #include "plan/counts.cuh"
 
 constexpr int kThreads = 256;
@@ -23,18 +23,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     find_starts(const int* sorted_keys, i64 count, i64 keys, int* starts) {
   const i64 key = i64(blockIdx.x) * kThreads + threadIdx.x;
   if (key < keys) starts[key] = count_below(sorted_keys, count, key);
-}
-
-// Transposes the 32 x 32 bits that a warp holds, a row to a lane, by swapping ever smaller off-diagonal blocks.
-__device__ inline u32 transpose_square(u32 row) {
-  u32 low_columns = 0x0000ffffu;
-#pragma unroll
-  for (int size = 16; size > 0; size /= 2, low_columns ^= low_columns << size) {
-    const u32 other = __shfl_xor_sync(kWholeWarp, row, size);
-    row = lane_in_warp() & size ? (row & ~low_columns) | (other >> size & low_columns)
-                                : (row & low_columns) | (other << size & ~low_columns);
-  }
-  return row;
 }
 
 // A warp takes one tile. It writes, for each slot, a key to sort by and a mask of the lines in each band that list it;

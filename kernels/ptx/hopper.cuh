@@ -80,6 +80,12 @@ __device__ inline bool is_elected() {
   return elected;
 }
 
+// One arrival for the whole warp, after its ordinary stores.
+__device__ inline void arrive_after_stores(Mbarrier& barrier) {
+  __syncwarp();
+  if (is_elected()) barrier.arrive();
+}
+
 // The warp stores four 8 x 8 matrices of 16-bit values, held as a product's sums are. Each lane says where a row goes.
 __device__ inline void store_matrices(u32 row, const u32 (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(words[0]),

@@ -22,7 +22,8 @@ class Cells {
     for (int side = 0; side < 2; side++) {
       const int line = consumer.window_line(own_row(side));
       listed[side] = consumer.metadata().bits[line];
-      if (kNeedsPositions) first_position[side] = __ldg(plan.first_positions + i64(tile.index) * kWindowLines + line);
+      if (kNeedsPositions && !kReadsRuns)
+        first_position[side] = __ldg(plan.first_positions + i64(tile.index) * kWindowLines + line);
     }
     visible = own_bits(listed[0] & kept_keys(0), listed[1] & kept_keys(1));
     if (kHasMasks && problem.masks.is_causal) hide_later_keys();
@@ -91,9 +92,18 @@ class Cells {
     return kIsKeyPass ? task.unit * task.repeats + tile.repeat : head_of(task.unit, own_row(side));
   }
 
+  __device__ static int rank(u64 bits, int bit) { return __popcll(bits & ((1ull << bit) - 1)); }
+
   __device__ int position(int cell, int side) const {
-    const int rank = __popcll(listed[side] & ((1ull << column_of(cell)) - 1));
-    return __ldg(plan.positions + (first_position[side] + rank));
+#if READS_RUNS && (HAS_BIAS || HAS_DROPOUT)
+    const StageMetadata& metadata = consumer.metadata();
+    const int row = kIsKeyPass ? consumer.band * kTileSize + column_of(cell) : consumer.window_line(own_row(side));
+    const int earlier = kIsKeyPass ? rank(metadata.row_bits[row], own_row(side)) : rank(listed[side], column_of(cell));
+    const u32 position = metadata.first_positions[row] + earlier;
+    return kHasBias ? min(position, plan.runs.last_position) : position;
+#else
+    return __ldg(plan.positions + (first_position[side] + rank(listed[side], column_of(cell))));
+#endif
   }
 
   // Key padding, as a word like the plan's.
@@ -120,8 +130,15 @@ class Cells {
     }
   }
 
+  // How far past its row a cell of the band may lie, where lines and columns are consecutive.
+  __device__ i64 furthest_key() const {
+    const i64 first_line = consumer.site(0).line, first_column = consumer.metadata().columns[0];
+    return (kIsKeyPass ? first_line - first_column : first_column - first_line) + kTileSize - 1;
+  }
+
   __device__ void hide_later_keys() {
     const int reach = problem.masks.reach(consumer.task().batch);
+    if (kReadsRuns && furthest_key() <= reach) return;
     for_each_cell<8>([&](int cell, int, int row, int key) { visible &= key - row <= reach ? ~0u : ~bit_of(cell); });
   }
 

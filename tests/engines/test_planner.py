@@ -1,5 +1,6 @@
 """The format of tile plans, checked on the plain planner, and the GPU's planner against that one."""
 
+import dataclasses
 import functools
 
 import plain_planner
@@ -8,9 +9,10 @@ import torch
 from problems import make_counts, to_csr
 
 from csr_attention import Pattern, patterns
-from csr_attention.engines.fused.tile import planner, sources
-from csr_attention.engines.fused.tile.plan import TILE, count_bits, find_positions
-from csr_attention.engines.fused.tile.planner import Geometry, Layout
+from csr_attention.engines.fused.tile import condenser, sources
+from csr_attention.engines.fused.tile.condenser import Layout
+from csr_attention.engines.fused.tile.plan import TILE, Geometry
+from csr_attention.engines.fused.tile.positions import count_bits, find_positions
 from csr_attention.engines.fused.tile.sources import Order
 
 CUDA = "cuda"
@@ -166,7 +168,8 @@ def test_count_bits(device):
 
 
 def on_cpu(plan):
-    return plan._make(field.cpu() if isinstance(field, torch.Tensor) else field for field in plan)
+    moved = {name: field.cpu() for name, field in vars(plan).items() if isinstance(field, torch.Tensor)}
+    return dataclasses.replace(plan, **moved)
 
 
 def order_of(plan, length):
@@ -176,20 +179,21 @@ def order_of(plan, length):
 
 
 def assert_same_plan(found, expected):
-    for name in ("lines", "first_tiles", "columns", "bits", "longest", "bands", "windows_per_pattern"):
+    for name in ("lines", "first_tiles", "columns", "bits", "bands", "windows_per_pattern"):
         ours, theirs = getattr(found, name), getattr(expected, name)
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0, msg=functools.partial("{}: {}".format, name))
-    assert_pieces_cover_each_window_once(found)
+    assert (found.work.tile_count, found.work.longest) == (expected.work.tile_count, expected.work.longest)
+    assert_pieces_cover_each_window_once(found.work, found.first_tiles)
 
 
-def assert_pieces_cover_each_window_once(plan):
-    pieces, siblings = plan.pieces[: plan.piece_count].tolist(), plan.siblings[: plan.split_count].tolist()
-    assert len(pieces) == plan.piece_count and len(siblings) == plan.split_count
-    assert [split for *_, split in pieces] == [*range(plan.split_count), *[-1] * (plan.piece_count - plan.split_count)]
-    by_window = {window: [] for window in range(len(plan.lines))}
+def assert_pieces_cover_each_window_once(work, first_tiles):
+    pieces, siblings = work.pieces[: work.piece_count].tolist(), work.siblings[: work.split_count].tolist()
+    assert len(pieces) == work.piece_count and len(siblings) == work.split_count
+    assert [split for *_, split in pieces] == [*range(work.split_count), *[-1] * (work.piece_count - work.split_count)]
+    by_window = {window: [] for window in range(len(first_tiles) - 1)}
     for window, *rest in pieces:
         by_window[window].append(rest)
-    for own, (first, end) in zip(by_window.values(), plan.first_tiles.unfold(0, 2, 1).tolist()):
+    for own, (first, end) in zip(by_window.values(), first_tiles.unfold(0, 2, 1).tolist()):
         begins, ends, splits = zip(*own)
         assert (first, *ends) == (*begins, end)
         if splits != (-1,):
@@ -201,8 +205,8 @@ def assert_pieces_cover_each_window_once(plan):
 def checked_plans(pattern, geometry):
     """Both plans, made as a call would make them, and compared with the plain planner's under the same orders."""
     moved = pattern.to(CUDA)
-    forward = planner.forward_plan(moved, geometry)
-    forward, transposed = on_cpu(forward), on_cpu(planner.transposed_plan(moved, geometry, forward))
+    forward = condenser.forward_plan(moved, geometry)
+    forward, transposed = on_cpu(forward), on_cpu(condenser.transposed_plan(moved, geometry))
     rows, keys = order_of(forward, pattern.shape[2]), order_of(transposed, pattern.shape[3])
     assert_same_plan(forward, plain_planner.forward_plan(pattern, rows, geometry.height(forward.bands), forward.bands))
     expected = plain_planner.transposed_plan(pattern, rows, keys, transposed.bands * TILE, transposed.bands)
@@ -233,7 +237,7 @@ def test_every_kind_of_order_at_every_height(kind, pack, bands):
         else:
             grid = (21, 8) if kind == "strips" else (7, 1)
             table, order = plain_planner.in_strips(length, *grid), Order(grid=torch.tensor(grid).int().to(CUDA))
-        plan, ascends = planner.allocate_plan(source, Geometry(pack, bands), Layout(order, bands, 0))
+        plan, ascends = condenser.allocate_plan(source, Geometry(pack, bands), Layout(order, bands, 0))
         source.write_tiles(order, plan)
         return plan, table.expand(2, -1), ascends
 
@@ -254,17 +258,17 @@ def test_a_key_in_more_windows_than_a_long_line_has_slots():
 @on_hopper
 def test_hubs_are_cut_into_short_pieces():
     for plan in checked_plans(LARGE["long rows"](), USUAL):
-        _, begins, ends, _ = plan.pieces[: plan.piece_count].T
-        assert plan.split_count > 0 and (ends - begins).max() <= plan.longest / 4
+        _, begins, ends, _ = plan.work.pieces[: plan.work.piece_count].T
+        assert plan.work.split_count > 0 and (ends - begins).max() <= plan.work.longest / 4
 
 
 @on_hopper
 def test_positions_on_the_gpu():
     pattern, geometry = SMALL["heads"](), Geometry(2, 3)
     moved = pattern.to(CUDA)
-    forward = planner.forward_plan(moved, geometry)
-    for plan, source in ((forward, None), (planner.transposed_plan(moved, geometry, forward), forward)):
-        positions = planner.positions(moved, geometry, plan, source)
+    forward = condenser.forward_plan(moved, geometry)
+    for plan, source in ((forward, None), (condenser.transposed_plan(moved, geometry), forward)):
+        positions = condenser.positions(moved, geometry, is_transposed=source is not None)
         assert_positions_are_right(pattern, on_cpu(plan), positions, transposed=source is not None)
 
 
@@ -282,10 +286,10 @@ def test_positions_on_the_gpu():
 )
 def test_lines_are_reordered_only_where_that_saves_tiles(build, order, most):
     pattern, geometry = build(), Geometry(1, 1)
-    assert planner.survey(pattern.to(CUDA), geometry).order.name == order
+    assert condenser.survey(pattern.to(CUDA), geometry).order.name == order
     as_given = plain_planner.forward_plan(pattern, torch.arange(pattern.shape[2])[None], TILE, 1)
-    forward, transposed = (plan.tile_count for plan in checked_plans(pattern, geometry))
-    assert forward <= most * as_given.tile_count and transposed <= planner.TRANSPOSE_SLACK * forward
+    forward, transposed = (plan.work.tile_count for plan in checked_plans(pattern, geometry))
+    assert forward <= most * as_given.work.tile_count and transposed <= condenser.TRANSPOSE_SLACK * forward
 
 
 @on_hopper
@@ -298,7 +302,7 @@ def test_one_repeat_anywhere_is_found(length, shuffle):
     offset = torch.arange(71).expand(1, 2, -1) * length
 
     def plan(table):
-        return planner.forward_plan(Pattern(offset, table.view(1, 2, -1), length).to(CUDA), USUAL)
+        return condenser.forward_plan(Pattern(offset, table.view(1, 2, -1), length).to(CUDA), USUAL)
 
     assert plan(table) is not None
     for place, copied in [(1, 0), (7, 6), (8, 7), (length - 1, length - 2), (length - 1, 0)]:  # a thread reads 8
@@ -324,7 +328,7 @@ def test_one_repeat_anywhere_is_found(length, shuffle):
 )
 def test_each_plan_takes_at_most_twice_the_bytes_of_the_csr(build, geometry):
     pattern = build().to(CUDA)
-    forward = planner.forward_plan(pattern, geometry)
-    for plan in (forward, planner.transposed_plan(pattern, geometry, forward)):
-        held = sum(field.untyped_storage().nbytes() for field in plan if isinstance(field, torch.Tensor))
+    forward = condenser.forward_plan(pattern, geometry)
+    for plan in (forward, condenser.transposed_plan(pattern, geometry)):
+        held = sum(field.untyped_storage().nbytes() for field in plan.tensors())
         assert held <= 2 * (pattern.offset.nbytes + pattern.columns.nbytes)

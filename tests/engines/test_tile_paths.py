@@ -37,9 +37,9 @@ def launches(monkeypatch):
         tails.append((*args, *find_tail(*args)))
         return tails[-1][-2:]
 
-    def watched_pass(job, which, *args, scatter=False):
-        add_pass(job, which, *args, scatter=scatter)
-        found.append(Launch(which, scatter, *tails.pop()))
+    def watched_pass(job, which, plan, *args, scatter=False):
+        add_pass(job, which, plan, *args, scatter=scatter)
+        found.append(Launch(which, scatter, plan, *tails.pop()[1:]))
 
     monkeypatch.setattr(sm90, "_tail", watched_tail)
     monkeypatch.setattr(sm90, "add_pass", watched_pass)
@@ -108,7 +108,7 @@ def test_bands_of_tall_windows_skip_tiles(launches, rows):
     assert [each.which for each in launches] == list(Pass)
     for each in launches:
         plan = each.plan
-        assert plan.bands == 3 and plan.split_count > 0
+        assert plan.bands == 3 and plan.work.split_count > 0
         is_idle = ~plan.bits.view(-1, plan.bands, TILE).any(2)
         first, end = plan.first_tiles[:-1], plan.first_tiles[1:]
         assert is_idle[first].any() and is_idle[end - 1].any()
@@ -167,7 +167,7 @@ def test_more_tasks_than_pipelines(launches, use_multiprocessors, name, bands):
     TARGET.check(problem)
     assert len(launches) == 3
     assert all(
-        each.tasks > 8 * each.pipelines and each.plan.bands == bands and each.plan.split_count for each in launches
+        each.tasks > 8 * each.pipelines and each.plan.bands == bands and each.plan.work.split_count for each in launches
     )
     first, second = TARGET.run(problem), TARGET.run(problem)  # whichever pipeline draws a task, the sums are the same
     assert all(torch.equal(first[name], second[name]) for name in first)
@@ -193,7 +193,7 @@ def test_the_scatter_backward(launches, nan):
     else:
         TARGET.check(problem)
     assert_scattered(launches, 16)
-    assert launches[1].plan.split_count > 0
+    assert launches[1].plan.work.split_count > 0
 
 
 def test_the_scatter_backward_ignores_nan_in_a_masked_key(launches):

@@ -1,11 +1,11 @@
-"""The tile planner once more, in plain torch on the CPU. It is told the order of the lines, and cuts no window."""
+"""The condensing planner again, in plain torch on the CPU. It is told the order of the lines, and cuts no window."""
 
 from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
 
-from csr_attention.engines.fused.tile.plan import TILE, Plan
+from csr_attention.engines.fused.tile.plan import TILE, CondensedPlan, Work
 
 
 class Entries(NamedTuple):
@@ -64,5 +64,5 @@ def _plan(head, line, column, line_order, column_order, height, bands):
 
     whole = torch.full((len(lines),), -1)
     pieces = torch.stack([torch.arange(len(lines)), first_tiles[:-1], first_tiles[1:], whole], 1).int()
-    arrays = (lines.int(), first_tiles.int(), columns.int(), bits, pieces, pieces.new_empty(0, 2))
-    return Plan(*arrays, len(pieces), 0, int(first_tiles.diff().max()), bands, per_head)
+    work = Work(pieces, pieces.new_empty(0, 2), len(pieces), 0, len(bits), int(first_tiles.diff().max()))
+    return CondensedPlan(work, bands, height, per_head, lines.int(), first_tiles.int(), columns.int(), bits)

@@ -1,4 +1,4 @@
-"""The `gather` engine: fused kernels that walk the CSR pattern on CUDA cores. See kernels/gather/passes.cu."""
+"""The `gather` engine: fused kernels that walk a pattern's rows on CUDA cores. See kernels/gather/passes.cu."""
 
 import functools
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ from ..structs import Gradients, Problem, Schedule, SplitBuffers
 from .architectures import Architecture, architecture_of
 from .engine import FusedEngine
 from .job import Job
+from .runs import NO_RUNS, Runs, runs_of
 from .variants import ELEMENTS, FEATURES, Pass, Variant
 
 MAX_DIM = 512
@@ -29,8 +30,8 @@ FEW_ENTRIES = 100_000
 """A pattern this small takes as long as its longest piece, so it is cut finer."""
 BUSY_ROWS = 4096
 """Rows are cut above four times the mean. Fewer rows count as this many, so that a few long ones fill the GPU."""
-RUN_LINES = 4096
-"""Uneven rows are sorted by length within runs of this many, as in the kernel."""
+SORTED_LINES = 4096
+"""Uneven rows are sorted by length within groups of this many, as in the kernel."""
 
 LEAST_ENTRY_BYTES = 128
 ROW_ENTRIES = 7
@@ -63,6 +64,8 @@ class Walk(NamedTuple):
     piece_count: int
     splits: SplitBuffers
     schedule: Schedule
+    runs: Runs
+    untransposed: Runs
 
 
 class _Plan(NamedTuple):
@@ -109,7 +112,10 @@ class Gather(FusedEngine):
     def add_backward(self, job: Job, deterministic: bool) -> None:
         problem, grads = job.start_backward()
         _add_pass(job, Pass.QUERY, job.pattern, problem=problem, grads=grads)
-        transpose = job.pattern.private_transpose(with_order=job.variant(Pass.KEY).needs_positions)
+        if runs_of(job.pattern):
+            transpose = job.pattern.private_runs_transpose()
+        else:
+            transpose = job.pattern.private_transpose(with_order=job.variant(Pass.KEY).needs_positions)
         _add_pass(job, Pass.KEY, transpose, problem=problem, grads=grads)
 
 
@@ -140,7 +146,8 @@ def _architecture(call: Call) -> Architecture:
 
 def _add_pass(job: Job, which: Pass, pattern: Pattern, **structs: Any) -> None:
     """One pass over `pattern`, which in the key pass is the transpose."""
-    offset, columns = pattern.indices()
+    runs = runs_of(pattern)
+    offset, columns = (None, None) if runs else pattern.indices()
     b, h, lines, _ = pattern.shape
     plan = pattern.derived("gather plan", lambda: _plan(pattern))
     schedule = job.schedule(job.heads_per_unit if which == Pass.KEY else 1)
@@ -148,18 +155,20 @@ def _add_pass(job: Job, which: Pass, pattern: Pattern, **structs: Any) -> None:
     walk = Walk(
         offset=offset,
         columns=columns,
-        order=pattern.order if which == Pass.KEY else None,
+        order=pattern.order if which == Pass.KEY and not runs else None,
         patterns=b * h,
         lines=lines,
-        entries=pattern.num_slots,
+        entries=0 if runs else pattern.num_slots,
         limit=plan.limit,
         by_length=plan.by_length,
         pieces=plan.pieces,
         piece_count=plan.split_count,
         splits=job.split_buffers(which, plan.siblings, lines=splits, counters=splits),
         schedule=schedule._replace(interleave=_interleave(job, which, schedule.units_per_pattern)),
+        runs=runs or NO_RUNS,
+        untransposed=runs and runs_of(job.pattern) or NO_RUNS,
     )
-    launch, shape = kernel(which, job.variant(which))
+    launch, shape = kernel(which, job.variant(which)._replace(reads_runs=runs is not None))
     threads = min(plan.threads, shape.max_threads)
     subwarps = splits + b * h * lines * schedule.batch_heads
     job.recipe.launch(launch, -(-subwarps * shape.lanes // threads), threads, **structs, walk=walk)
@@ -191,21 +200,22 @@ def _plan(pattern: Pattern) -> _Plan:
     threads = 64 if _is_uneven(pattern) else 512 if pattern.nnz >= SHORTEST_PIECE * b * h * rows else 128
     shortest = SHORTEST_PIECE if pattern.nnz > FEW_ENTRIES else SHORTEST_PIECE // 4
     limit = min(max(shortest, 4 * pattern.nnz // max(b * h * rows, BUSY_ROWS)), pattern.longest_row)
-    by_length = _by_length(pattern) if _is_uneven(pattern) and b * h * rows > RUN_LINES else None
+    by_length = _by_length(pattern) if _is_uneven(pattern) and b * h * rows > SORTED_LINES else None
     if pattern.longest_row == limit:
         return _Plan(threads, limit, by_length)
 
-    (offset, _), most_splits = pattern.indices(), 2 * pattern.nnz // limit
-    pieces, siblings, count = offset.new_empty(most_splits, 4), offset.new_empty(most_splits, 2), offset.new_zeros(1)
+    lengths, most_splits = pattern.storage.row_lengths(), 2 * pattern.nnz // limit
+    pieces, siblings, count = lengths.new_empty(most_splits, 4), lengths.new_empty(most_splits, 2), lengths.new_zeros(1)
     CUT_LONG_ROWS(
         pattern.device, -(-b * h * rows // CUT_THREADS), CUT_THREADS,
-        offset=offset, patterns=b * h, rows=rows, limit=limit, pieces=pieces, siblings=siblings, split_count=count,
+        lengths=lengths, offset=None if runs_of(pattern) else pattern.indices()[0], patterns=b * h, rows=rows,
+        limit=limit, pieces=pieces, siblings=siblings, split_count=count,
     )  # fmt: skip
     return _Plan(threads, limit, by_length, pieces, siblings, int(count))
 
 
 def _by_length(pattern: Pattern) -> Tensor:
-    """Sorts the rows by length, so that a warp's rows end together; but only within runs, which keeps locality."""
-    lengths = pattern.indices()[0].diff().flatten()
-    runs = torch.nn.functional.pad(lengths, (0, -len(lengths) % RUN_LINES), value=-1).view(-1, RUN_LINES)
-    return runs.argsort(dim=1, descending=True, stable=True).short()
+    """Sorts the rows by length, so that a warp's rows end together; but only within groups, which keeps locality."""
+    lengths = pattern.storage.row_lengths().flatten()
+    groups = torch.nn.functional.pad(lengths, (0, -len(lengths) % SORTED_LINES), value=-1).view(-1, SORTED_LINES)
+    return groups.argsort(dim=1, descending=True, stable=True).short()

@@ -13,6 +13,8 @@
 // Compile with PASS, PIPELINES, BANDS, HELD_STAGES, PACK (heads that become rows of one band) and SCATTER.
 #pragma once
 #include "common/merge.cuh"
+#include "common/runs.cuh"
+#include "plan/marks.cuh"
 #include "tile/sm90/matrix.cuh"
 
 constexpr int kPipelines = PIPELINES, kBands = BANDS, kHeldStages = HELD_STAGES, kPack = PACK;
@@ -43,20 +45,16 @@ constexpr int kWidth = kWidestDim <= 32 ? 32 : kWidestDim <= 64 ? 64 : 128;  // 
 constexpr int kSums = kWidth / 2;
 constexpr bool kIsTall = kBands > 1;
 constexpr bool kNeedsColumns = kHasMasks || kScatter;
+constexpr bool kDescribesTiles = kReadsRuns && (kNeedsColumns || kNeedsPositions);  // in the producer, not the plan
 using Lines = Matrix<kWidth>;
 
-// engines/fused/tile/plan.py describes the format.
+// engines/fused/tile/plan.py describes both formats.
 struct TilePlan {
   TensorMap streamed[2];  // present if `has_maps`
   alignas(8) bool has_maps;
-  const int* lines;     // [window, kWindowLines]; -1 is padding
-  const int* columns;   // [tile, 64]
-  const u64* bits;      // [tile, kWindowLines]
   const Piece* pieces;  // a segment is a window, and the range is of tiles
   alignas(8) u32 piece_count;
   alignas(8) u32 windows_per_pattern;
-  const int* first_positions;  // [tile, kWindowLines]: where each word's entries start in `positions`
-  const int* positions;        // each entry's place in its head's CSR columns; present if kNeedsPositions
   alignas(8) u32 task_count;
   alignas(8) u32 first_tail_task;  // in a plan without splits, the pieces from here on are cut as they are drawn,
   alignas(8) u32 tail_splits;      // into this many tasks each, so that the last round keeps every pipeline busy
@@ -64,6 +62,17 @@ struct TilePlan {
   SplitBuffers splits;             // [batch-head, split, row of the window], with a counter for each warp's rows
   u32* tasks_drawn;                // 0, before and after
   Schedule schedule;
+  const u64* bits;  // [tile, kWindowLines]; in a marked plan, only of the partial tiles
+
+  // A condensed plan.
+  const int* lines;            // [window, kWindowLines]; -1 is padding
+  const int* columns;          // [tile, 64]
+  const int* first_positions;  // [tile, kWindowLines]: where each word's entries start in `positions`
+  const int* positions;        // each entry's place in its head's CSR columns; present if kNeedsPositions
+
+  // A marked one, with kReadsRuns.
+  Runs runs;
+  MarkedTiles marked;
 };
 
 struct alignas(16) Task {
@@ -87,6 +96,11 @@ struct alignas(16) StageMetadata {
   };
 #else
   int columns[kNeedsColumns ? kTileSize : 1];
+#endif
+#if READS_RUNS && (HAS_BIAS || HAS_DROPOUT)
+  // For each row and its 64 keys, where their entries begin. In the key pass a row is a column, once for each band.
+  alignas(16) u32 first_positions[kWindowLines];
+  u64 row_bits[kIsKeyPass ? kWindowLines : 1];
 #endif
 };
 
@@ -138,12 +152,14 @@ struct PipelineState {
   u32 drawn[2];  // passes a task number between producer warps
 
   __device__ void initialise() {
+    // A producer thread arrives after its copies, and a warp after any ordinary stores.
     for (int i = 0; i < kHeldStages; i++) {
-      held_ring.full[i].initialise(kProducerThreads + 1);  // the copies, and the thread that writes the task
+      held_ring.full[i].initialise(kProducerThreads + kReadsRuns * kProducerWarps +
+                                   1);  // and the thread that writes the task
       held_ring.empty[i].initialise(kWarpgroupSize * kBands);
     }
     for (int i = 0; i < kStages; i++) {
-      stage_ring.full[i].initialise(kProducerThreads);
+      stage_ring.full[i].initialise(kProducerThreads + kDescribesTiles * kProducerWarps);
       stage_ring.empty[i].initialise(kWarpgroupSize * kBands);
     }
   }

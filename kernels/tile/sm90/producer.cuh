@@ -1,23 +1,21 @@
 // The producer warps of a pipeline: they draw tasks and keep the consumers' buffers full.
 #pragma once
-#include "tile/sm90/pipeline.cuh"
+#include "tile/sm90/copier.cuh"
+#include "tile/sm90/marked.cuh"
 
-class Producer {
-  static constexpr int kWarpLines = kTileSize / kProducerWarps;  // each warp copies this many lines of every matrix
-  static constexpr int kLinesAtOnce = kWarpSize / Lines::kLineVectors;
-  static constexpr int kRounds = kWarpLines / kLinesAtOnce;
+class Producer : Copier {
   static constexpr int kPreludes = kIsQueryPass ? kBands : 0;
 
-  // The tensor rows that this warp's lines come from. The lanes that copy a line together hold a round's row each.
-  struct Indices {
-    static constexpr int kCount = ceil_div(kRounds, Lines::kLineVectors);
-    int rows[kCount];
+  // What is looked up a tile ahead: its columns, or in a marked plan its place and the number of its bits.
+  struct Found {
+    Indices columns;
+    int place, bits;
   };
 
   const Problem& problem;
   const Gradients& grads;
   const TilePlan& plan;
-  const int pipeline, first_line;
+  const int pipeline;
   Cursor<kStages> stage;
   Cursor<kHeldStages> held;
   Cursor<kTaskSlots> task_slot;
@@ -27,11 +25,7 @@ class Producer {
 
  public:
   __device__ Producer(const Problem& problem, const Gradients& grads, const TilePlan& plan, int warp)
-      : problem(problem),
-        grads(grads),
-        plan(plan),
-        pipeline(warp / kProducerWarps),
-        first_line(warp % kProducerWarps * kWarpLines) {}
+      : Copier(warp), problem(problem), grads(grads), plan(plan), pipeline(warp / kProducerWarps) {}
 
   __device__ void run() {
     if (pipeline >= kPipelines) return;
@@ -53,8 +47,6 @@ class Producer {
   }
 
  private:
-  // Opaque, because a producer has no registers to keep every address that follows from its thread number.
-  __device__ static u32 thread() { return u32(opaque(threadIdx.x)) % kProducerThreads; }
   __device__ bool is_leader() const { return thread() == 0; }
   __device__ int repeats() const { return kIsKeyPass && kIsGrouped ? grads.heads_per_unit : 1; }
 
@@ -73,6 +65,8 @@ class Producer {
     }
     site = plan.schedule.site(piece.segment / plan.windows_per_pattern, batch_head, 0);
     key_head = site.unit * kPack * repeats() / problem.heads_per_key;
+    if (kReadsRuns && kHasMasks && problem.masks.is_causal)
+      piece = marked().within_reach(piece, problem.masks.reach(site.batch));
     if (!is_leader()) return;
     Task& task = state_of(pipeline).tasks[task_slot.slot];
     task.piece = piece, task.batch = site.batch, task.unit = site.unit, task.batch_head = batch_head,
@@ -84,7 +78,7 @@ class Producer {
     const int messages = kPreludes + (piece.end - piece.begin) * repeats();
     const int ahead = kHeldStages == 1 ? min(messages, kStages - 1) : 0;
     int tile = piece.begin, repeat = 0;
-    Indices next = tile < piece.end ? columns_of(tile) : Indices{};
+    Found next = tile < piece.end ? find(tile) : Found{};
 #pragma unroll 1
     for (int message = 0;; message++) {
       if (message == ahead) send_held();
@@ -93,10 +87,10 @@ class Producer {
         send_outputs(message);
         continue;
       }
-      const Indices columns = next;
+      const Found found = next;
       const int following = tile + 1 < piece.end ? tile + 1 : piece.begin;
-      next = columns_of(following);
-      send_tile(tile, repeat, columns);
+      next = find_after(found, following);
+      send_tile(tile, repeat, found);
       repeat += following == piece.begin;
       tile = following;
     }
@@ -109,14 +103,18 @@ class Producer {
 
   __device__ void close_held() {
     state_of(pipeline).held_ring.full[held.slot].arrive_after_copies();
+    if (kReadsRuns) arrive_after_stores(state_of(pipeline).held_ring.full[held.slot]);
     held.advance(), task_slot.advance();
   }
 
   __device__ void send_held() {
     Indices next = lines_of(0);
     open_held();
-    for (int line = thread(); line < kWindowLines; line += kProducerThreads)
-      copy_word_async(shared_address(&state_of(pipeline).tasks[task_slot.slot].lines[line]), window_lines() + line);
+    for (int line = thread(); line < kWindowLines; line += kProducerThreads) {
+      int* to = &state_of(pipeline).tasks[task_slot.slot].lines[line];
+      if (kReadsRuns) *to = marked().line(line);
+      else copy_word_async(shared_address(to), window_lines() + line);
+    }
 #pragma unroll 1
     for (int band = 0; band < kBands; band++) {
       const Indices lines = next;
@@ -125,8 +123,9 @@ class Producer {
       if constexpr (kIsKeyPass) {
         copy_keys_and_values(to, lines);
       } else {
-        copy(lines, transfer<kKeyDim, kPack>(to[0], problem.query, head_of(site.unit, 0)));
-        if constexpr (kIsQueryPass) copy(lines, transfer<kValueDim, kPack>(to[1], grads.out, head_of(site.unit, 0)));
+        copy(lines, transfer<kKeyDim, kPack>(to[0], problem.query, site.batch, head_of(site.unit, 0)));
+        if constexpr (kIsQueryPass)
+          copy(lines, transfer<kValueDim, kPack>(to[1], grads.out, site.batch, head_of(site.unit, 0)));
       }
     }
     close_held();
@@ -139,6 +138,7 @@ class Producer {
 
   __device__ void close_stage() {
     state_of(pipeline).stage_ring.full[stage.slot].arrive_after_copies();
+    if (kDescribesTiles) arrive_after_stores(state_of(pipeline).stage_ring.full[stage.slot]);
     stage.advance();
   }
 
@@ -147,7 +147,7 @@ class Producer {
     const Indices lines = lines_of(band);
     StageMetadata& metadata = open_stage();
     Lines& to = matrices_of(pipeline).streamed[stage.slot][0];
-    copy(lines, transfer<kValueDim, kPack>(to, problem.saved_out(), head_of(site.unit, 0)));
+    copy(lines, transfer<kValueDim, kPack>(to, problem.saved_out(), site.batch, head_of(site.unit, 0)));
     for_own_lines(lines, [&](int line, int row) {
       const RowStats* stats = problem.stats.at(site.batch, head_of(site.unit, line), row);
       copy_word_async(shared_address(&metadata.stats[0][line]), &stats->peak);
@@ -157,13 +157,16 @@ class Producer {
 #endif
   }
 
-  __device__ void send_tile(int tile, int repeat, const Indices& columns) {
+  __device__ void send_tile(int tile, int repeat, const Found& found) {
+    const Indices columns =
+        !kReadsRuns ? found.columns : indices_of([&](int slot) { return marked().column(found.place, slot); });
     StageMetadata& metadata = open_stage();
     Lines* to = matrices_of(pipeline).streamed[stage.slot];
 #if PASS == KEY_PASS
     const int head = site.unit * grads.heads_per_unit + repeat;
     if (!load_by_tma(to, columns, head))
-      copy(columns, transfer<kKeyDim>(to[0], problem.query, head), transfer<kValueDim>(to[1], grads.out, head));
+      copy(columns, transfer<kKeyDim>(to[0], problem.query, site.batch, head),
+           transfer<kValueDim>(to[1], grads.out, site.batch, head));
     for_own_lines(columns, [&](int line, int row) {
       const RowTerms* terms = grads.terms.at(site.batch, head, row);
       copy_word_async(shared_address(&metadata.lse2[line]), &terms->lse2);
@@ -172,8 +175,9 @@ class Producer {
 #else
     if (!load_by_tma(to, columns, key_head)) copy_keys_and_values(to, columns);
 #endif
-    copy_vectors<sizeof(metadata.bits)>(metadata.bits, plan.bits + i64(tile) * kWindowLines);
-    if constexpr (kNeedsColumns)
+    copy_vectors<sizeof(metadata.bits)>(metadata.bits, plan.bits + i64(kReadsRuns ? found.bits : tile) * kWindowLines);
+    if constexpr (kDescribesTiles) marked().describe(metadata, found.place, thread());
+    else if constexpr (kNeedsColumns)
       copy_vectors<kTileSize * sizeof(int)>(metadata.columns, plan.columns + i64(tile) * kTileSize);
     close_stage();
   }
@@ -202,87 +206,30 @@ class Producer {
   static_assert(!kIsTall || (Indices::kCount == 1 && kWarpLines == 16), "a box is a warp's 16 lines");
 
   __device__ void copy_keys_and_values(Lines* to, const Indices& keys) const {
-    copy(keys, transfer<kKeyDim>(to[0], problem.key, key_head), transfer<kValueDim>(to[1], problem.value, key_head));
+    copy(keys, transfer<kKeyDim>(to[0], problem.key, site.batch, key_head),
+         transfer<kValueDim>(to[1], problem.value, site.batch, key_head));
   }
 
   __device__ const int* window_lines() const { return plan.lines + i64(piece.segment) * kWindowLines; }
-  __device__ static int own_vector() { return thread() % Lines::kLineVectors; }
-  __device__ static int line_in_round() { return thread() % kWarpSize / Lines::kLineVectors; }
+  __device__ MarkedWindow marked() const { return {plan, piece.segment}; }
 
-  // The line whose row this lane holds in `Indices::rows[i]`.
-  __device__ int own_line(int i) const {
-    const int round = u32(i * Lines::kLineVectors + own_vector()) % kRounds;
-    return first_line + round * kLinesAtOnce + line_in_round();
+  __device__ Found find(int tile) const {
+    if (kReadsRuns) return found_at(plan.marked.place_of(piece.segment, tile));
+    return {indices_of([&](int slot) { return __ldg(plan.columns + i64(tile) * kTileSize + slot); })};
   }
 
-  __device__ Indices columns_of(int tile) const {
-    Indices indices;
-#pragma unroll
-    for (int i = 0; i < Indices::kCount; i++)
-      indices.rows[i] = __ldg(plan.columns + i64(tile) * kTileSize + own_line(i));
-    return indices;
+  __device__ Found find_after(const Found& previous, int tile) const {
+    if (!kReadsRuns || tile == piece.begin) return find(tile);
+    return found_at(plan.marked.place_of(piece.segment, tile, previous.place));
   }
+
+  __device__ Found found_at(int place) const { return {{}, place, plan.marked.bits_of(piece.segment, place)}; }
 
   // Padding reads row 0; it has no bits, and its results are not stored.
   __device__ Indices lines_of(int band) const {
-    Indices indices;
-#pragma unroll
-    for (int i = 0; i < Indices::kCount; i++)
-      indices.rows[i] = max(__ldg(window_lines() + band * kBandLines + own_line(i) / kPack), 0);
-    return indices;
-  }
-
-  template <typename Visit>
-  __device__ void for_own_lines(const Indices& indices, Visit visit) const {
-#pragma unroll
-    for (int i = 0; i < Indices::kCount; i++)
-      if (own_vector() < kRounds) visit(own_line(i), indices.rows[i]);
-  }
-
-  template <int kBytes>
-  __device__ void copy_vectors(void* to, const void* from) const {
-#pragma unroll
-    for (int first = 0; first < kBytes; first += kProducerThreads * kVectorBytes) {
-      const int byte = first + thread() * kVectorBytes;
-      if (byte < kBytes) copy_vector_async(shared_address(to) + byte, static_cast<const char*>(from) + byte);
-    }
-  }
-
-  // One matrix to gather. Its line `l` comes from head `first_head + l % kHeads`.
-  template <int kDim, int kHeads, typename Scalar>
-  struct Transfer {
-    const HeadRows<Scalar> rows;
-    const i64 head_stride;
-    const u32 target;
-    const int first_line;
-
-    __device__ void copy_line(int done, int row) const {
-      const Scalar* source = rows[row] + (kHeads > kLinesAtOnce ? opaque(first_line + done) % kHeads * head_stride : 0);
-      // Moving down by fewer than 8 lines changes the swizzle by just those bits.
-      const u32 line = (target ^ done % 8 * kVectorBytes) + done * Lines::kLineBytes;
-#pragma unroll
-      for (int panel = 0; panel < Lines::kPanels; panel++) {
-        const bool present = kDim == kWidth || panel * Lines::kPanelWidth + own_vector() * kVector < kDim;
-        copy_vector_async(line + panel * Lines::kPanelBytes, source + panel * Lines::kPanelWidth, present);
-      }
-    }
-  };
-
-  template <int kDim, int kHeads = 1, typename Scalar>
-  __device__ Transfer<kDim, kHeads, Scalar> transfer(Lines& to, const View<Scalar>& from, int first_head) const {
-    const u32 lane_line = line_in_round();
-    return {{from, site.batch, first_head + int(lane_line % kHeads), own_vector() * kVector},
-            from.head_stride,
-            shared_address(&to) + first_line * Lines::kLineBytes + Lines::place(lane_line, own_vector()),
-            first_line};
-  }
-
-  template <typename... Transfers>
-  __device__ static void copy(const Indices& indices, const Transfers&... transfers) {
-#pragma unroll
-    for (int round = 0; round < kRounds; round++) {
-      const int row = __shfl_sync(kWholeWarp, indices.rows[round / Lines::kLineVectors], round, Lines::kLineVectors);
-      (transfers.copy_line(round * kLinesAtOnce, row), ...);
-    }
+    return indices_of([&](int row) {
+      if (kReadsRuns) return max(marked().line(band * kBandLines + row / kPack), 0);
+      return max(__ldg(window_lines() + band * kBandLines + row / kPack), 0);
+    });
   }
 };

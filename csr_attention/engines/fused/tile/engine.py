@@ -1,21 +1,22 @@
-"""The `tile` engine: tensor cores on condensed tiles of any pattern."""
+"""The `tile` engine: tensor cores on the tiles of any pattern."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from ....call.core import Call
 from ....pattern import Pattern
+from ....pattern.checks import MAX_SIZE
 from ....runtime.gpus import kernel_refusal, runs_kernels
 from ...interface import Estimate
 from ..architectures import TileBackEnd, architecture_of
 from ..engine import FusedEngine
 from ..job import Job, heads_per_unit
 from ..variants import Pass, features_of, needs_positions
-from . import planner
-from .plan import TILE, Plan, Positions
-from .planner import Geometry
+from . import condenser, marker
+from .plan import TILE, Geometry, Plan, Planner, Positions
 
 MAX_PACK = 32
 SCALES = (1e-30, 1e30)
@@ -58,7 +59,8 @@ class Tile(FusedEngine):
     def estimate(self, call: Call, to_beat: float) -> Estimate:
         if to_beat < QUICK_SECONDS:
             return Estimate(math.inf, "the call is too small for a tile plan to pay")
-        seconds, fill = _seconds(call), _fill(call)
+        tiles = Tiles.of(call)
+        seconds, fill = _seconds(call, tiles), tiles.fill
         is_wasteful = fill < THIN_FILL and (call.pattern.nnz > SMALL_PATTERN or to_beat <= seconds * THIN_GAIN)
         if is_wasteful and seconds < to_beat:
             seconds = math.inf
@@ -67,22 +69,68 @@ class Tile(FusedEngine):
         return Estimate(seconds, "the rows share too few keys to fill tiles", fill)
 
     def plan_refusal(self, call: Call) -> str | None:
-        if planner.forward_plan(call.pattern, geometry_of(call)) is None:
+        return Tiles.of(call).refusal()
+
+    def add_forward(self, job: Job, extras: Sequence[str]) -> None:
+        tiles, problem = Tiles.of(job.call), job.start_forward(extras)
+        _back_end(job.call).add_pass(job, Pass.FORWARD, *tiles.plan_for(job, Pass.FORWARD), problem)
+
+    def add_backward(self, job: Job, deterministic: bool) -> None:
+        tiles, back_end = Tiles.of(job.call), _back_end(job.call)
+        scatter = not deterministic and tiles.scatter_pays
+        problem, grads = job.start_backward(key_pass=not scatter)
+        back_end.add_pass(job, Pass.QUERY, *tiles.plan_for(job, Pass.QUERY), problem, grads, scatter=scatter)
+        if not scatter:
+            back_end.add_pass(job, Pass.KEY, *tiles.plan_for(job, Pass.KEY), problem, grads)
+
+
+class Tiles(NamedTuple):
+    """A call's pattern, as the planner that suits it sees it."""
+
+    pattern: Pattern
+    geometry: Geometry
+    planner: Planner
+
+    @staticmethod
+    def of(call: Call) -> "Tiles":
+        geometry = geometry_of(call)
+        return Tiles(call.pattern, geometry, marker if marker.suits(call.pattern, geometry) else condenser)
+
+    @property
+    def of_rows(self) -> float:
+        return self.planner.tiling(self.pattern, self.geometry).band_tiles
+
+    @property
+    def of_keys(self) -> float:
+        """For all the packed heads."""
+        return self.planner.unpacked_tiles(self.pattern, self.geometry) * self.geometry.pack
+
+    @property
+    def scatter_pays(self) -> bool:
+        """Whether atomics from the query pass beat a key pass."""
+        if self.geometry.pack < LEAST_SCATTER_PACK or self.planner.tiling(self.pattern, self.geometry).bands > 1:
+            return False
+        return self.of_keys > SCATTER_TILES * self.of_rows
+
+    @property
+    def fill(self) -> float:
+        """The share of the tiles' cells that are entries, in the thinner of the call's plans."""
+        tiles = self.of_rows if self.scatter_pays else self.of_keys
+        return self.pattern.nnz * self.geometry.pack / (tiles * TILE * TILE)
+
+    def refusal(self) -> str | None:
+        if self.planner is condenser and self.pattern.nnz > MAX_SIZE and self.of_rows * TILE > MAX_SIZE / 2:
+            return "its plan would list over a billion columns"
+        if self.planner.forward_plan(self.pattern, self.geometry) is None:
             return "the pattern repeats a column within a row, and a tile's bit cannot count repeats"
         return None
 
-    def add_forward(self, job: Job, extras: Sequence[str]) -> None:
-        plan, problem = _plan(job), job.start_forward(extras)
-        _back_end(job.call).add_pass(job, Pass.FORWARD, plan, _positions(job, plan), problem)
-
-    def add_backward(self, job: Job, deterministic: bool) -> None:
-        plan, geometry, back_end = _plan(job), geometry_of(job.call), _back_end(job.call)
-        scatter = not deterministic and _scatter_pays(job.pattern, geometry)
-        problem, grads = job.start_backward(key_pass=not scatter)
-        back_end.add_pass(job, Pass.QUERY, plan, _positions(job, plan), problem, grads, scatter=scatter)
-        if not scatter:
-            transposed = planner.transposed_plan(job.pattern, geometry, plan)
-            back_end.add_pass(job, Pass.KEY, transposed, _positions(job, transposed, plan), problem, grads)
+    def plan_for(self, job: Job, which: Pass) -> tuple[Plan, Positions | None]:
+        is_transposed, (pattern, geometry, planner) = which == Pass.KEY, self
+        plan = (planner.transposed_plan if is_transposed else planner.forward_plan)(pattern, geometry)
+        assert plan is not None, "the choice of engine asks plan_refusal first"
+        needs_positions = job.variant(which).needs_positions
+        return plan, planner.positions(pattern, geometry, is_transposed=is_transposed) if needs_positions else None
 
 
 def geometry_of(call: Call) -> Geometry:
@@ -100,42 +148,12 @@ def _widest_dim(call: Call) -> int:
     return max(call.query.shape[3], call.value.shape[3])
 
 
-def _fill(call: Call) -> float:
-    """The share of the tiles' cells that are entries, in the thinner of the call's plans, estimated from a sample."""
-    pattern, geometry = call.pattern, geometry_of(call)
-    if _scatter_pays(pattern, geometry):
-        return pattern.nnz * geometry.pack / (planner.survey(pattern, geometry).band_tiles * TILE * TILE)
-    return pattern.nnz / (planner.unpacked_tiles(pattern, geometry) * TILE * TILE)
-
-
-def _seconds(call: Call) -> float:
-    batch, heads, rows, _ = call.query.shape
-    pattern, geometry = call.pattern, geometry_of(call)
+def _seconds(call: Call, tiles: Tiles) -> float:
+    (batch, heads, rows, _), geometry = call.query.shape, tiles.geometry
     per_tile, per_band = _back_end(call).SECONDS[max(32, 1 << (_widest_dim(call) - 1).bit_length())]
     per_tile *= BIAS_COST if "bias" in call.options else DROPOUT_COST if call.dropout is not None else 1
 
-    row_tiles = planner.survey(pattern, geometry).band_tiles
-    key_tiles = planner.unpacked_tiles(pattern, geometry) * geometry.pack
-    key_tiles = SCATTER_TILES * row_tiles if _scatter_pays(pattern, geometry) else key_tiles
-    tiles = ((1 - KEY_PASS_SHARE) * row_tiles + KEY_PASS_SHARE * key_tiles) / math.prod(pattern.shape[:2])
-    return batch * heads // geometry.pack * (tiles * per_tile + -(-rows // geometry.height(1)) * per_band)
-
-
-def _plan(job: Job) -> Plan:
-    plan = planner.forward_plan(job.pattern, geometry_of(job.call))
-    assert plan is not None, "the choice of engine asks plan_refusal first"
-    return plan
-
-
-def _positions(job: Job, plan: Plan, source: Plan | None = None) -> Positions | None:
-    if not job.variant(Pass.FORWARD).needs_positions:
-        return None
-    return planner.positions(job.pattern, geometry_of(job.call), plan, source)
-
-
-def _scatter_pays(pattern: Pattern, geometry: Geometry) -> bool:
-    """Whether atomics from the query pass beat a key pass."""
-    layout = planner.survey(pattern, geometry)
-    if geometry.pack < LEAST_SCATTER_PACK or layout.bands > 1:
-        return False
-    return planner.unpacked_tiles(pattern, geometry) * geometry.pack > SCATTER_TILES * layout.band_tiles
+    of_rows = tiles.of_rows
+    of_keys = SCATTER_TILES * of_rows if tiles.scatter_pays else tiles.of_keys
+    count = ((1 - KEY_PASS_SHARE) * of_rows + KEY_PASS_SHARE * of_keys) / math.prod(call.pattern.shape[:2])
+    return batch * heads // geometry.pack * (count * per_tile + -(-rows // geometry.height(1)) * per_band)

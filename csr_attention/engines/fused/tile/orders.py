@@ -2,32 +2,33 @@
 
 import torch
 
-from ....pattern import Pattern
 from ....runtime.launch import Kernel
-from .sources import Order, SlotSource, Source
+from .sources import EntrySource, Order, RunSource, SlotSource, Source
 
-MIN_HASH = Kernel("plan/orders.cu", "min_hash", {})
-FIND_GRID = Kernel("plan/orders.cu", "find_grid", {})
+MIN_HASH, FIND_GRID = (
+    {
+        source: Kernel("plan/orders.cu", name, {"SOURCE": source.__name__}, (source,))
+        for source in (EntrySource, RunSource)
+    }
+    for name in ("min_hash", "find_grid")
+)
 THREADS, GRID_THREADS = 256, 1024
 
 
-def by_min_hash(pattern: Pattern) -> Order:
+def by_min_hash(rows: Source) -> Order:
     """Groups rows that share columns, wherever they are."""
-    offset, columns = pattern.indices()
-    b, h, rows, _ = pattern.shape
-    keys = offset.new_empty(b * h, rows, dtype=torch.int64)
-    MIN_HASH(
-        pattern.device, -(-keys.numel() * 32 // THREADS), THREADS,
-        offset=offset, columns=columns, patterns=b * h, rows=rows, entries=pattern.num_slots, keys=keys,
+    keys = torch.empty(rows.patterns, rows.lines, dtype=torch.int64, device=rows.device)
+    MIN_HASH[type(rows.struct)](
+        rows.device, -(-keys.numel() * 32 // THREADS), THREADS,
+        source=rows.struct, patterns=rows.patterns, rows=rows.lines, keys=keys,
     )  # fmt: skip
     return Order("by min-hash", keys.argsort(dim=1, stable=True))
 
 
-def by_grid(pattern: Pattern) -> Order:
+def by_grid(rows: Source) -> Order:
     """For images, structured meshes and dilated windows. The first head decides whether there is a grid."""
-    offset, columns = pattern.indices()
-    grid = offset.new_empty(2)
-    FIND_GRID(pattern.device, 1, GRID_THREADS, offset=offset, columns=columns, rows=pattern.shape[2], grid=grid)
+    grid = torch.empty(2, dtype=torch.int32, device=rows.device)
+    FIND_GRID[type(rows.struct)](rows.device, 1, GRID_THREADS, source=rows.struct, rows=rows.lines, grid=grid)
     return Order("in strips of a grid", grid=grid)
 
 

@@ -1,78 +1,122 @@
-"""The format of a tile plan.
+"""The two formats of a tile plan, and what a planner is.
 
-The lines of each pattern (its rows, or its keys in a transposed plan) are put in some order and cut into windows. A
-window is `bands` bands high, and a band is the 64 rows that one warpgroup computes: 64 lines, or fewer when several
-heads are packed as rows. The distinct columns of a window fill the slots of its tiles, 64 to a tile, and one bit for
-each line and slot says whether that is an entry. So every entry is exactly one bit.
+The lines of each pattern (its rows, or its keys in a transposed plan) are cut into windows. A window is `bands` bands
+high, and a band is the 64 rows that one warpgroup computes: 64 lines, or fewer when several heads are packed as rows.
+A window's tiles have 64 columns each, and every entry is a cell of exactly one tile.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from ....pattern import Pattern
-from ....pattern.scans import prefix_sums
+from ....runtime.store import tensors_in
 
 TILE = 64
+TALL_WASTE = 1.15
+"""Tall windows load each tile once for all their bands, so the tallest are taken that hold at most this many times
+the cells."""
 
 
-class Plan(NamedTuple):
-    lines: Tensor  # [windows, height] int32; -1 pads a pattern's last window
-    first_tiles: Tensor  # [windows + 1] int32
-    columns: Tensor  # [tiles, 64] int32; a window's spare slots repeat its last column, and have no bits
-    bits: Tensor  # [tiles, height] int64; bit s is slot s
+class Geometry(NamedTuple):
+    """What a call's shapes decide about its plan."""
+
+    pack: int  # heads that become rows of one band
+    tall_bands: int  # the most bands in a window
+    key_bands: int = 3  # and in a window of the key pass, if fewer
+
+    @property
+    def for_keys(self) -> "Geometry":
+        """The key pass cannot pack heads."""
+        return Geometry(1, min(self.tall_bands, self.key_bands))
+
+    @property
+    def choices(self) -> list[int]:
+        """The numbers of bands that are worth counting."""
+        return sorted({1, min(self.tall_bands, self.key_bands), self.tall_bands})
+
+    def height(self, bands: int) -> int:
+        return bands * TILE // self.pack
+
+    def tallest(self, tiles: Sequence[float]) -> int:
+        """The best of the `choices`, given the tiles that each needs."""
+        return max(bands for bands, count in zip(self.choices, tiles) if count * bands <= TALL_WASTE * tiles[0])
+
+
+class Tiling(NamedTuple):
+    """What a planner knows before it builds the forward's plan."""
+
+    bands: int
+    band_tiles: float  # the tiles of all bands, if each band were a window
+
+
+class Work(NamedTuple):
+    """The ranges of tiles that kernels draw. A long window is cut into several, its splits."""
+
     pieces: Tensor  # [piece_count or more, 4] int32: window, first tile, end tile, split; in the order to run them
     siblings: Tensor  # [split_count or more, 2] int32: the first split of each split's window, and how many it has
     piece_count: int
     split_count: int
+    tile_count: int
     longest: int  # the most tiles in a window
+
+
+@dataclass(frozen=True)
+class Plan:
+    work: Work
     bands: int
+    height: int  # the lines in a window
     windows_per_pattern: int
 
-    @property
-    def height(self) -> int:
-        return self.lines.shape[1]
+    def tensors(self) -> Iterator[Tensor]:
+        return tensors_in(tuple(vars(self).values()))
 
-    @property
-    def tile_count(self) -> int:
-        return self.columns.shape[0]
+
+@dataclass(frozen=True)
+class CondensedPlan(Plan):
+    """For any pattern. Lines stand in any order, and a window's distinct columns fill the slots of its tiles."""
+
+    lines: Tensor  # [windows, height] int32; -1 pads a pattern's last window
+    first_tiles: Tensor  # [windows + 1] int32
+    columns: Tensor  # [tiles, 64] int32; a window's spare slots repeat its last column, and have no bits
+    bits: Tensor  # [tiles, height] int64; bit s says whether the line lists the column in slot s
+
+
+@dataclass(frozen=True)
+class MarkedPlan(Plan):
+    """For long runs. Lines stand as given, and the tile at place `p` has the columns from `64 p` on.
+
+    Two marks for each place say whether its tile holds an entry, and whether it is full. Only the tiles between, the
+    partial ones, have bits of their own.
+    """
+
+    bits: Tensor  # [1 + partial tiles, height] int64, as in a condensed plan; the first serve every full tile
+    marks: Tensor  # [windows, words, 2] int32, for 32 places each; see kernels/plan/marks.cuh
+    before: Tensor  # [windows * words + 1] int32: the tiles of all earlier words
+    first_bits: Tensor  # [windows * words] int32: which `bits` the word's first partial tile has; its others follow
 
 
 class Positions(NamedTuple):
-    """Leads from a plan's bits to the caller's entries, for what is given per entry: bias and dropout."""
+    """Each cell's entry, in a condensed plan."""
 
     first: Tensor  # [tiles, height] int32: where the entries of each word start in `entries`
     entries: Tensor  # int32: each entry's place in its head's `columns`, then a spare 0 that kernels may read
 
 
-def count_bits(words: Tensor) -> Tensor:
-    """The number of ones in each int64."""
-    words = words - (words >> 1 & 0x5555555555555555)
-    words = (words & 0x3333333333333333) + (words >> 2 & 0x3333333333333333)
-    return (words + (words >> 4) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56
+class Planner(Protocol):
+    """Each result is kept with the pattern."""
 
+    def tiling(self, pattern: Pattern, geometry: Geometry) -> Tiling: ...
 
-def find_positions(pattern: Pattern, plan: Plan, source: Plan | None = None) -> Positions:
-    """For a transposed plan, `source` is the plan that it was made from, whose order of lines its slots follow."""
-    (b, h, _, _), entries = pattern.shape, pattern.num_slots
-    rows, columns = (index.view(b * h, entries).long() for index in (pattern.rows, pattern.indices()[1]))
-    if source is None:
-        place, slot_order, span = _places(plan).gather(1, rows), columns, pattern.shape[3]
-    else:
-        places = _places(source)
-        place, slot_order, span = _places(plan).gather(1, columns), places.gather(1, rows), places.shape[1]
+    def unpacked_tiles(self, pattern: Pattern, geometry: Geometry) -> float:
+        """An estimate of the transposed plan's tiles. The key pass cannot pack heads, and visits these for each."""
 
-    # Entries are ranked by their line's place within a window, then window, then slot: as `bits.T` lies in memory.
-    window = place // plan.height + torch.arange(b * h, device=place.device)[:, None] * plan.windows_per_pattern
-    rank = (place % plan.height * len(plan.lines) + window) * span + slot_order
-    rank.masked_fill_(~pattern.listed.view_as(rank), torch.iinfo(torch.int64).max)
-    counts = count_bits(plan.bits).T.flatten()
-    first = prefix_sums(counts)[:-1].int().view(plan.height, -1).T.contiguous()
-    return Positions(first, torch.nn.functional.pad((rank.flatten().argsort() % entries).int(), (0, 1)))
+    def forward_plan(self, pattern: Pattern, geometry: Geometry) -> Plan | None:
+        """For the forward and the query pass. None if a row repeats a column, which one cell cannot count."""
 
+    def transposed_plan(self, pattern: Pattern, geometry: Geometry) -> Plan:
+        """For the key pass."""
 
-def _places(plan: Plan) -> Tensor:
-    """`[patterns, positions]`: where each line stands in its pattern's order."""
-    lines = plan.lines.view(-1, plan.windows_per_pattern * plan.height)
-    return torch.where(lines < 0, lines.shape[1], lines).argsort(dim=1)
+    def positions(self, pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> Positions | None: ...

@@ -11,8 +11,9 @@ from ....runtime.structs import Pointer
 from ....runtime.tensor_maps import TensorMap
 from ...structs import Gradients, KeySums, Problem, Schedule, SplitBuffers
 from ..job import Job
+from ..runs import NO_RUNS, Runs, runs_of
 from ..variants import Pass, Variant
-from .plan import TILE, Plan, Positions
+from .plan import TILE, CondensedPlan, MarkedPlan, Plan, Positions, Work
 
 MAX_DIM = 128
 SECONDS: Mapping[int, tuple[float, float]] = {32: (10e-9, 14e-9), 64: (11.3e-9, 29e-9), 128: (16e-9, 58e-9)}
@@ -33,17 +34,19 @@ FEW_ROUNDS = 16
 SHORTEST_TAIL_SPLIT, MOST_TAIL_SPLITS = 8, 8
 
 
+class MarkedTiles(NamedTuple):
+    marks: Pointer = None
+    before: Pointer = None
+    first_bits: Pointer = None
+    words: int = 0
+
+
 class TilePlan(NamedTuple):
     streamed: Annotated[tuple[TensorMap, ...], 2]
     has_maps: bool
-    lines: Pointer
-    columns: Pointer
-    bits: Pointer
     pieces: Pointer
     piece_count: int
     windows_per_pattern: int
-    first_positions: Pointer
-    positions: Pointer
     task_count: int
     first_tail_task: int
     tail_splits: int
@@ -51,6 +54,13 @@ class TilePlan(NamedTuple):
     splits: SplitBuffers
     tasks_drawn: Pointer
     schedule: Schedule
+    bits: Pointer
+    lines: Pointer = None
+    columns: Pointer = None
+    first_positions: Pointer = None
+    positions: Pointer = None
+    runs: Runs = NO_RUNS
+    marked: MarkedTiles = MarkedTiles()
 
 
 class Shape(NamedTuple):
@@ -101,33 +111,30 @@ def add_pass(
     *,
     scatter: bool = False,
 ) -> None:
-    pack = TILE * plan.bands // plan.height
-    launch, pipelines = kernel(which, job.variant(which), plan.bands, pack, scatter)
+    work, pack = plan.work, TILE * plan.bands // plan.height
+    variant = job.variant(which)._replace(reads_runs=isinstance(plan, MarkedPlan))
+    launch, pipelines = kernel(which, variant, plan.bands, pack, scatter)
     schedule = job.schedule(job.heads_per_unit if which == Pass.KEY else pack)
     multiprocessors = gpus.describe(job.recipe.device).multiprocessors
 
-    whole_tasks = plan.piece_count * schedule.batch_heads
-    tail, tail_splits = _tail(plan, whole_tasks, multiprocessors * pipelines)
-    split_bands = (plan.split_count * schedule.batch_heads + tail * tail_splits) * plan.bands
+    whole_tasks = work.piece_count * schedule.batch_heads
+    tail, tail_splits = _tail(work, whole_tasks, multiprocessors * pipelines)
+    split_bands = (work.split_count * schedule.batch_heads + tail * tail_splits) * plan.bands
     maps = _maps(job, which, plan)
     arguments = TilePlan(
         streamed=maps or (TensorMap(), TensorMap()),
         has_maps=maps is not None,
-        lines=plan.lines,
-        columns=plan.columns,
-        bits=plan.bits,
-        pieces=plan.pieces,
-        piece_count=plan.piece_count,
+        pieces=work.pieces,
+        piece_count=work.piece_count,
         windows_per_pattern=plan.windows_per_pattern,
-        first_positions=positions.first if positions else None,
-        positions=positions.entries if positions else None,
         task_count=whole_tasks + tail * (tail_splits - 1),
         first_tail_task=whole_tasks - tail,
         tail_splits=tail_splits,
-        split_count=plan.split_count,
-        splits=job.split_buffers(which, plan.siblings, lines=TILE * split_bands, counters=WARPS * split_bands),
+        split_count=work.split_count,
+        splits=job.split_buffers(which, work.siblings, lines=TILE * split_bands, counters=WARPS * split_bands),
         tasks_drawn=job.recipe.counters(1),
         schedule=schedule._replace(interleave=_interleave(job, which, plan, schedule)),
+        **_tiles(job, plan, positions),
     )
     structs: dict[str, Any] = {"problem": problem, "plan": arguments}
     if grads is not None:
@@ -137,6 +144,16 @@ def add_pass(
     job.recipe.launch(
         launch, min(arguments.task_count, multiprocessors), (1 + pipelines * plan.bands) * WARPGROUP, **structs
     )
+
+
+def _tiles(job: Job, plan: Plan, positions: Positions | None) -> dict[str, Any]:
+    """The fields of a `TilePlan` that depend on the plan's format."""
+    if isinstance(plan, MarkedPlan):
+        marked = MarkedTiles(plan.marks, plan.before, plan.first_bits, plan.marks.shape[1])
+        return {"bits": plan.bits, "runs": runs_of(job.pattern), "marked": marked}
+    assert isinstance(plan, CondensedPlan)
+    arrays = {"lines": plan.lines, "columns": plan.columns, "bits": plan.bits}
+    return {**arrays, "first_positions": positions.first, "positions": positions.entries} if positions else arrays
 
 
 def _maps(job: Job, which: Pass, plan: Plan) -> tuple[TensorMap, TensorMap] | None:
@@ -149,10 +166,10 @@ def _maps(job: Job, which: Pass, plan: Plan) -> tuple[TensorMap, TensorMap] | No
     return (first, second) if first and second else None
 
 
-def _tail(plan: Plan, tasks: int, pipelines: int) -> tuple[int, int]:
+def _tail(work: Work, tasks: int, pipelines: int) -> tuple[int, int]:
     """How many of the last tasks to cut, and into how many splits each. Uneven plans already end on short tasks."""
-    last_round, mean = tasks % pipelines, plan.tile_count / plan.piece_count
-    if plan.split_count or last_round == 0 or tasks > FEW_ROUNDS * pipelines or plan.longest > 1.25 * mean:
+    last_round, mean = tasks % pipelines, work.tile_count / work.piece_count
+    if work.split_count or last_round == 0 or tasks > FEW_ROUNDS * pipelines or work.longest > 1.25 * mean:
         return 0, 1
     splits = min(pipelines // last_round, int(mean) // SHORTEST_TAIL_SPLIT, MOST_TAIL_SPLITS)
     return (last_round, splits) if splits > 1 else (0, 1)

@@ -1,4 +1,4 @@
-"""What kernels/plan/tiles.cu reads columns from: a CSR pattern, or the slots of a finished plan."""
+"""What kernels/plan/tiles.cu reads columns from: a pattern's entries or runs, or the slots of a finished plan."""
 
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ....pattern import Pattern
 from ....runtime.launch import Kernel
-from .plan import TILE, Plan
+from ..runs import Runs, runs_of
+from .plan import TILE, CondensedPlan
 
 THREADS = 512
 MOST_CANDIDATES = 6
@@ -19,6 +20,10 @@ class EntrySource(NamedTuple):
     offset: Tensor
     columns: Tensor
     entries: int
+
+
+class RunSource(NamedTuple):
+    runs: Runs
 
 
 class SlotSource(NamedTuple):
@@ -62,7 +67,7 @@ class Tiles(NamedTuple):
 COUNT_TILES, WRITE_TILES = (
     {
         source: Kernel("plan/tiles.cu", name, {"SOURCE": source.__name__}, (source, Windows, Candidates))
-        for source in (EntrySource, SlotSource)
+        for source in (EntrySource, RunSource, SlotSource)
     }
     for name in ("count_tiles", "write_tiles")
 )
@@ -93,11 +98,12 @@ class Candidate(NamedTuple):
 class Source(NamedTuple):
     """`patterns` lists of `lines` lines, each with some of `columns` columns."""
 
+    device: torch.device
     patterns: int
     lines: int
     columns: int
-    items: int  # what the kernels read: entries, or slots
-    struct: EntrySource | SlotSource
+    items: int  # entries, or slots
+    struct: EntrySource | RunSource | SlotSource
 
     def windows(self, height: int) -> int:
         return self.patterns * -(-self.lines // height)
@@ -105,14 +111,14 @@ class Source(NamedTuple):
     def count_tiles(self, candidates: Sequence[Candidate]) -> Tensor:
         """`[windows, 3]`: the tiles, items and unsortedness of each candidate's sample of windows, in turn."""
         windows = sum(candidate.sample for candidate in candidates)
-        counts = self.struct[0].new_empty(windows, 3, dtype=torch.int32)
+        counts = torch.empty(windows, 3, dtype=torch.int32, device=self.device)
         ways = [self._cut(*candidate) for candidate in candidates]
         padded = Candidates((*ways, *ways[:1] * (MOST_CANDIDATES - len(ways))))
         count = COUNT_TILES[type(self.struct)]
         count(counts.device, windows, THREADS, source=self.struct, candidates=padded, counts=counts)
         return counts
 
-    def write_tiles(self, order: Order, plan: Plan) -> None:
+    def write_tiles(self, order: Order, plan: CondensedPlan) -> None:
         """Fills in the plan's lines, columns and bits."""
         windows, height = plan.lines.shape
         WRITE_TILES[type(self.struct)](
@@ -135,12 +141,14 @@ class Source(NamedTuple):
 
 def rows_of(pattern: Pattern) -> Source:
     b, h, rows, keys = pattern.shape
-    return Source(b * h, rows, keys, pattern.nnz, EntrySource(*pattern.indices(), entries=pattern.num_slots))
+    runs = runs_of(pattern)
+    struct = RunSource(runs) if runs else EntrySource(*pattern.indices(), entries=pattern.num_slots)
+    return Source(pattern.device, b * h, rows, keys, pattern.nnz, struct)
 
 
-def keys_of(plan: Plan, keys: int) -> Source:
+def keys_of(plan: CondensedPlan, keys: int) -> Source:
     """The transpose of a plan. It sorts the plan's slots, which are far fewer than the pattern's entries."""
-    count, windows, device = plan.tile_count, plan.lines.shape[0], plan.lines.device
+    count, windows, device = plan.work.tile_count, plan.lines.shape[0], plan.lines.device
     patterns, positions = windows // plan.windows_per_pattern, plan.windows_per_pattern * plan.height
     bands = {"bands": plan.bands, "band_lines": plan.height // plan.bands}
     sort_keys, first_positions = plan.columns.new_empty(count * TILE), plan.columns.new_empty(count)
@@ -164,4 +172,4 @@ def keys_of(plan: Plan, keys: int) -> Source:
         starts=starts, slots=slots, masks=masks, first_positions=first_positions,
         source_lines=plan.lines, positions=positions, **bands,
     )  # fmt: skip
-    return Source(patterns, keys, positions, count * TILE, struct)
+    return Source(device, patterns, keys, positions, count * TILE, struct)
