@@ -13,6 +13,14 @@ def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the whole products of variants")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Slow tests lie together, and the default would leave them all to one worker."""
+    from xdist.scheduler import WorkStealingScheduling
+
+    return WorkStealingScheduling(config, log) if config.getoption("dist") == "load" else None
+
+
 def pytest_generate_tests(metafunc):
     """A test with a `target` argument runs on every device and engine, or on those that its `engines` mark names."""
     if "target" in metafunc.fixturenames and not any(
