@@ -5,11 +5,9 @@ import torch
 from ....runtime.launch import Kernel
 from .sources import EntrySource, Order, RunSource, SlotSource, Source
 
+_SOURCES: tuple[type, ...] = (EntrySource, RunSource)
 MIN_HASH, FIND_GRID = (
-    {
-        source: Kernel("plan/orders.cu", name, {"SOURCE": source.__name__}, (source,))
-        for source in (EntrySource, RunSource)
-    }
+    {source: Kernel("plan/orders.cu", name, {"SOURCE": source.__name__}, (source,)) for source in _SOURCES}
     for name in ("min_hash", "find_grid")
 )
 THREADS, GRID_THREADS = 256, 1024
