@@ -148,7 +148,8 @@ def test_a_step_on_more_than_four_billion_entries():
     query, key, value, grad = (torch.randn(1, 1, n, 32, dtype=F16, device=CUDA, requires_grad=True) for _ in range(4))
     out = sparse_attention(query, key, value, pattern)
     found = out, *torch.autograd.grad(out, (query, key, value), grad)
-    assert pattern.nnz > 1 << 32 and is_compact(pattern) and pattern.nbytes < 200e6
+    assert pattern.nnz > 1 << 32 and is_compact(pattern)
+    assert 8 * pattern.nbytes < pattern.nnz  # with all its plans, under a bit an entry
 
     rows = torch.arange(n - 100, n, device=CUDA)  # no earlier row sees these keys
     keys = torch.cat([torch.arange(4), torch.arange(n - 100 - reach, n)]).to(CUDA)

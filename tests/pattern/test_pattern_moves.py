@@ -109,8 +109,8 @@ def test_a_model_made_on_the_meta_device_is_filled_by_loading(device):
     state, blank = model_of(pattern).state_dict(), model_of(pattern).to("meta")
     blank.load_state_dict(blank.state_dict())
     assigned, emptied = copy.deepcopy(blank), blank.to_empty(device=device)
-    assigned.load_state_dict(state, assign=True)
     emptied.load_state_dict(state)
+    assigned.load_state_dict(state, assign=True)  # last, since torch writes `assign` into the state's metadata
     for model in (assigned, emptied):
         assert model.pattern().device == model.linear.weight.device and model.pattern().equal(pattern)
 

@@ -56,8 +56,9 @@ def test_every_compatible_name_is_listed(library):
 
 
 def test_every_script_is_listed():
-    scripts = {path.name for path in (ROOT / "scripts").iterdir() if path.suffix in (".py", ".sh")}
-    assert set(re.findall(r"scripts/([\w.]+)", SECTIONS["Commands"])) == scripts
+    paths = [*ROOT.glob("scripts/*.sh"), *ROOT.glob("scripts/*.py"), *ROOT.glob("scripts/examples/*.py")]
+    listed = re.findall(r"scripts/(?:examples/)?([\w.]+)", SECTIONS["Commands"])
+    assert set(listed) == {path.name for path in paths} - {"__init__.py"}
 
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*.md")), ids=lambda page: page.name)

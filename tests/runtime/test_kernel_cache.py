@@ -67,7 +67,7 @@ def test_a_kernel_is_compiled_once(cache, compiled):
 
 def test_each_source_variant_and_architecture_has_its_own_file(cache):
     others = [
-        ("plan/orders.cu", {}, "sm_80"),
+        ("plan/schedule.cu", {}, "sm_80"),
         (KERNEL[0], {}, "sm_90a"),
         *((KERNEL[0], {"X": x}, "sm_80") for x in (0, 1)),
     ]

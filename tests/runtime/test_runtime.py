@@ -134,5 +134,5 @@ def test_a_gpu_that_is_not_the_current_one(target):
 @on_cuda
 def test_a_torch_without_its_private_allocator(target, monkeypatch):
     for module in (cusparse, recipe):
-        monkeypatch.setattr(module, "empty_strided", private._public_empty_strided)
+        monkeypatch.setattr(module, "empty_strided", private.cuda._public_empty_strided)
     target.check(target.problem(make_counts("hubs", 600, 600), heads=2))
