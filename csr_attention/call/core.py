@@ -1,6 +1,6 @@
 """What passes between the public call and the engines."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,6 +12,10 @@ from .options import DIFFERENTIABLE, OPTIONS
 
 DENSE = ("query", "key", "value")
 
+Memo = dict[Hashable, Any]
+"""Shared by eager calls that agree in the pattern, the scale, and the dtype, sizes, strides and alignment of query, key
+and value. Nothing is evicted from it, so its keys must be few."""
+
 
 class Call(NamedTuple):
     """A checked call."""
@@ -22,6 +26,7 @@ class Call(NamedTuple):
     pattern: Pattern
     scale: float
     options: Mapping[str, Any]  # only those in use, as `Option.convert` returns them
+    memo: Memo | None = None
 
     @property
     def operands(self) -> dict[str, Tensor]:
@@ -55,9 +60,9 @@ class Call(NamedTuple):
 
     def having(self, **changes: Any) -> "Call":
         """With other fields or options. An option set to None is left out."""
-        fields = [changes.pop(name, old) for name, old in zip(self._fields[:-1], self)]
+        fields = [changes.pop(name, getattr(self, name)) for name in (*DENSE, "pattern", "scale")]
         options = {name: value for name, value in {**self.options, **changes}.items() if value is not None}
-        return Call._make([*fields, options])
+        return Call._make([*fields, options, None])
 
 
 class Forward(NamedTuple):

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+VECTOR_BYTES = 16
+"""Kernels read rows in pieces of this size, which must be aligned to it."""
 ROW_BYTES_LIMIT = 2**32
 """Kernels hold a row's stride in 32 bits, as bytes."""
 

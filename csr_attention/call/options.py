@@ -216,7 +216,10 @@ PER_ENTRY = tuple(name for name, option in OPTIONS.items() if "entries" in optio
 
 def in_use(*, is_causal: Any = False, dropout_p: Any = 0.0, **others: Any) -> dict[str, Any]:
     """The options that a caller gave, without those at their defaults."""
-    options = {name: value for name, value in others.items() if value is not None}
+    options = {}
+    for name, value in others.items():  # quicker than a comprehension, and every call comes through here
+        if value is not None:
+            options[name] = value
     if is_causal:
         options["is_causal"] = True
     if type(dropout_p) not in (float, int) or dropout_p != 0:

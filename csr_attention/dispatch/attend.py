@@ -8,7 +8,7 @@ from torch import Tensor
 from ..engines.choice import choose
 from ..runtime.private import is_traced
 from . import autograd, compiled, dtensor
-from .prepared import check_call
+from .prepared import check_call, check_with_memo
 
 
 def attend(
@@ -23,6 +23,8 @@ def attend(
     with_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The output and, if asked for, each row's log-sum-exp."""
+    if call := check_with_memo(query, key, value, offset, columns, scale, options):
+        return autograd.attend(choose(call, engine), call, with_lse=with_lse)
     block = dtensor.block_of(query, key, value)
     call = (check_call if block is None else block.check_call)(query, key, value, offset, columns, scale, options)
     lse: Tensor | None

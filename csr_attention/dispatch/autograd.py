@@ -26,8 +26,8 @@ def attend(engine: Engine, call: Call, *, with_lse: bool) -> tuple[Tensor, Tenso
         count_flops(call.query, attention_flops, call)
         with opaque():
             return attend(engine, call, with_lse=with_lse)
-    operands = call.operands.values()
-    if torch.is_grad_enabled() and any(map(_requires_grad, operands)):
+    operands = call.operands.values() if call.options else call[:3]
+    if torch.is_grad_enabled() and (call.query.requires_grad or any(map(_requires_grad, operands))):
         results = _apply(engine, call, with_lse, *operands)
         return results if with_lse else (results, None)
     result = engine.forward(call, training=False)
@@ -44,13 +44,15 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, engine: Engine, call: Call, with_lse: bool, *operands: Tensor) -> Any:
         out, stats, extras = result = engine.forward(call, training=True)
-        query, key, value, pattern, scale, options = call
+        query, key, value, pattern, scale, options, _ = call
         # Masks are saved too, so that autograd notices one that changes before the backward.
         tensors, others = _without_tensors(options) if options else ((), options)
         ctx.rest = engine, pattern, scale, others, len(extras)
         ctx.save_for_backward(query, key, value, out, stats, *extras, *tensors)
+        if not with_lse:
+            return out
         ctx.set_materialize_grads(False)
-        return (out, result.lse) if with_lse else out
+        return out, result.lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> Any:

@@ -1,7 +1,8 @@
 """Turns the arguments of `sparse_attention` into a checked `Call`, by way of a prepared one.
 
 On a small problem the checks would cost as much as the kernels, so each signature is checked once. It leaves out the
-pattern and every length: a new graph, or one more decoded token, finds the same prepared call.
+pattern and every length: a new graph, or one more decoded token, finds the same prepared call. A pattern in turn
+remembers the layouts that it has fitted, each with a memo in which the choice and the engine keep their own answers.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -11,15 +12,17 @@ import torch
 from torch import Tensor
 
 from ..call import checks
-from ..call.core import Call
+from ..call.core import Call, Memo
+from ..call.layouts import VECTOR_BYTES
 from ..call.options import OPTIONS, Context, check_options, convert_options
 from ..pattern import Pattern
-from ..pattern.cache import cached_pattern, uncached_pattern
+from ..pattern.cache import cached_pattern, known_pattern, uncached_pattern
 from ..runtime.cache import Cache
 from ..runtime.private import is_traced
 from ..runtime.tracers import refuse_jit_trace
 
 SIGNATURES_KEPT = 512
+_PLAIN_SCALES = (type(None), float)
 
 Result = TypeVar("Result")
 
@@ -46,56 +49,99 @@ class Prepared:
         checks.check_divides("key", self.kv_heads, self.heads)
         self.scale = max(self.dim, 1) ** -0.5 if scale is None else checks.check_number("scale", scale)
 
-        self._casts = not query.dtype == key.dtype == value.dtype == self.dtype
-        self._broadcasts = query.shape[0] != key.shape[0] or key.shape[:2] != value.shape[:2]
+        self.casts = not query.dtype == key.dtype == value.dtype == self.dtype
+        self.broadcasts = query.shape[0] != key.shape[0] or key.shape[:2] != value.shape[:2]
+
+
+class Fitted:
+    """A prepared call with its lengths, which fit a pattern. A pattern may keep it, so it does not hold one."""
+
+    def __init__(self, prepared: Prepared, rows: int, keys: int, pattern_keys: int) -> None:
+        self._prepared = prepared
+        self._sizes = (prepared.batch, prepared.heads, rows, keys, prepared.dim, prepared.value_dim)
+        self._kept_keys = pattern_keys if pattern_keys < keys else None
 
     def bind(
-        self, query: Tensor, key: Tensor, value: Tensor, offset: Any, columns: Any, options: Mapping[str, Any]
+        self, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, options: Mapping[str, Any], memo: Memo | None
     ) -> Call:
-        """The call on tensors of this signature. Only lengths remain to be checked."""
-        rows, keys = query.shape[2], key.shape[2]
-        if value.shape[2] != keys:
-            raise ValueError(f"key and value must have the same length, got {keys} and {value.shape[2]}")
-        pattern, name = self._pattern_of(offset, columns, keys)
-        shape = pattern.shape
-        checks.check_pattern_fits(name, shape, self.batch, self.heads, rows, keys)
-
-        if self._casts:
-            query, key, value = query.to(self.dtype), key.to(self.dtype), value.to(self.dtype)
-        if self._broadcasts:
-            query = query.expand(self.batch, -1, -1, -1)
-            key, value = (tensor.expand(self.batch, self.kv_heads, -1, -1) for tensor in (key, value))
-        if shape[3] < keys:
-            key, value = key[:, :, : shape[3]], value[:, :, : shape[3]]
+        """The call on tensors like those that were checked. Only the options remain to be checked."""
+        prepared = self._prepared
+        if prepared.casts:
+            query, key, value = query.to(prepared.dtype), key.to(prepared.dtype), value.to(prepared.dtype)
+        if prepared.broadcasts:
+            query = query.expand(prepared.batch, -1, -1, -1)
+            sizes = (prepared.batch, prepared.kv_heads, -1, -1)
+            key, value = key.expand(sizes), value.expand(sizes)
+        if self._kept_keys is not None:
+            key, value = key[:, :, : self._kept_keys], value[:, :, : self._kept_keys]
         if options:
-            sizes = (self.batch, self.heads, rows, keys, self.dim, self.value_dim)
-            context = Context(*sizes, pattern, self.dtype, self.device, tuple(options))
-            _once(_options_signature, _check_options, self, options, context)
+            context = Context(*self._sizes, pattern, prepared.dtype, prepared.device, tuple(options))
+            _once(_options_signature, _check_options, prepared, options, context)
             options = convert_options(options, context)
-        return Call(query, key, value, pattern, self.scale, options)
-
-    def _pattern_of(self, offset: Any, columns: Any, keys: int) -> tuple[Pattern, str]:
-        """The pattern, and what to call it in an error."""
-        if isinstance(offset, Pattern):
-            if columns is not None:
-                raise TypeError("columns must be left out when offset is a Pattern; pass masks by keyword")
-            checks.check_device("the pattern passed as offset", offset.device, self.device)
-            return offset, "the pattern passed as offset"
-        if columns is None:
-            raise TypeError(
-                "columns is required unless offset is a Pattern; to make one from a mask or a sparse matrix, "
-                "use Pattern.from_dense or Pattern.from_sparse, and to get one from a PatternBuffer, call it"
-            )
-        checks.check_tensor("offset", offset, self.device)
-        checks.check_tensor("columns", columns, self.device)
-        return (uncached_pattern if is_traced(offset) else cached_pattern)(offset, columns, keys), "offset"
+        return Call(query, key, value, pattern, prepared.scale, options, memo)
 
 
 def check_call(
     query: Any, key: Any, value: Any, offset: Any, columns: Any, scale: Any, options: Mapping[str, Any]
 ) -> Call:
     """`options` are those `in_use`."""
-    return _once(_signature, Prepared, query, key, value, scale).bind(query, key, value, offset, columns, options)
+    fitted, pattern = _fit(query, key, value, offset, columns, scale)
+    return fitted.bind(query, key, value, pattern, options, None)
+
+
+def check_with_memo(
+    query: Any, key: Any, value: Any, offset: Any, columns: Any, scale: Any, options: Mapping[str, Any]
+) -> Call | None:
+    """As `check_call`, for an eager call on plain tensors and a pattern that exists already. None for any other."""
+    if not (type(query) is type(key) is type(value) is Tensor and type(scale) in _PLAIN_SCALES) or is_traced(query):
+        return None
+    try:
+        pattern = offset if columns is None else known_pattern(offset, columns, key.shape[2])
+        kind = checks.autocast_kind(query)
+        facts = (
+            scale, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+            query.dtype, query.shape, query.stride(), query.data_ptr() % VECTOR_BYTES,
+            key.dtype, key.device, key.shape, key.stride(), key.data_ptr() % VECTOR_BYTES,
+            value.dtype, value.device, value.shape, value.stride(), value.data_ptr() % VECTOR_BYTES,
+        )  # fmt: skip
+    except (AttributeError, IndexError, RuntimeError):  # wrapped by a transform, or what the checks will refuse
+        return None
+    if not isinstance(pattern, Pattern) or pattern.device != query.device:
+        return None
+    fitted, memo = pattern.store.recent(facts, _fit_with_memo, query, key, value, offset, columns, scale)
+    return fitted.bind(query, key, value, pattern, options, memo)
+
+
+def _fit_with_memo(*arguments: Any) -> tuple[Fitted, Memo]:
+    return _fit(*arguments)[0], {}
+
+
+def _fit(query: Any, key: Any, value: Any, offset: Any, columns: Any, scale: Any) -> tuple[Fitted, Pattern]:
+    prepared = _once(_signature, Prepared, query, key, value, scale)
+    rows, keys = query.shape[2], key.shape[2]
+    if value.shape[2] != keys:
+        raise ValueError(f"key and value must have the same length, got {keys} and {value.shape[2]}")
+    pattern, name = _pattern_of(offset, columns, keys, prepared.device)
+    shape = pattern.shape
+    checks.check_pattern_fits(name, shape, prepared.batch, prepared.heads, rows, keys)
+    return Fitted(prepared, rows, keys, shape[3]), pattern
+
+
+def _pattern_of(offset: Any, columns: Any, keys: int, device: torch.device) -> tuple[Pattern, str]:
+    """The pattern, and what to call it in an error."""
+    if isinstance(offset, Pattern):
+        if columns is not None:
+            raise TypeError("columns must be left out when offset is a Pattern; pass masks by keyword")
+        checks.check_device("the pattern passed as offset", offset.device, device)
+        return offset, "the pattern passed as offset"
+    if columns is None:
+        raise TypeError(
+            "columns is required unless offset is a Pattern; to make one from a mask or a sparse matrix, "
+            "use Pattern.from_dense or Pattern.from_sparse, and to get one from a PatternBuffer, call it"
+        )
+    checks.check_tensor("offset", offset, device)
+    checks.check_tensor("columns", columns, device)
+    return (uncached_pattern if is_traced(offset) else cached_pattern)(offset, columns, keys), "offset"
 
 
 def _once(signature_of: Callable[..., Hashable], check: Callable[..., Result], *arguments: Any) -> Result:

@@ -41,10 +41,17 @@ class _Decision(NamedTuple):
 
 def choose(call: Call, name: str) -> Engine:
     """The engine called `name`, or for "auto" the one with the lowest estimated cost."""
-    query, key, value, pattern, scale, options = call
+    if (memo := call.memo) is None or type(name) is not str:
+        return _look_up(call, name)
+    asked = (name, *call.options)
+    return memo.get(asked) or memo.setdefault(asked, _look_up(call, name))
+
+
+def _look_up(call: Call, name: str) -> Engine:
+    query, key, value, pattern, scale, options, _ = call
     _check_name(name)
     facts = (name, query.dtype, query.shape, key.shape, value.shape, scale, *options)
-    return pattern.store.recent(facts, lambda: _decide(call, name).engine)
+    return pattern.store.recent(facts, _decide, call, name).engine
 
 
 def explain_choice(call: Call, name: str) -> Explanation:

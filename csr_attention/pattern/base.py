@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..runtime.private import is_recorded, is_recording, is_traced, unobserved, unseen, version_of
+from ..runtime.private import is_recorded, is_recording, is_traced, tracked_version, unobserved, unseen
 from ..runtime.store import Store, tensors_in
 from ..runtime.tracers import readable
 from . import origin as origins
@@ -95,8 +95,7 @@ class PatternBase:
             self._slots = torch.empty(0, storage.num_slots, device="cpu") if slots is None else slots
 
     def _adopt(self, storage: Entries | Runs) -> None:
-        if isinstance(storage, Entries):
-            storage = storage.with_tensors(*(owned(t, torch.int32) for t in storage.tensors()))
+        storage = storage.with_tensors(*(owned(t, torch.int32) for t in storage.tensors()))
         self._hold(storage)
         self._summary = storage.summary
         self._watch(*storage.tensors()[:2])
@@ -105,7 +104,7 @@ class PatternBase:
 
     def _watch(self, first: Tensor, second: Tensor) -> None:
         """From now on, notices writes to these tensors, and can be found by them."""
-        self._watched = first, second, version_of(first), version_of(second)
+        self._watched = first, second, tracked_version(first), tracked_version(second)
         owners.register(self, first, second, self._shape[3])
 
     def derived(self, key: Hashable, build: Callable[[], Value]) -> Value:
@@ -181,7 +180,7 @@ class PatternBase:
             self._check_late()
             assert self._store is not None
         first, second, first_version, second_version = self._watched
-        if version_of(first) != first_version or version_of(second) != second_version:
+        if tracked_version(first) != first_version or tracked_version(second) != second_version:
             raise ValueError(
                 "this Pattern's offset or columns was changed in place, but a Pattern is immutable; "
                 "edit a clone and build a new Pattern from it"

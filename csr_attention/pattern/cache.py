@@ -25,14 +25,21 @@ class _Entry(NamedTuple):
 _entries: Cache[_Entry] = Cache(CAPACITY)
 
 
+def known_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Pattern | None:
+    """The pattern for these tensors, if any. Fresh views of the same memory, such as `offset[None]`, find it too."""
+    entry = _entries.find((_identity(offset), _identity(columns)))
+    if entry is None or entry.state != (version_of(offset), version_of(columns), num_keys):
+        return None
+    return entry.pattern if offset.is_cuda or _holds(entry.pattern, offset, columns) else None
+
+
 def cached_pattern(offset: Tensor, columns: Tensor, num_keys: int) -> Pattern:
-    """The pattern for these tensors. Fresh views of the same memory, such as `offset[None, None]`, find it too."""
+    """The known pattern, or a new one that is known from now on."""
     offset, columns = same_for_all_examples("offset", offset), same_for_all_examples("columns", columns)
+    if (pattern := known_pattern(offset, columns, num_keys)) is not None:
+        return pattern
     key, state = (_identity(offset), _identity(columns)), (version_of(offset), version_of(columns), num_keys)
-    entry = _entries.find(key)
     with unobserved():
-        if entry and entry.state == state and (offset.is_cuda or _holds(entry.pattern, offset, columns)):
-            return entry.pattern
         pattern = uncached_pattern(offset, columns, num_keys)
     if None not in state:  # without a version counter, changes cannot be seen
         forget = _entries.discard  # bound now, since module globals may be gone when a tensor dies at exit
@@ -61,7 +68,8 @@ def _identity(tensor: Tensor) -> Hashable:
 
 def _holds(pattern: Pattern, offset: Tensor, columns: Tensor) -> bool:
     """Whether the contents still match: NumPy and `.data` write without touching the version counter."""
-    offset, columns = _shared(offset, columns)
-    if not torch.equal(offset, pattern.offset):
-        return False
-    return torch.equal(columns, pattern.columns) or not ((columns != pattern.columns) & pattern.listed).any()
+    with unobserved():
+        offset, columns = _shared(offset, columns)
+        if not torch.equal(offset, pattern.offset):
+            return False
+        return torch.equal(columns, pattern.columns) or not ((columns != pattern.columns) & pattern.listed).any()

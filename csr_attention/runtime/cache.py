@@ -1,8 +1,8 @@
 """The one bounded cache, for all that is remembered by a key that the caller's data decides."""
 
-import contextlib
+import itertools
+import operator
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
@@ -10,13 +10,26 @@ Value = TypeVar("Value")
 
 _MISSING: Any = object()
 
+_clock = itertools.count()
+_last_use = operator.attrgetter("last_use")
+
+
+class _Entry(Generic[Value]):
+    __slots__ = ("key", "last_use", "value")
+
+    def __init__(self, key: Hashable, value: Value) -> None:
+        self.key, self.value, self.last_use = key, value, next(_clock)
+
 
 class Cache(Generic[Value]):
-    """Keeps the `capacity` most recently used values. Threads may share it; a copy or a pickle of it is empty."""
+    """Keeps the `capacity` most recently used values. Threads may share it; a copy or a pickle of it is empty.
+
+    Entries are stamped rather than kept in order, so that a hit hashes its key once. Every call has several hits.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._values: OrderedDict[Hashable, Value] = OrderedDict()
+        self._entries: dict[Hashable, _Entry[Value]] = {}
         self._lock = threading.RLock()
 
     def get(self, key: Hashable, build: Callable[[], Value]) -> Value:
@@ -25,33 +38,31 @@ class Cache(Generic[Value]):
         return self.put(key, build()) if value is _MISSING else value
 
     def find(self, key: Hashable, default: Any = None) -> Any:
-        try:
-            self._values.move_to_end(key)
-            return self._values[key]
-        except KeyError:
+        if (entry := self._entries.get(key)) is None:
             return default
+        entry.last_use = next(_clock)
+        return entry.value
 
     def put(self, key: Hashable, value: Value) -> Value:
         with self._lock:
-            self._values[key] = value
-            while len(self._values) > self.capacity:
+            self._entries[key] = _Entry(key, value)
+            while len(self._entries) > self.capacity:
                 self.discard_oldest()
         return value
 
     def discard(self, key: Hashable) -> None:
-        self._values.pop(key, None)
+        self._entries.pop(key, None)
 
     def discard_oldest(self) -> None:
-        with contextlib.suppress(KeyError):
-            self._values.popitem(last=False)
+        if entries := list(self._entries.values()):
+            self.discard(min(entries, key=_last_use).key)
 
     def values(self) -> list[Value]:
         """From the least to the most recently used."""
-        with self._lock:
-            return list(self._values.values())
+        return [entry.value for entry in sorted(self._entries.values(), key=_last_use)]
 
     def __len__(self) -> int:
-        return len(self._values)
+        return len(self._entries)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self.capacity,)

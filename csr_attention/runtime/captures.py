@@ -11,7 +11,7 @@ import torch
 
 from .dependencies import require
 
-_DEFAULT_STREAM = 0  # which cannot be captured
+DEFAULT_STREAM = 0  # which cannot be captured
 
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _try_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
@@ -28,7 +28,7 @@ _captures: dict[int, _Capture] = {}
 
 def is_capturing(stream: int) -> bool:
     """`stream` is the current one."""
-    return stream != _DEFAULT_STREAM and torch.cuda.is_current_stream_capturing()
+    return stream != DEFAULT_STREAM and torch.cuda.is_current_stream_capturing()
 
 
 def hold(value: Any, stream: int) -> None:

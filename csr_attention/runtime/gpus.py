@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import warnings
 from typing import Any, NamedTuple
 
@@ -72,9 +73,18 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return _NO_CHANGE if private.current_device() == device.index else torch.cuda.device(device)
 
 
-def enter_context(device: torch.device) -> None:
+class _Thread(threading.local):
+    entered: int | None = None
+
+
+_thread = _Thread()
+
+
+def enter_context(index: int) -> None:
     """Binds the current device's context to this thread. Autograd's worker has none until it first calls CUDA."""
-    require("cupy_backends.cuda.api.runtime").setDevice(device.index)
+    if _thread.entered != index:
+        require("cupy_backends.cuda.api.runtime").setDevice(index)
+        _thread.entered = index
 
 
 def stream_handle(device: torch.device) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,14 @@ from torch.utils.dlpack import to_dlpack
 
 from .compiler import Compiled, Defines, compile_source, cubin_file, sources
 from .dependencies import require
-from .gpus import cupy_stream, describe, on_device
+from .gpus import cupy_stream, describe, enter_context, on_device
 from .structs import by_value, layout_assertions
 
 _PARAMETER = re.compile(r"(?:const __grid_constant__ (?P<struct>\w+)|i64|.+\*(?: __restrict__)?) (?P<name>\w+)")
 """A kernel takes structs, 64-bit integers and pointers: what Python's values become without a cast."""
+
+Launcher = Callable[[int, int], None]
+"""Takes the last two arguments of `cuLaunchKernel`: the address of a table of the arguments' addresses, and 0."""
 
 
 class Kernel:
@@ -40,11 +43,12 @@ class Kernel:
             function = self._loaded.get(device.index) or self._load(device)
             function((blocks,), (threads,), values, self.shared_bytes, cupy_stream(device))
 
-    def launch_packed(self, device: torch.device, blocks: int, threads: int, stream: int, arguments: int) -> None:
-        """A quicker launch, given the address of a table of the arguments' addresses, after `enter_context`."""
-        function = self._loaded.get(device.index) or self._load(device)
-        driver = require("cupy_backends.cuda.api.driver")
-        driver.launchKernel(function.ptr, blocks, 1, 1, threads, 1, 1, self.shared_bytes, stream, arguments, 0)
+    def launcher(self, device: torch.device, blocks: int, threads: int, stream: int) -> Launcher:
+        """A quicker way to launch many times. Each launch must follow `enter_context`."""
+        with on_device(device):
+            function = self._loaded.get(device.index) or self._load(device)
+        launch = require("cupy_backends.cuda.api.driver").launchKernel
+        return functools.partial(launch, function.ptr, blocks, 1, 1, threads, 1, 1, self.shared_bytes, stream)
 
     def in_order(self, arguments: Mapping[str, Any]) -> list[Any]:
         """The arguments as the kernel takes them, once they are seen to be its parameters."""
@@ -73,6 +77,7 @@ class Kernel:
 
     def _load(self, device: torch.device) -> Any:
         cupy = require("cupy")
+        enter_context(device.index)
         path = cubin_file(self.source, self.defines, describe(device).target, self._assertions())
         kernel = cupy.RawModule(path=str(path)).get_function(self.name)
         if self.shared_bytes:

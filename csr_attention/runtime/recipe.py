@@ -7,17 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .cache import Cache
 from .captures import is_capturing
-from .gpus import STREAMS_KEPT, enter_context, on_device
-from .launch import Kernel
-from .private import empty_strided, unobserved
+from .gpus import enter_context
+from .launch import Kernel, Launcher
+from .private import current_device, empty_strided, stream_handle
 from .structs import SLOT_BYTES, Placeholder, Pointer, slots_of
+from .workspace import Workspace, workspace_for
 
 _SCRATCH_ALIGNMENT = 256
 _SCRATCH, _COUNTERS, _SLOTS = -3, -2, -1  # their places in the list of a run's values
-
-_zeroed_counters: Cache[Tensor] = Cache(STREAMS_KEPT)
 
 
 class TensorSpec(NamedTuple):
@@ -33,30 +31,33 @@ class TensorSpec(NamedTuple):
 
 
 class Recipe:
-    """Built by declaring outputs, buffers and launches, and used through `run`."""
+    """Built by declaring outputs, buffers and launches, and used through `run`, all on one stream."""
 
-    def __init__(self, device: torch.device, inputs: Mapping[str, Tensor | None], numbers: Sequence[str]) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, inputs: Mapping[str, Tensor], numbers: Sequence[str]) -> None:
+        self.device, self._index, self._stream = device, device.index, stream_handle(device.index)
         self.numbers = {name: Placeholder(place) for place, name in enumerate(numbers)}
         self.inputs = {
             name: TensorSpec(Placeholder(place), tensor.shape, tensor.stride())
             for place, (name, tensor) in enumerate(inputs.items(), len(numbers))
-            if tensor is not None
         }
         self._given = len(numbers) + len(inputs)
-        self._outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype, bool]] = []
+        self._outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype]] = []
+        self._zeroed: list[int] = []
         self._scratch_bytes = self._counter_count = 0
         self._template = array.array("q")
         self._blanks: list[tuple[int, int]] = []  # a slot of the template, and the value that each run adds to it
         self._placed: dict[int, tuple[Any, int]] = {}
-        self._launches: list[tuple[Kernel, int, int, int]] = []
+        self._launches: list[tuple[Launcher, int]] = []
+        self._workspace: Workspace | None = None
 
     def output(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False
     ) -> TensorSpec:
         """A new tensor in each run."""
         address = Placeholder(self._given + len(self._outputs))
-        self._outputs.append((tuple(shape), tuple(strides), dtype, zeroed))
+        if zeroed:
+            self._zeroed.append(len(self._outputs))
+        self._outputs.append((tuple(shape), tuple(strides), dtype))
         return TensorSpec(address, shape, strides)
 
     def scratch(self, nbytes: int) -> Placeholder:
@@ -73,33 +74,41 @@ class Recipe:
     def launch(self, kernel: Kernel, blocks: int, threads: int, /, **structs: tuple[Any, ...]) -> None:
         """Tensors in `structs` must outlive the recipe's runs, as a pattern's plans do."""
         table = [Placeholder(_SLOTS, self._place(struct)) for struct in kernel.in_order(structs)]
-        self._launches.append((kernel, blocks, threads, self._append(table)))
+        self._launches.append((kernel.launcher(self.device, blocks, threads, self._stream), self._append(table)))
 
     def makes_like(self, tensors: Iterable[Tensor]) -> bool:
         """Whether the outputs have the shapes and dtypes of `tensors`."""
-        return [(shape, dtype) for shape, _, dtype, _ in self._outputs] == [(t.shape, t.dtype) for t in tensors]
+        return [(shape, dtype) for shape, _, dtype in self._outputs] == [(t.shape, t.dtype) for t in tensors]
 
-    def run(self, values: list[int], stream: int) -> list[Tensor]:
-        """Launches on `stream`, the device's current one, and returns the outputs.
+    def run(self, values: list[int]) -> list[Tensor]:
+        """Launches, and returns the outputs. The recipe's stream must be its device's current one.
 
         `values` are the numbers and then the inputs' addresses, as they were declared. The list is added to.
         """
-        device, size, count = self.device, self._scratch_bytes, self._counter_count
-        with on_device(device):
-            outputs = []
-            for shape, strides, dtype, zeroed in self._outputs:
-                output = empty_strided(shape, strides, dtype)
-                outputs.append(output.zero_() if zeroed else output)
-                values.append(output.data_ptr())
-            scratch = empty_strided((size,), (1,), torch.uint8) if size else None
-            counters = _counters(device, stream, count) if count else None
-            slots = self._template[:]
-            values += _address(scratch), _address(counters), slots.buffer_info()[0]
-            for place, source in self._blanks:
-                slots[place] += values[source]
-            enter_context(device)
-            for kernel, blocks, threads, table in self._launches:
-                kernel.launch_packed(device, blocks, threads, stream, values[_SLOTS] + table)
+        if current_device() != self._index:
+            with torch.cuda.device(self.device):
+                return self.run(values)
+        outputs = []
+        for shape, strides, dtype in self._outputs:
+            outputs.append(output := empty_strided(shape, strides, dtype))
+            values.append(output.data_ptr())
+        for place in self._zeroed:
+            outputs[place].zero_()
+        workspace = self._workspace
+        if workspace is None or is_capturing(self._stream):
+            workspace = workspace_for(self.device, self._stream, self._scratch_bytes, self._counter_count)
+            self._workspace = workspace if workspace.is_lasting else None
+
+        slots = self._template[:]
+        start = slots.buffer_info()[0]
+        values += workspace.addresses
+        values.append(start)
+        for place, source in self._blanks:
+            slots[place] += values[source]
+        enter_context(self._index)
+        with workspace.lock:
+            for launch, table in self._launches:
+                launch(start + table, 0)
         return outputs
 
     def _place(self, struct: tuple[Any, ...]) -> int:
@@ -113,19 +122,3 @@ class Recipe:
         self._blanks += [(place, slot.source) for place, slot in enumerate(slots, start) if type(slot) is Placeholder]
         self._template.fromlist([slot.offset if type(slot) is Placeholder else slot for slot in slots])
         return SLOT_BYTES * start
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _counters(device: torch.device, stream: int, count: int) -> Tensor:
-    """Launches on one stream run in turn, so they can share. Graphs may be replayed side by side, so they cannot."""
-    is_shared = not is_capturing(stream)
-    counters = _zeroed_counters.find((device.index, stream)) if is_shared else None
-    if counters is None or counters.shape[0] < count:
-        with unobserved():
-            counters = torch.zeros(count, dtype=torch.int32, device=device)
-        if is_shared:
-            _zeroed_counters.put((device.index, stream), counters)
-    return counters

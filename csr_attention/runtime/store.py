@@ -39,13 +39,13 @@ class Store:
         self._claim()
         return item.value
 
-    def recent(self, key: Hashable, build: Callable[[], Value]) -> Value:
-        """For small values that vary with the call. They may refer to the other values, but own no tensor."""
+    def recent(self, key: Hashable, build: Callable[..., Value], *arguments: Any) -> Value:
+        """For small values that vary with the call. They may refer to the other values, but hold no indices."""
         self._claim()
         found = self._recent.find(key)
         if found is None:
             with unobserved():
-                found = self._recent.put(key, build())
+                found = self._recent.put(key, build(*arguments))
         return found
 
     def values(self) -> list[Any]:
@@ -58,6 +58,8 @@ class Store:
         if self._gpu is None:
             return
         stream = stream_handle(self._gpu)
+        if stream == captures.DEFAULT_STREAM and stream in self._streams:
+            return
         if captures.is_capturing(stream):  # a capture starts on an idle device, and may not wait for other work
             captures.hold(self, stream)
         elif stream not in self._streams:

@@ -30,6 +30,7 @@ Number = int | Placeholder
 Pointer = Tensor | Placeholder | None
 
 
+@functools.lru_cache(maxsize=64)
 def float_bits(value: float) -> int:
     return int.from_bytes(array.array("f", (value,)), "little")
 

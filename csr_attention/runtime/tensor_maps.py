@@ -37,7 +37,7 @@ def _layout(
 ) -> tuple[int, ...] | None:
     """All but the first word. The format is not published, so two probes confirm that the address is just that word."""
     with on_device(device):
-        enter_context(device)
+        enter_context(device.index)
         first, second = (_encode(address, shape, strides, rows, channels) for address in _PROBES)
     if first is None or second is None or (first[0], second[0]) != _PROBES or first[1:] != second[1:]:
         return None

@@ -60,9 +60,11 @@ SPOILED = {
 
 
 @pytest.mark.parametrize("case", SPOILED)
-def test_a_bad_argument_is_refused_after_a_good_call(case):
-    good, name, (error, message, spoil) = {**arguments(), "scale": 1}, case.split()[0], SPOILED[case]
-    sparse_attention(**good)
+@pytest.mark.parametrize("scale", [1, 1.0], ids=["without a memo", "with one"])
+def test_a_bad_argument_is_refused_after_a_good_call(case, scale):
+    good, name, (error, message, spoil) = {**arguments(), "scale": scale}, case.split()[0], SPOILED[case]
+    for _ in range(2):  # the first makes the pattern
+        sparse_attention(**good)
     for _ in range(2):
         with pytest.raises(error, match=message):
             sparse_attention(**{**good, name: spoil(good[name])})

@@ -36,15 +36,14 @@ def plans(pattern):
 @pytest.fixture
 def engines_run(monkeypatch):
     """The name of the engine behind each call."""
-    names, attend, launch = [], staged.attend, Kernel.launch_packed
+    names, attend, launcher = [], staged.attend, Kernel.launcher
 
-    def watched_launch(kernel, *args):
-        if kernel.name.endswith("_forward"):
-            names.append(kernel.name.removesuffix("_forward"))
-        launch(kernel, *args)
+    def watched_launcher(kernel, *args):
+        launch, engine = launcher(kernel, *args), kernel.name.removesuffix("_forward")
+        return launch if engine == kernel.name else lambda *rest: names.append(engine) or launch(*rest)
 
     monkeypatch.setattr(staged, "attend", lambda call: names.append("staged") or attend(call))
-    monkeypatch.setattr(Kernel, "launch_packed", watched_launch)
+    monkeypatch.setattr(Kernel, "launcher", watched_launcher)
     return names
 
 

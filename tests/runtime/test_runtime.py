@@ -10,7 +10,7 @@ from problems import SCORE_OPTIONS, TARGETS, make_counts
 from steps import planned, step
 
 from csr_attention.engines.staged import cusparse
-from csr_attention.runtime import private, recipe
+from csr_attention.runtime import private, recipe, workspace
 
 ON_CUDA = [t for t in TARGETS if t.id.startswith("cuda")]
 on_cuda = pytest.mark.parametrize("target", ON_CUDA)
@@ -25,6 +25,20 @@ def test_threads_share_a_new_pattern(target, raw):
     with ThreadPoolExecutor(4) as pool:
         for found in pool.map(lambda _: step(target, problem), range(12)):
             torch.testing.assert_close(found, expected)
+
+
+@fused
+def test_threads_share_a_streams_workspace(target):
+    problem = planned(target.problem(make_counts("hubs", 600, 600), heads=2))
+    problems = [problem.having(value=torch.randn_like(problem.arguments["value"])) for _ in range(4)]
+    expected = [step(target, each) for each in problems]
+
+    def repeat(each):
+        with torch.autograd.set_multithreading_enabled(False):  # or one worker would run every backward in turn
+            return [step(target, each) for _ in range(50)]
+
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(repeat, problems)), [[each] * 50 for each in expected])
 
 
 def test_backward_twice_and_inputs_left_untouched(target):
@@ -133,6 +147,6 @@ def test_a_gpu_that_is_not_the_current_one(target):
 
 @on_cuda
 def test_a_torch_without_its_private_allocator(target, monkeypatch):
-    for module in (cusparse, recipe):
+    for module in (cusparse, recipe, workspace):
         monkeypatch.setattr(module, "empty_strided", private.cuda._public_empty_strided)
     target.check(target.problem(make_counts("hubs", 600, 600), heads=2))

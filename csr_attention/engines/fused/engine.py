@@ -8,14 +8,13 @@ from torch import Tensor
 
 from ...call import dropout
 from ...call.core import DENSE, Call, Forward, Gradients
-from ...call.layouts import ROW_BYTES_LIMIT, empty_rows
+from ...call.layouts import ROW_BYTES_LIMIT, VECTOR_BYTES, empty_rows
 from ...runtime.private import stream_handle
 from ...runtime.recipe import Recipe
 from ...runtime.structs import float_bits
-from .job import Job
-from .variants import ELEMENTS, VECTOR_BYTES
+from .job import NUMBERS, Job
+from .variants import ELEMENTS
 
-_BACKWARD_INPUTS = ("out", "stats", "grad_out", "grad_lse")
 _NO_OPTIONS: tuple[Mapping[str, Tensor], Sequence[int]] = ({}, (0, 0, 0))
 
 
@@ -56,26 +55,39 @@ class FusedEngine:
     def backward(self, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         out, stats, extras = saved
         deterministic = torch.are_deterministic_algorithms_enabled()
-        prepared, gradients = self._run(call, (out, stats, grad_out, grad_lse, *extras), deterministic)
+        more = (out, stats, grad_out, *extras) if grad_lse is None else (out, stats, grad_out, *extras, grad_lse)
+        prepared, gradients = self._run(call, more, deterministic)
         return gradients if prepared.fits else list(map(_fitted, gradients, call.operands.values()))
 
-    def _run(self, call: Call, more: Sequence[Tensor | None], mode: bool) -> tuple[_Prepared, list[Tensor]]:
-        """The forward, where `mode` is whether it trains; or, given `more` tensors, the backward."""
-        query, key, value, pattern, scale, options = call
+    def _run(self, call: Call, more: Sequence[Tensor], mode: bool) -> tuple[_Prepared, list[Tensor]]:
+        """The forward, where `mode` is whether it trains; or, given `more` tensors, the backward.
+
+        The recipe depends on the layout of every tensor. A call's memo already stands for those of the first three.
+        """
+        query, key, value, pattern, scale, options, memo = call
         tensors, numbers = _tensors_and_numbers(call) if options else _NO_OPTIONS
-        inputs: list[Any] = [query, key, value, *tensors.values(), *more]
-        addresses = [0 if t is None else t.data_ptr() for t in inputs]
-        layouts = [t if t is None else (t.shape, t.stride(), at % VECTOR_BYTES) for t, at in zip(inputs, addresses)]
-        stream = stream_handle(query.get_device())
-        signature = (self, mode, query.dtype, stream, *options, *tensors, *layouts)
-        prepared = pattern.store.recent(signature, lambda: self._prepare(call, [*DENSE, *tensors], inputs, mode))
+        inputs = [query, key, value, *tensors.values(), *more]
+        values = [float_bits(scale), *numbers]
+        facts: list[Any] = [self, mode, stream_handle(query.get_device()), *options]
+        if memo is None or tensors or more:
+            facts += query.dtype, query.shape, key.shape, value.shape
+            for name, tensor in tensors.items():
+                facts += name, tensor.shape
+            for tensor in inputs:
+                values.append(address := tensor.data_ptr())
+                facts += tensor.stride(), address % VECTOR_BYTES
+            prepared = pattern.store.recent(tuple(facts), self._prepare, call, tensors, inputs, mode)
+        else:
+            values += query.data_ptr(), key.data_ptr(), value.data_ptr()
+            prepared = memo.get(known := tuple(facts)) or memo.setdefault(known, self._prepare(call, (), inputs, mode))
         for place in prepared.copied:
             inputs[place] = _aligned(inputs[place])
-            addresses[place] = inputs[place].data_ptr()
-        return prepared, prepared.recipe.run([float_bits(scale), *numbers, *addresses], stream)
+            values[len(NUMBERS) + place] = inputs[place].data_ptr()
+        return prepared, prepared.recipe.run(values)
 
-    def _prepare(self, call: Call, names: Sequence[str], tensors: Sequence[Any], mode: bool) -> _Prepared:
-        inputs = dict(zip((*names, *_BACKWARD_INPUTS, *self.extras(call)), tensors))
+    def _prepare(self, call: Call, names: Collection[str], tensors: Sequence[Tensor], mode: bool) -> _Prepared:
+        """`names` are those of the options' tensors."""
+        inputs = dict(zip((*DENSE, *names, "out", "stats", "grad_out", *self.extras(call), "grad_lse"), tensors))
         copied = [place for place, item in enumerate(inputs.items()) if _holds_rows(*item) and not _is_aligned(item[1])]
         read = [_aligned_like(t, "meta") if place in copied else t for place, t in enumerate(tensors)]
         job = Job(call, dict(zip(inputs, read)))
@@ -95,8 +107,8 @@ def _tensors_and_numbers(call: Call) -> tuple[Mapping[str, Tensor], Sequence[int
     return {**tensors, "seed": drop.seed}, (start, dropout.threshold(drop), float_bits(dropout.gain(drop)))
 
 
-def _holds_rows(name: str, tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.dim() == 4 and tensor.dtype in ELEMENTS and name != "stats"
+def _holds_rows(name: str, tensor: Tensor) -> bool:
+    return tensor.dim() == 4 and tensor.dtype in ELEMENTS and name != "stats"
 
 
 def _is_aligned(tensor: Tensor) -> bool:

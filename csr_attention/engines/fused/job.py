@@ -23,7 +23,7 @@ ROW_TERMS_BYTES = 16
 class Job:
     """Declares the outputs and the structs that both engines' kernels take. An engine adds the launches."""
 
-    def __init__(self, call: Call, inputs: Mapping[str, Tensor | None]) -> None:
+    def __init__(self, call: Call, inputs: Mapping[str, Tensor]) -> None:
         self.call, self.pattern = call, call.pattern
         self.recipe = Recipe(call.pattern.device, inputs, NUMBERS)
         self.inputs = self.recipe.inputs

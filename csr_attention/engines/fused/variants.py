@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from ...call.layouts import VECTOR_BYTES
+
 ELEMENTS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
-VECTOR_BYTES = 16
 
 FEATURES = {
     **dict.fromkeys(("key_padding_mask", "attn_mask", "is_causal", "query_start"), "masks"),

@@ -28,7 +28,7 @@ def suits(call: Call) -> bool:
 
 def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the log-sum-exp and the weights."""
-    query, key, value, pattern, scale, _ = call
+    query, key, value, pattern, scale, *_ = call
     out = query.new_empty(*query.shape[:3], value.shape[3])
     lse = query.new_empty(query.shape[:3], dtype=working_dtype(query.dtype))
     weights = lse.new_empty(*query.shape[:2], pattern.num_slots)
@@ -47,7 +47,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def gradients(call: Call, all_weights: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    query, key, value, pattern, scale, _ = call
+    query, key, value, pattern, scale, *_ = call
     grad_query, grad_key, grad_value = (empty_rows(t, t.shape, all_weights.dtype).zero_() for t in (query, key, value))
     transpose = pattern.private_transpose(with_order=True)
     assert transpose.order is not None

@@ -128,7 +128,7 @@ class _Pipeline(torch.autograd.Function):
 
 
 def _gradients(call: Call, weights: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    (q, k, v, pattern, scale, _), grad = call, _widened(grad_out)
+    (q, k, v, pattern, scale, *_), grad = call, _widened(grad_out)
     (batch, heads, _, _), kv_heads, transpose = q.shape, k.shape[1], pattern.private_transpose(with_order=True)
     by_row, by_key = Products(pattern, batch, heads, kv_heads), Products(transpose, batch, heads, heads)
     grad_scores = backend_for(q).softmax_backward(weights, by_row.sample(grad, v), grad_lse, pattern, scale)

@@ -1,17 +1,21 @@
 """CUDA, without the objects that the public functions build."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
+def _builtin(name: str) -> Any:
+    """Unwrapped, since each step calls it often. A build without CUDA has none, and needs none."""
+    return getattr(torch._C, name, None)
 
 
-def stream_handle(device_index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device_index)
+current_device: Callable[[], int] = _builtin("_cuda_getDevice")
+
+stream_handle: Callable[[int], int] = _builtin("_cuda_getCurrentRawStream")
+"""Of the current stream on the device with that index."""
 
 
 def stream_fields(device_index: int) -> tuple[int, int, int]:

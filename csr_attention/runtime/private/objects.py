@@ -1,7 +1,8 @@
 """What tensors, modules and process groups do not tell in public."""
 
 import contextlib
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,10 @@ def version_of(tensor: Tensor) -> int | None:
         return tensor._version
     except RuntimeError:
         return None
+
+
+tracked_version: Callable[[Tensor], int] = operator.attrgetter("_version")
+"""A quicker `version_of`, for a tensor that is known to keep one."""
 
 
 def base_of(tensor: Tensor) -> Tensor:
