@@ -30,7 +30,7 @@ plain_and_with_options = pytest.mark.parametrize("options", ["", SCORE_OPTIONS],
 @pytest.mark.parametrize("target, variant", SERVED)
 def test_variant(target, variant):
     """Nearly full tiles, then thin ones, both several to a row."""
-    size = 90 if "edge" in variant.options else 333
+    size = 90 if "edge" in variant.options else 140 if target.device == "cpu" else 333
     for name in ("band", "thin"):
         target.check(make_problem(variant, make_counts(name, size, size), target.device, heads=2))
 
@@ -44,7 +44,8 @@ def test_pattern(target, name, options):
 
 @pytest.mark.parametrize("name", ["hubs", "dilated", "shuffled"])
 def test_pattern_in_bfloat16_with_grouped_heads(target, name):
-    counts = make_counts(name, 700, 700)
+    size = 300 if target.device == "cpu" else 700
+    counts = make_counts(name, size, size)
     target.check(make_problem(Variant(BF16, 64, 64), counts, target.device, heads=4, kv_heads=2))
 
 

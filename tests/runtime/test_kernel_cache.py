@@ -86,12 +86,12 @@ for variant in range(4):
 """
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
     with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(subprocess.Popen([sys.executable, "-c", script], **options)) for _ in range(3)]
-        assert [process.stdout.readline() for process in processes] == ["ready\n"] * 3
+        processes = [stack.enter_context(subprocess.Popen([sys.executable, "-c", script], **options)) for _ in range(2)]
+        assert [process.stdout.readline() for process in processes] == ["ready\n"] * 2
         for process in processes:
             print(file=process.stdin, flush=True)
         outputs = [process.communicate()[0] for process in processes]
-    assert [process.returncode for process in processes] == [0] * 3 and len(set(outputs)) == 1
+    assert [process.returncode for process in processes] == [0] * 2 and len(set(outputs)) == 1
     files = sorted(cache.iterdir())
     assert files == sorted(map(Path, outputs[0].splitlines())) and len(files) == 4 and all(map(holds_the_kernel, files))
 

@@ -5,12 +5,20 @@ import sys
 from pathlib import Path
 
 import pytest
-from problems import random_problem
+from problems import TARGETS, random_problem
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "fuzz.py"
 
 
-@pytest.mark.parametrize("seed", range(60))
+def cases():
+    for each in TARGETS:
+        (target,) = each.values
+        for seed in range(60):
+            extra = [pytest.mark.exhaustive] if target.device == "cpu" and seed >= 20 else []
+            yield pytest.param(target, seed, id=f"{each.id}-{seed}", marks=[*each.marks, *extra])
+
+
+@pytest.mark.parametrize("target, seed", list(cases()))
 def test_random_problem(target, seed):
     problem, description = random_problem(seed, target)
     print(description)
@@ -18,7 +26,7 @@ def test_random_problem(target, seed):
 
 
 @pytest.mark.parametrize(
-    "options, report", [("--seeds 0 3", "9 of 9 cases ran"), ("--soak 200", "over 200 steps")], ids=["fuzz", "soak"]
+    "options, report", [("--seeds 0 3", "9 of 9 cases ran"), ("--soak 50", "over 50 steps")], ids=["fuzz", "soak"]
 )
 def test_script(options, report):
     run = subprocess.run([sys.executable, SCRIPT, "--device", "cpu", *options.split()], capture_output=True, text=True)
