@@ -69,7 +69,10 @@ class FusedEngine:
         inputs = [query, key, value, *tensors.values(), *more]
         values = [float_bits(scale), *numbers]
         facts: list[Any] = [self, mode, stream_handle(query.get_device()), *options]
-        if memo is None or tensors or more:
+        in_memo = None if tensors or more else tuple(facts)
+        if memo and (prepared := memo.get(in_memo)):
+            values += query.data_ptr(), key.data_ptr(), value.data_ptr()
+        else:
             facts += query.dtype, query.shape, key.shape, value.shape
             for name, tensor in tensors.items():
                 facts += name, tensor.shape
@@ -77,9 +80,8 @@ class FusedEngine:
                 values.append(address := tensor.data_ptr())
                 facts += tensor.stride(), address % VECTOR_BYTES
             prepared = pattern.store.recent(tuple(facts), self._prepare, call, tensors, inputs, mode)
-        else:
-            values += query.data_ptr(), key.data_ptr(), value.data_ptr()
-            prepared = memo.get(known := tuple(facts)) or memo.setdefault(known, self._prepare(call, (), inputs, mode))
+            if memo is not None and in_memo:
+                memo[in_memo] = prepared
         for place in prepared.copied:
             inputs[place] = _aligned(inputs[place])
             values[len(NUMBERS) + place] = inputs[place].data_ptr()
