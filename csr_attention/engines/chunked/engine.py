@@ -17,6 +17,8 @@ from .plan import estimate_seconds
 SAMPLE_SECONDS = 10e-3
 """The estimate looks at one band of the pattern for each such time that the call would otherwise take."""
 MOST_SAMPLES = 8
+MARGIN = 1.25
+"""Its many short operations suffer most when other processes share the cores, so it must win clearly."""
 
 
 class Chunked:
@@ -36,7 +38,7 @@ class Chunked:
         samples = int(min(to_beat / SAMPLE_SECONDS, MOST_SAMPLES))
         if samples == 0:
             return Estimate(math.inf, "the call is too small for a plan of chunks to pay")
-        return Estimate(estimate_seconds(call.pattern, Costs.of(call), samples))
+        return Estimate(MARGIN * estimate_seconds(call.pattern, Costs.of(call), samples))
 
     def plan_refusal(self, call: Call) -> str | None:
         return None
