@@ -138,6 +138,7 @@ def test_make_fx_refuses_a_backward_without_its_forward(name):
         make_fx(lambda grad: torch.autograd.grad(out, x, grad))(torch.ones_like(out))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
     "call",
