@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from observer import Recorder, names
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from csr_attention import patterns
@@ -87,16 +87,6 @@ LAYERS = [
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.seen.append(function.overloadpacket.__name__)
-        return function(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize("make", LAYERS)
 def test_a_first_step_looks_like_a_later_one(make):
     words._word_of.cache_clear()
@@ -109,7 +99,7 @@ def test_a_first_step_looks_like_a_later_one(make):
             torch.autograd.grad(loss, x)
         steps.append((forward.seen, backward.seen))
     assert steps[0] == steps[1]
-    assert not {"equal", "is_set_to", "_local_scalar_dense", "nonzero", "max", "all"} & set(steps[0][0])
+    assert not {"equal", "is_set_to", "_local_scalar_dense", "nonzero", "max", "all"} & names(steps[0][0])
 
 
 @pytest.mark.parametrize("make", LAYERS)

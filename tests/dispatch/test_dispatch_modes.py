@@ -4,8 +4,8 @@ import functools
 
 import pytest
 import torch
+from observer import Recorder, names
 from problems import EVERY_OPTION, SCORE_OPTIONS, Target, make_counts
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from csr_attention import Pattern, attention_weights, sddmm, softmax, spmm
@@ -52,16 +52,6 @@ def module(target):
     return lambda query: attention(query[0], pattern=pattern, need_weights=True)[0], query
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.seen.append(function.overloadpacket.__name__)
-        return function(*args, **(kwargs or {}))
-
-
 def assert_steps_look_alike(layer, query):
     query.requires_grad_()
     steps = []
@@ -72,7 +62,7 @@ def assert_steps_look_alike(layer, query):
                 layer(query)
         steps.append(recorder.seen)
     assert steps[0] == steps[1]
-    assert not {"equal", "nonzero", "sort", "cumsum", "max", "_local_scalar_dense"} & set(steps[0])
+    assert not {"equal", "nonzero", "sort", "cumsum", "max", "_local_scalar_dense"} & names(steps[0])
 
 
 def assert_checkpoints(layer, query):

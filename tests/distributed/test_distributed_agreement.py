@@ -8,9 +8,9 @@ import pytest
 import reference
 import torch
 import torch.distributed as dist
+from observer import Recorder
 from sharding import shard, share
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from csr_attention import distributed, patterns
@@ -154,16 +154,6 @@ def _refused_halo():
 
 def test_an_engine_that_refuses_one_ranks_halo(groups):
     groups[2].run(_refused_halo)
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen.append(func)
-        return func(*args, **kwargs or {})
 
 
 def _under_modes():

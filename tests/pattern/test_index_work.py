@@ -5,10 +5,10 @@ import warnings
 
 import pytest
 import torch
+from observer import Recorder
 from pattern_samples import messy
 from torch.nn.attention.flex_attention import and_masks, create_block_mask
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from csr_attention import Pattern, patterns, sparse_attention
@@ -70,16 +70,6 @@ def use_in_every_way(build, path):
     ]
     tensors = [p.rows, p.listed, p.to_dense(), p.to_block_layout(5), p[0, 0, :].to_edge_index(), p.transpose().order]
     return tensors + [t for r in results for t in (r.offset, r.columns)], [repr(p), p.picture(size=4), p.equal(p)]
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen.append(func)
-        return func(*args, **kwargs or {})
 
 
 class ShortScans(TorchFunctionMode):

@@ -15,6 +15,10 @@ class Recorder(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+def names(seen):
+    return {operation.overloadpacket.__name__ for operation in seen}
+
+
 def operations(step):
     with Recorder() as recorder:
         step()
