@@ -5,7 +5,8 @@ An engine lists the names that it serves, and refuses a call with any other.
 
 import numbers
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from . import checks, dropout
 from .layouts import working_dtype
 
 
-class Context(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Context:
     """What an option has to fit."""
 
     batch: int
@@ -126,7 +128,7 @@ class QueryStart(Option):
                 raise TypeError(f"query_start must hold integers, got {value.dtype}; use query_start.long()")
             checks.check_tensor(self.name, value, context.device)
             self._check_shape(value if value.dim() else value[None], context, "an int or [batch]")
-        elif isinstance(value, bool) or not isinstance(value, int | numbers.Integral | torch.SymInt):
+        elif isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
             raise TypeError(f"query_start must be an int or a [batch] tensor, got {type(value).__name__}")
 
     def convert(self, value: Any, context: Context) -> Tensor | int:
@@ -148,7 +150,7 @@ class Bias(Option):
         if checks.check_float(self.name, value, context.device).dim() == 1:
             value = value[None, None]
         if self._has_pattern_heads(value, context):
-            context = context._replace(heads=value.shape[1])
+            context = replace(context, heads=value.shape[1])
         meaning = "one value per entry (see Pattern.gather): [entries] or [batch, heads, entries]"
         self._check_shape(value, context, meaning)
 

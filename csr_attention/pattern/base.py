@@ -232,7 +232,7 @@ class PatternBase:
     @property
     def shape(self) -> tuple[int, int, int, int]:
         """`(b, h, M, N)`."""
-        return self._storage.shape if torch.compiler.is_compiling() else self._shape
+        return self._storage.shape if torch.compiler.is_compiling() or self._tree is not None else self._shape
 
     @property
     def device(self) -> torch.device:

@@ -22,7 +22,7 @@ class Summary(NamedTuple):
 
 def check_count(name: str, value: Any) -> int:
     """`value` as an int from 0 to `MAX_SIZE`."""
-    is_int = isinstance(value, int | torch.SymInt)  # asked first, as a trace cannot look for `__index__`
+    is_int = isinstance(value, (int, torch.SymInt))  # asked first, as a trace cannot look for `__index__`
     if isinstance(value, bool) or not (is_int or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     count = value if is_int else operator.index(value)

@@ -24,7 +24,7 @@ class Movable(Aligned):
 
         `non_blocking` is as for a tensor, except that a move to the CPU always waits: its indices must have arrived.
         """
-        if not isinstance(device, torch.device | str | int):
+        if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"device must be a device, got {type(device).__name__}; use pattern.to(tensor.device)")
         if not isinstance(non_blocking, bool):
             raise TypeError(f"non_blocking must be True or False, got {non_blocking!r}")

@@ -66,7 +66,7 @@ def call_on_indices(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 def _is_constant(value: Any) -> bool:
     """A function is not, as it may have captured anything."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return all(map(_is_constant, value))
     if isinstance(value, Tensor):
         return not private.is_recorded(value)

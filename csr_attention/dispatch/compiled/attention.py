@@ -22,11 +22,11 @@ _COUNT = len(_NAMES)
 
 def attend(engine: str, call: Call, *, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     """The output and, if asked for, each row's log-sum-exp."""
-    operands = call.operands
-    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands.values())
+    operands = [call.query, call.key, call.value, *[call.options.get(name) for name in DIFFERENTIABLE]]
+    training = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)
     setting = flatten(call.pattern, call.scale, call.options)
-    out, stats, _ = forward(engine, training, *[operands.get(name) for name in _NAMES], *setting)
-    return out, Forward(out, stats).lse if with_lse else None
+    out, stats, _ = forward(engine, training, *operands, *setting)
+    return out, stats.sum(3) if with_lse else None
 
 
 def _call_of(arguments: Sequence[Any]) -> Call:

@@ -23,13 +23,13 @@ _HOOKS = tuple(
 
 def can_fuse(layer: MessagePassing) -> bool:
     """Whether nothing reads or changes the messages: no override, hook, explainer or other aggregation."""
-    propagate = vars(layer).get("propagate", type(layer).propagate)  # explainers leave PyG's own on the instance
+    propagate = layer.__dict__.get("propagate", type(layer).propagate)  # explainers leave PyG's own on the instance
     return (
         not layer.explain
         and layer.node_dim == 0
         and _is_plain(layer.aggr_module, SumAggregation)
         and is_pygs_propagate(getattr(propagate, "__func__", propagate))
-        and all(name not in vars(layer) and getattr(type(layer), name) is step for name, step in _STEPS.items())
+        and all(name not in layer.__dict__ and getattr(type(layer), name) is step for name, step in _STEPS.items())
         and not has_message_hooks(layer)
     )
 
@@ -62,4 +62,4 @@ def is_linear_map(module: nn.Module) -> bool:
 
 
 def _is_plain(module: nn.Module, kind: Any) -> bool:
-    return type(module) is kind and "forward" not in vars(module) and not has_hooks(module)
+    return type(module) is kind and "forward" not in module.__dict__ and not has_hooks(module)

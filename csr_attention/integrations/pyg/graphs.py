@@ -31,7 +31,7 @@ def check_graph(graph: Any, source: Any, target: Any, flow: str) -> None:
         if not isinstance(nodes, Tensor) or nodes.dim() != 2:
             found = list(nodes.shape) if isinstance(nodes, Tensor) else nodes
             raise ValueError(f"x must be [nodes, channels], or a pair of such tensors, got {found}")
-    if not isinstance(graph, Tensor | Pattern):
+    if not isinstance(graph, (Tensor, Pattern)):
         raise TypeError(f"edge_index must be a tensor, a SparseTensor or a Pattern, got {type(graph).__name__}")
     checks.check_device("edge_index", graph.device, target.device)
     sizes = (target.shape[0], source.shape[0])

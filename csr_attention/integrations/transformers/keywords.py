@@ -67,7 +67,7 @@ def _may_matter(name: str, value: Any, names: _Names) -> bool:
 def _holds_tensor(value: Any) -> bool:
     if isinstance(value, dict):
         value = list(value.values())
-    return any(map(_holds_tensor, value)) if isinstance(value, list | tuple) else isinstance(value, Tensor)
+    return any(map(_holds_tensor, value)) if isinstance(value, (list, tuple)) else isinstance(value, Tensor)
 
 
 def _read(layer: type) -> _Names:
