@@ -38,7 +38,7 @@ def python_packages(job: str, *, has_gpu: bool) -> list[Package]:
     """Each job needs what the one before it does, and more."""
     added = {
         "run": [
-            Package("torch", "2.11.0" if has_gpu else "2.13.0", "2.11"),
+            Package("torch", "2.11.0" if has_gpu else "2.13.0", "2.8"),
             Package("numpy", "2.4.6", "1.26"),
             Package("scipy", "1.17.1", "1.15"),
             Package("matplotlib", "3.11.2", "3.8"),

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ from problems import TARGETS
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
+
+if not hasattr(torch.jit, "script"):  # PyG 2.8 calls it on import, so its tests skip as if it were absent
+    sys.modules["torch_geometric"] = None
 
 
 def pytest_addoption(parser):

@@ -60,9 +60,9 @@ class Call(NamedTuple):
 
     def having(self, **changes: Any) -> "Call":
         """With other fields or options. An option set to None is left out."""
-        fields = [changes.pop(name, getattr(self, name)) for name in (*DENSE, "pattern", "scale")]
+        fields = {name: changes.pop(name, getattr(self, name)) for name in (*DENSE, "pattern", "scale")}
         options = {name: value for name, value in {**self.options, **changes}.items() if value is not None}
-        return Call._make([*fields, options, None])
+        return Call(**fields, options=options)
 
 
 class Forward(NamedTuple):

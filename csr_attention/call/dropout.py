@@ -28,7 +28,7 @@ def forked(dropout: Dropout | None, stream: int) -> Dropout | None:
     """
     if dropout is None:
         return None
-    return dropout._replace(seed=dropout.seed ^ (stream * _GOLDEN_RATIO % (1 << 62)))
+    return Dropout(dropout.probability, dropout.seed ^ (stream * _GOLDEN_RATIO % (1 << 62)))
 
 
 def threshold(dropout: Dropout) -> int:

@@ -14,7 +14,7 @@ from ..call import checks
 from ..call.core import DENSE, Call
 from ..call.dropout import forked
 from ..call.layouts import is_node_major, working_dtype
-from ..call.options import OPTIONS
+from ..call.options import DIFFERENTIABLE, OPTIONS
 from ..pattern import Pattern
 from .prepared import check_call
 
@@ -40,7 +40,8 @@ def _is_dtensor(value: Any) -> bool:
 def empty_results(call: Call) -> tuple[Tensor, Tensor]:
     """Empty results that depend on every operand, so that this rank's backward joins the sums of their gradients."""
     query, value = call.query, call.value
-    tie = torch.stack([t.sum(dtype=working_dtype(query.dtype)) for t in call.operands.values()]).sum()
+    operands = [query, call.key, value, *[call.options[name] for name in DIFFERENTIABLE if name in call.options]]
+    tie = torch.stack([t.sum(dtype=working_dtype(query.dtype)) for t in operands]).sum()
     return tie.to(value.dtype).expand(*query.shape[:3], value.shape[3]), tie.expand(query.shape[:3])
 
 
@@ -75,7 +76,7 @@ class Block:
         local = {name: self._local(name, argument) for name, argument in given.items()}
         options = {name: self._local(name, option) for name, option in options.items()}
         call = check_call(**local, scale=scale, options=options)
-        return call.having(dropout_p=forked(call.dropout, self.number))
+        return call.having(dropout_p=forked(call.options.get("dropout_p"), self.number))
 
     def assemble(self, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Every rank's results, as DTensors."""

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..runtime.private import timeout_of, unobserved
+from ..runtime.private import store_of, timeout_of, unobserved
 
 CONNECT_WITHIN = datetime.timedelta(seconds=60)
 ANNOUNCE_AFTER = datetime.timedelta(seconds=0.2)
@@ -30,14 +30,16 @@ class Channel:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rounds, self._rank, self._size = 0, group.rank(), group.size()
-        self._store = dist.PrefixStore(from_every_rank(uuid.uuid4().hex, group)[0], group.get_group_store())
+        self._store = dist.PrefixStore(from_every_rank(uuid.uuid4().hex, group)[0], store_of(group))
         self._options = dist.AllToAllOptions()
         self._options.timeout = timeout_of(group)
         self._ours, self._theirs = (torch.zeros(self._size, dtype=torch.int64, device="cpu") for _ in range(2))
         self._gloo: Any = None
         failure = None
+        # Older releases hold every later collective to the time that was allowed for connecting.
+        allowed = self._options.timeout if torch.__version__ < "2.11" else CONNECT_WITHIN
         try:
-            self._gloo = dist.ProcessGroupGloo(self._store, self._rank, self._size, CONNECT_WITHIN)
+            self._gloo = dist.ProcessGroupGloo(self._store, self._rank, self._size, allowed)
         except (AttributeError, RuntimeError) as error:  # torch may be built without it
             failure = str(error)
         if failure := next(filter(None, from_every_rank(failure, group)), None):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.private import is_recorded, is_recording, is_traced, register_tree
+from ..runtime.private import is_native_fake, is_recorded, is_recording, is_traced, register_tree
 from . import origin as origins
 from . import owners, traced
 from .checks import Summary
@@ -70,7 +70,9 @@ def _are_symbols(leaves: Iterable[Tensor]) -> bool:
     """A module's own pattern is a constant of a trace, and stays real in it."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    return any(is_recorded(leaf) if is_recording() else type(leaf) is not Tensor and is_traced(leaf) for leaf in leaves)
+    if is_recording():
+        return any(map(is_recorded, leaves))
+    return any(is_native_fake(leaf) if type(leaf) is Tensor else is_traced(leaf) for leaf in leaves)
 
 
 def _owner(leaves: Leaves, facts: list[Any]) -> Pattern | None:

@@ -80,6 +80,7 @@ def test_an_explanation():
     assert explanation.reason in str(explanation)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="torch reads no program that a newer torch exported")
 def test_an_exported_program():
     x = numbers(2, 8, 8).requires_grad_()
     outs = torch.export.load(io.BytesIO(read("program.pt2"))).module()(x)

@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 _NO_CHANGE = contextlib.nullcontext()
 _PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 _count_modes, _has_function_modes = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled
+is_native_fake: Callable[[Tensor], bool] = getattr(torch._C, "_is_fake_tensor", lambda tensor: False)
+"""Newer releases of torch also have fake tensors in C++, whose type is `Tensor`."""
 
 
 def modes_active() -> bool:
@@ -24,7 +26,7 @@ def modes_active() -> bool:
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether values must not be read: under `torch.compile` or `make_fx`, or on the meta device."""
-    if torch.compiler.is_compiling() or tensor.is_meta or type(tensor) is FakeTensor:
+    if torch.compiler.is_compiling() or tensor.is_meta or type(tensor) is FakeTensor or is_native_fake(tensor):
         return True
     return modes_active() and _recording_mode() is not None
 
@@ -39,7 +41,8 @@ def is_recorded(tensor: Tensor) -> bool:
     from torch.fx.experimental.proxy_tensor import has_proxy_slot
 
     tensor = torch.func.debug_unwrap(tensor)
-    return type(tensor) not in (Tensor, torch.nn.Parameter) or has_proxy_slot(tensor, _recording_mode().tracer)
+    is_symbol = type(tensor) not in (Tensor, torch.nn.Parameter) or is_native_fake(tensor)
+    return is_symbol or has_proxy_slot(tensor, _recording_mode().tracer)
 
 
 def _recording_mode() -> Any:

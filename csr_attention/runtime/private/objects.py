@@ -70,3 +70,8 @@ def timeout_of(group: Any) -> Any:
     """How long the group's collectives may take, a `timedelta`."""
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     return getattr(options, "_timeout", torch.distributed.default_pg_timeout)
+
+
+def store_of(group: Any) -> Any:
+    """The store through which the group's ranks met."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
