@@ -1,6 +1,7 @@
 """The chunked engine with each kind of chunk forced in turn, on both storages; and its memory."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from problems import EVERY_OPTION, F64, Target, Variant, make_counts, make_probl
 from csr_attention import Pattern, patterns, sparse_attention
 from csr_attention.call.options import OPTIONS
 from csr_attention.diagnostics.measure import peak_bytes
-from csr_attention.engines.chunked import costs
+from csr_attention.engines.chunked import cells, costs
 from csr_attention.engines.chunked.engine import Chunked
 from csr_attention.engines.chunked.plan import Panel, Table, plan_for
 from csr_attention.pattern.storage.runs import Runs
@@ -61,6 +62,42 @@ def test_runs(chunked, height):
     chunked.check(problem_on(compact(height, chunked.device), "masks bias dropout edge_value", heads=4, kv_heads=2))
 
 
+RECURRING = {
+    "window": lambda: patterns.window(90, 20, 7),
+    "global tokens": lambda: patterns.longformer(90, 5, global_tokens=2),
+    "two bands": lambda: patterns.ranges(*(torch.arange(90)[:, None] + torch.tensor([[[0, 80]], [[9, 87]]])), 176),
+    "tall lines": lambda: patterns.ranges(torch.arange(45) * 3, torch.arange(45) * 3 + 13, 145, height=2),
+    "more rows than keys": lambda: patterns.ranges(torch.arange(90) // 6, torch.arange(90) // 6 + 17, 31),
+}
+
+
+@pytest.mark.parametrize("heads, kv_heads, options", [(2, 2, ""), (1, 1, EVERY_OPTION), (4, 2, EVERY_OPTION)])
+@pytest.mark.parametrize("as_entries", [False, True], ids=["runs", "entries"])
+@pytest.mark.parametrize("name", RECURRING)
+def test_panels_that_recur(monkeypatch, device, name, as_entries, heads, kv_heads, options):
+    for rates in ("CPU", "ACCELERATOR"):
+        monkeypatch.setattr(costs, rates, SMALL._replace(room=12_000, chunk_seconds=1e-6, table_seconds=1.0))
+    pattern = RECURRING[name]().to(device)
+    if as_entries:
+        pattern = Pattern(pattern.offset, pattern.columns, pattern.shape[3])
+    stacks = mock.Mock(wraps=cells.StackCells)
+    monkeypatch.setattr(cells, "StackCells", stacks)
+    Target(device, "chunked").check(problem_on(pattern, options, batch=1, heads=heads, kv_heads=kv_heads))
+    assert max(len(call.args[2]) for call in stacks.call_args_list) >= (2 if heads == kv_heads else 1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_row_that_differs_is_no_copy(monkeypatch, seed):
+    monkeypatch.setattr(costs, "CPU", SMALL._replace(room=12_000, chunk_seconds=1e-6, table_seconds=1.0))
+    torch.manual_seed(seed)
+    bounds = torch.arange(70) + torch.tensor([[1], [17]])
+    bounds[seed % 2, torch.randint(70, (2,))] += seed // 2 % 2 * 2 - 1
+    pattern = patterns.ranges(*bounds, 88)
+    if seed % 3 == 0:
+        pattern = Pattern(pattern.offset, pattern.columns, 88)
+    Target("cpu", "chunked").check(problem_on(pattern, "bias", batch=1, heads=1, kv_heads=1))
+
+
 @pytest.mark.parametrize("name", ["query", "key", "value", "grad_out"])
 def test_poison_stays_with_the_rows_that_list_it(chunked, name):
     pattern = patterns.window(24, 2, device=chunked.device)
@@ -106,6 +143,11 @@ def test_a_window_becomes_slices_and_global_keys_are_gathered():
     assert all(isinstance(chunk, Panel) and chunk.jumps is None for chunk in chunks_of(patterns.window(2048, 255)))
     last = chunks_of(patterns.longformer(4096, 64, global_tokens=8))[-1]
     assert last.jumps is not None and last.width == 8 + 64 + len(last.rows)
+
+
+@pytest.mark.parametrize("pattern", [patterns.window(65_536, 255), patterns.longformer(65_536, 64, global_tokens=8)])
+def test_the_plan_of_a_long_window_is_short(pattern):
+    assert len(chunks_of(pattern)) < 16
 
 
 def test_rows_that_share_no_keys_become_tables():

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...call import dropout
 from ...call.core import Call
 from ...call.layouts import working_dtype
+from . import products
 from .cells import Cells, Lines, cells_of
 from .costs import Costs
 from .plan import Panel, plan_for
@@ -32,7 +33,9 @@ class Block:
         self.rows = (batches, heads, cells.rows)
         """Indexes `[B, H, M, ...]`."""
         self._query = call.query[self.rows].to(self._dtype) * call.scale
-        self._key, self._value = (cells.keys_of(t[self._kv_heads]).to(self._dtype) for t in (call.key, call.value))
+        self._key, self._value = (
+            products.batched(cells.keys_of(dense[self._kv_heads]).to(self._dtype)) for dense in (call.key, call.value)
+        )
         self._per_entry = {
             name: self._own(tensor).index_select(2, cells.places.flatten()).unflatten(2, cells.places.shape)
             for name in ("bias", "edge_key", "edge_value")
@@ -42,11 +45,13 @@ class Block:
     def scores(self) -> Tensor:
         """-inf for the cells that are hidden."""
         scores = self._dots(self._query, self._key, "edge_key")
-        terms = [term for term in (self._per_entry.get("bias"), self._cells.shade, self._masks()) if term is not None]
-        for term in terms:
-            scores.add_(term)
-        for term in terms if self.is_careful else ():
-            scores.masked_fill_(term == -torch.inf, -torch.inf)
+        grouped = scores.unflatten(2, (self._cells.groups, -1))
+        terms = (scores, self._per_entry.get("bias")), (grouped, self._cells.shade), (grouped, self._masks())
+        present = [(view, term) for view, term in terms if term is not None]
+        for view, term in present:
+            view.add_(term)
+        for view, term in present if self.is_careful else ():
+            view.masked_fill_(term == -torch.inf, -torch.inf)
         return scores
 
     def scores_backward(self, grad_scores: Tensor, grads: Mapping[str, Tensor]) -> None:
@@ -67,18 +72,19 @@ class Block:
         return self._dropped(self._dots(grad_out, self._value, "edge_value"))
 
     def _masks(self) -> Tensor | None:
-        """0, or -inf where a mask hides."""
-        masks, cells = self._call.masks, self._cells
+        """0, or -inf where a mask hides. It broadcasts to `[B, H, G, R / G, K]`."""
+        masks = self._call.masks
         if not masks.can_hide:
             return None
-        rows, keys = cells.row_numbers, torch.atleast_2d(cells.key_numbers)
+        rows, keys = self._cells.positions
         visible = torch.ones((), dtype=torch.bool, device=rows.device)
         for mask in (masks.key_padding, masks.attention):
             if mask is not None:
-                row, key = (at if size > 1 else at[:1, :1] * 0 for at, size in zip((rows, keys), mask.shape[2:]))
+                row, key = (at if size > 1 else at[:1, :1, :1] * 0 for at, size in zip((rows, keys), mask.shape[2:]))
                 visible = visible & self._own(mask)[:, :, row, key]
         if (start := masks.query_start) is not None:
-            visible = visible & (keys - rows <= (self._own(start)[..., None] if isinstance(start, Tensor) else start))
+            start = self._own(start)[..., None, None] if isinstance(start, Tensor) else start
+            visible = visible & (keys <= rows + start)
         return torch.where(visible, self._query.new_zeros(()), -torch.inf)
 
     def _dropped(self, cells: Tensor) -> Tensor:
@@ -92,17 +98,17 @@ class Block:
         return dropout.keeps(drawn, head, self._cells.places).to(self._dtype).mul_(dropout.gain(drawn))
 
     def _dots(self, rows: Tensor, keys: Tensor, edge: str) -> Tensor:
-        dots = self._cells.dots(rows, keys)
+        dots = products.dots(rows, keys)
         return dots.add_((rows[:, :, :, None] * self._per_entry[edge]).sum(4)) if edge in self._per_entry else dots
 
     def _sum_over_keys(self, cells: Tensor, keys: Tensor, edge: str) -> Tensor:
-        sums = self._product(self._cells.sum_over_keys, cells, keys)
+        sums = self._product(products.sum_over_keys, cells, keys)
         if edge in self._per_entry:
             sums.add_(self._product(torch.mul, cells[..., None], self._per_entry[edge].to(self._dtype)).sum(3))
         return sums
 
     def _add_over_rows(self, cells: Tensor, rows: Tensor, per_key: Tensor, per_entry: Tensor | None) -> None:
-        sums = self._product(partial(self._cells.sum_over_rows, kv_heads=self._key.shape[1]), cells, rows)
+        sums = self._product(partial(products.sum_over_rows, like_keys=self._key), cells, rows)
         self._cells.add_to_keys(per_key[self._kv_heads], sums)
         if per_entry is not None:
             self._add_to_entries(per_entry, self._product(torch.mul, cells[..., None], rows[:, :, :, None]))
@@ -124,15 +130,18 @@ class Block:
         return tensor[tuple(own if size > 1 else slice(None) for own, size in zip(self._heads, tensor.shape))]
 
 
-def blocks(call: Call, *, is_careful: bool) -> Iterator[Block]:
+def for_each_block(call: Call, work: Callable[[Block], None], *, is_careful: bool) -> None:
+    """A block's tensors are freed before the next one's are made, which then find that memory in the cache."""
     costs, storage = Costs.of(call), call.pattern.storage
     for head, chunks in plan_for(call.pattern, costs).items():
         lines = Lines(storage, *head)
         for chunk in chunks:
-            cells, count = cells_of(chunk, lines), len(chunk.rows)
-            rows, keys = (count, chunk.width) if isinstance(chunk, Panel) else (1, count * chunk.width)
-            for batches, heads in _heads(call, *head, costs.unit_heads, costs.most_units(rows, keys)):
-                yield Block(call, cells, batches, heads, continues=chunk.continues, is_careful=is_careful)
+            for cells in cells_of(chunk, lines, costs):
+                most_units = costs.most_units(
+                    len(chunk.rows) if isinstance(chunk, Panel) else 1, cells.groups * chunk.width
+                )
+                for batches, heads in _heads(call, *head, costs.unit_heads, most_units):
+                    work(Block(call, cells, batches, heads, continues=chunk.continues, is_careful=is_careful))
 
 
 def _heads(call: Call, batch: int, head: int, unit_heads: int, most_units: int) -> Iterator[tuple[slice, slice]]:

@@ -1,9 +1,10 @@
-"""A chunk as a rectangle of cells, `[R, K]`: each cell's row, key and entry, and the three products over them.
+"""A chunk as a rectangle of cells, `[R, K]`: each cell's row, key and entry.
 
-Tensors are `[B, H, R, D]` for rows and `[B, H, R, K]` for cells. For keys they are `[B, Hkv, K, D]` in a panel and
-`[B, Hkv, R, K, D]` in a table.
+Tensors are `[B, H, R, D]` for rows and `[B, H, R, K]` for cells. For keys they are `[B, Hkv, G, K, D]`, where each of
+`G` groups of consecutive rows has its own: there is one in a panel, one for each copy in a stack, and `R` in a table.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Protocol
 
@@ -13,24 +14,22 @@ from torch.nn.functional import pad
 
 from ...pattern.storage.protocol import Storage
 from ..sums import add_at
+from .costs import Costs
 from .plan import Panel, Table
 
 
 class Cells(Protocol):
     rows: slice | Tensor
     """For indexing."""
+    groups: int
 
     @property
-    def row_numbers(self) -> Tensor:
-        """`[R, 1]`."""
-
-    @property
-    def key_numbers(self) -> Tensor:
-        """`[K]` or `[R, K]`."""
+    def positions(self) -> tuple[Tensor, Tensor]:
+        """The numbers of the rows, `[G, R / G, 1]`, and of the keys, `[G, 1, K]`."""
 
     @property
     def shade(self) -> Tensor | None:
-        """Broadcasts to `[R, K]`: 0 for an entry and -inf for any other cell. None if there is no other."""
+        """Broadcasts to `[G, R / G, K]`: 0 for an entry and -inf for any other cell. None if there is no other."""
 
     @property
     def places(self) -> Tensor:
@@ -38,12 +37,6 @@ class Cells(Protocol):
 
     def keys_of(self, dense: Tensor) -> Tensor:
         """The chunk's part of `[B, Hkv, N, D]`."""
-
-    def dots(self, rows: Tensor, keys: Tensor) -> Tensor: ...
-
-    def sum_over_keys(self, cells: Tensor, keys: Tensor) -> Tensor: ...
-
-    def sum_over_rows(self, cells: Tensor, rows: Tensor, kv_heads: int) -> Tensor: ...
 
     def add_to_keys(self, dense: Tensor, keys: Tensor) -> None:
         """The reverse of `keys_of`."""
@@ -80,6 +73,8 @@ class Lines:
 
 
 class PanelCells:
+    groups = 1
+
     def __init__(self, panel: Panel, lines: Lines) -> None:
         self.rows: slice | Tensor = slice(panel.rows.start, panel.rows.stop)
         self._panel, self._lines, self._device = panel, lines, lines.offset.device
@@ -96,10 +91,18 @@ class PanelCells:
             return self._arange(span)
         return self._arange(range(width)) + jumps[1].repeat_interleave(jumps[0], output_size=width)
 
+    @property
+    def positions(self) -> tuple[Tensor, Tensor]:
+        return self.row_numbers[None], self.key_numbers[None, None]
+
     @cached_property
     def shade(self) -> Tensor | None:
         if self._panel.is_full:
             return None
+        if (diagonals := self._panel.diagonals) is not None:
+            shape = len(self._panel.rows), self._panel.width
+            hidden = self._lines.offset.new_full(shape, -torch.inf, dtype=torch.float32)
+            return hidden.triu(diagonals.stop).add_(hidden.tril_(diagonals.start - 1))
         if self._lines.stops is None:
             return self._at_entries(-torch.inf, self._lines.starts.new_zeros((), dtype=torch.float32))
         return self._along_runs(self._lines.starts.new_ones((), dtype=torch.float32)).reciprocal_().neg_().add_(1)
@@ -116,23 +119,14 @@ class PanelCells:
     def keys_of(self, dense: Tensor) -> Tensor:
         span = self._panel.span
         if self._panel.jumps is None:
-            return dense.narrow(2, span.start, len(span))
-        return dense.index_select(2, self.key_numbers)
-
-    def dots(self, rows: Tensor, keys: Tensor) -> Tensor:
-        return (_stacked(rows, keys.shape[1]) @ keys.mT).view(*rows.shape[:3], -1)
-
-    def sum_over_keys(self, cells: Tensor, keys: Tensor) -> Tensor:
-        return (_stacked(cells, keys.shape[1]) @ keys).view(*cells.shape[:3], -1)
-
-    def sum_over_rows(self, cells: Tensor, rows: Tensor, kv_heads: int) -> Tensor:
-        return _stacked(cells, kv_heads).mT @ _stacked(rows, kv_heads)
+            return dense.narrow(2, span.start, len(span)).unsqueeze(2)
+        return _gathered(dense, self.positions[1])
 
     def add_to_keys(self, dense: Tensor, keys: Tensor) -> None:
         if self._panel.jumps is None:
             self.keys_of(dense).add_(keys)
         else:
-            dense.index_add_(2, self.key_numbers, keys)
+            dense.index_add_(2, self.key_numbers, keys.squeeze(2))
 
     @cached_property
     def _own_lines(self) -> range:
@@ -180,52 +174,78 @@ class PanelCells:
         return torch.arange(numbers.start, numbers.stop, device=self._device)
 
 
+class StackCells:
+    """Some consecutive copies of a panel, whose cells are worked out once."""
+
+    def __init__(self, panel: Panel, first: PanelCells, copies: range) -> None:
+        start, height = panel.rows.start, len(panel.rows)
+        self.rows: slice | Tensor = slice(start + copies.start * height, start + copies.stop * height)
+        self.groups, self.shade = len(copies), first.shade
+        self._panel, self._first, self._copies = panel, first, copies
+        self._is_sliced = panel.jumps is None and not panel.shift.fixed
+
+    @cached_property
+    def positions(self) -> tuple[Tensor, Tensor]:
+        (rows, keys), (step, fixed) = self._first.positions, self._panel.shift
+        return self._repeated(rows, len(self._panel.rows)), self._repeated(keys, step * (keys >= fixed))
+
+    @cached_property
+    def places(self) -> Tensor:
+        return self._repeated(self._first.places, self._panel.slot_step).flatten(0, 1)
+
+    def keys_of(self, dense: Tensor) -> Tensor:
+        if not self._is_sliced:
+            return _gathered(dense, self.positions[1])
+        span, step = self._panel.span, self._panel.shift.step
+        reach = dense.narrow(2, span.start + self._copies.start * step, len(span) + (self.groups - 1) * step)
+        return reach.unfold(2, len(span), step).mT
+
+    def add_to_keys(self, dense: Tensor, keys: Tensor) -> None:
+        if not self._is_sliced:
+            add_at(dense, 2, self.positions[1].flatten(), keys.flatten(2, 3))
+            return
+        own, apart = self.keys_of(dense), -(-self._panel.width // self._panel.shift.step)
+        for first in range(min(apart, self.groups)):  # copies that do not overlap go together
+            own[:, :, first::apart].add_(keys[:, :, first::apart])
+
+    def _repeated(self, numbers: Tensor, step: int | Tensor) -> Tensor:
+        return (
+            numbers + torch.arange(self._copies.start, self._copies.stop, device=numbers.device)[:, None, None] * step
+        )
+
+
 class TableCells:
     def __init__(self, table: Table, lines: Lines) -> None:
         self.rows: slice | Tensor = table.rows
-        self.row_numbers, self._lines = table.rows[:, None], lines
+        self.groups, self.row_numbers, self._lines = len(table.rows), table.rows[:, None], lines
         own = self.row_numbers // lines.height
         columns = torch.arange(table.skipped, table.skipped + table.width, device=own.device)
         numbers, last = lines.first_number(own) + columns, lines.first_number(own + 1) - 1
-        self.shade = torch.zeros_like(numbers, dtype=torch.float32).masked_fill_(numbers > last, -torch.inf)
+        self.shade = torch.zeros_like(numbers, dtype=torch.float32).masked_fill_(numbers > last, -torch.inf)[:, None]
         self._numbers = torch.minimum(numbers, last)
         self.key_numbers = lines.keys(self._numbers)
+        self.positions = self.row_numbers[:, None], self.key_numbers[:, None]
 
     @cached_property
     def places(self) -> Tensor:
         return self._lines.places(self.row_numbers, self._numbers)
 
     def keys_of(self, dense: Tensor) -> Tensor:
-        return dense.index_select(2, self.key_numbers.flatten()).unflatten(2, self.key_numbers.shape)
-
-    def dots(self, rows: Tensor, keys: Tensor) -> Tensor:
-        return _by_head(_by_row(rows, keys.shape[1]) @ keys.mT)
-
-    def sum_over_keys(self, cells: Tensor, keys: Tensor) -> Tensor:
-        return _by_head(_by_row(cells, keys.shape[1]) @ keys)
-
-    def sum_over_rows(self, cells: Tensor, rows: Tensor, kv_heads: int) -> Tensor:
-        if cells.shape[1] == kv_heads:
-            return cells[..., None] * rows[:, :, :, None]
-        return _by_row(cells, kv_heads).mT @ _by_row(rows, kv_heads)
+        return _gathered(dense, self.positions[1])
 
     def add_to_keys(self, dense: Tensor, keys: Tensor) -> None:
         add_at(dense, 2, self.key_numbers.flatten(), keys.flatten(2, 3))
 
 
-def cells_of(chunk: Panel | Table, lines: Lines) -> Cells:
-    return PanelCells(chunk, lines) if isinstance(chunk, Panel) else TableCells(chunk, lines)
+def cells_of(chunk: Panel | Table, lines: Lines, costs: Costs) -> Iterator[Cells]:
+    if isinstance(chunk, Table):
+        yield TableCells(chunk, lines)
+    elif chunk.copies == 1:
+        yield PanelCells(chunk, lines)
+    else:
+        first, most = PanelCells(chunk, lines), costs.most_copies(len(chunk.rows), chunk.width)
+        yield from (StackCells(chunk, first, range(chunk.copies)[n : n + most]) for n in range(0, chunk.copies, most))
 
 
-def _stacked(tensor: Tensor, kv_heads: int) -> Tensor:
-    """The rows of all the heads that share a key head, as one matrix."""
-    return tensor if tensor.shape[1] == kv_heads else tensor.reshape(len(tensor), kv_heads, -1, tensor.shape[3])
-
-
-def _by_row(tensor: Tensor, kv_heads: int) -> Tensor:
-    """A matrix for each row, of the heads that share a key head."""
-    return tensor.unflatten(1, (kv_heads, -1)).transpose(2, 3)
-
-
-def _by_head(tensor: Tensor) -> Tensor:
-    return tensor.transpose(2, 3).flatten(1, 2)
+def _gathered(dense: Tensor, keys: Tensor) -> Tensor:
+    return dense.index_select(2, keys.flatten()).unflatten(2, (len(keys), -1))

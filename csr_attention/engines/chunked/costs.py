@@ -12,6 +12,7 @@ class Rates(NamedTuple):
     band: int  # the tallest panel
     room: int  # the elements of a chunk's scores, keys and values
     chunk_seconds: float  # for starting its operations
+    row_seconds: float  # for each feature of a row's query and output
     index_seconds: float  # for finding whether a cell is listed, which all its heads share
     cell_seconds: float  # for the softmax
     product_seconds: float  # for each feature of a cell's key and value
@@ -20,10 +21,10 @@ class Rates(NamedTuple):
     table_seconds: float  # and of those that a table gathers, or that an entry has for itself
 
 
-CPU = Rates(256, 1 << 20, 700e-6, 3e-9, 1.8e-9, 0.048e-9, 0.6e-9, 2e-9, 5e-9)
+CPU = Rates(256, 5 << 19, 700e-6, 3e-9, 3e-9, 1.8e-9, 0.048e-9, 0.6e-9, 2e-9, 5e-9)
 """Measured on two cores with AVX2."""
 
-ACCELERATOR = Rates(2048, 1 << 25, 600e-6, 0.05e-9, 0.06e-9, 0.0005e-9, 0.02e-9, 0.06e-9, 0.1e-9)
+ACCELERATOR = Rates(2048, 1 << 25, 600e-6, 0.05e-9, 0.05e-9, 0.06e-9, 0.0005e-9, 0.02e-9, 0.06e-9, 0.1e-9)
 """Not measured, but worked out for 15 TFLOP/s, 1 TB/s and 8 microseconds a launch."""
 
 DROPOUT_CELLS = 8
@@ -41,6 +42,7 @@ class Costs(NamedTuple):
     features: int  # of a key and a value
     edge_features: int
     cell_work: int  # in softmaxes
+    shares_work: bool = False  # whether some option has work for each cell, which heads share
 
     @staticmethod
     def of(call: Call) -> "Costs":
@@ -49,7 +51,8 @@ class Costs(NamedTuple):
         lookups = ("bias" in options) + ("attn_mask" in options)
         cell_work = 1 + DROPOUT_CELLS * ("dropout_p" in options) + LOOKUP_CELLS * lookups
         rates, units = CPU if call.query.is_cpu else ACCELERATOR, batch * heads // (b * h * unit_heads)
-        return Costs(rates, units, unit_heads, dim + call.value.shape[3], call.edge_features, cell_work)
+        shares_work = bool(options.keys() - {"key_padding_mask"})
+        return Costs(rates, units, unit_heads, dim + call.value.shape[3], call.edge_features, cell_work, shares_work)
 
     def elements(self, rows: int) -> int:
         """What one unit holds for a key that `rows` rows share."""
@@ -59,12 +62,27 @@ class Costs(NamedTuple):
         return max(self.rates.room // self.elements(rows), 1)
 
     def most_units(self, rows: int, keys: int) -> int:
-        return max(self.most_keys(rows) // keys, 1)
+        """A power of two, since threads share out whole matrices."""
+        return 1 << max(self.most_keys(rows) // keys, 1).bit_length() - 1
 
-    def panel_seconds(self, rows: int, keys: int, *, is_gathered: bool) -> float:
-        chunks = -(-keys * self.units // self.most_keys(rows))
-        reading = self.rates.gather_seconds if is_gathered else self.rates.slice_seconds
-        return chunks * self.rates.chunk_seconds + keys * self._key_seconds(rows, reading)
+    def most_copies(self, rows: int, keys: int) -> int:
+        """Of a panel in one block. Copies take the place of units, unless those share the work of some option."""
+        is_shared = self.unit_heads > 1 or (self.shares_work and self.units > 1)
+        return 1 if is_shared else self.most_units(rows, keys)
+
+    def least_seconds(self, rows: int) -> float:
+        """Whatever the rows list."""
+        return self.rates.chunk_seconds + rows * self.units * self.unit_heads * self.features * self.rates.row_seconds
+
+    def panel_seconds(self, rows: int, keys: int, *, is_gathered: bool, recurs: bool = False) -> float:
+        """A panel that recurs shares a block, and the finding of its cells, with its copies."""
+        chunks: float = -(-self.units // self.most_units(rows, keys)) * -(-keys // self.most_keys(rows))
+        seconds = keys * self._key_seconds(rows, self.rates.gather_seconds if is_gathered else self.rates.slice_seconds)
+        if recurs and keys <= self.most_keys(rows):
+            copies = self.most_copies(rows, keys)
+            chunks = chunks if copies == 1 else self.units / copies
+            seconds -= rows * keys * self.rates.index_seconds
+        return chunks * self.rates.chunk_seconds + seconds
 
     def table_seconds(self, entries: int) -> float:
         """Tables take rows from anywhere, so they are always full."""

@@ -10,7 +10,7 @@ from ...call.core import Call, Forward, Gradients
 from ...call.layouts import empty_rows, working_dtype
 from ...runtime.gpus import runs_kernels
 from ..interface import LAST_RESORT, Estimate
-from .block import blocks
+from .block import Block, for_each_block
 from .costs import Costs
 from .plan import estimate_seconds
 
@@ -71,7 +71,8 @@ def _forward(call: Call, *, is_careful: bool) -> tuple[Tensor, Tensor]:
     stats = out.new_zeros(*out.shape[:3], 2)
     peaks, totals = stats.split(1, dim=3)
     lowest = torch.finfo(out.dtype).min
-    for block in blocks(call, is_careful=is_careful):
+
+    def add(block: Block) -> None:
         rows, scores = block.rows, block.scores()
         peak = scores.amax(3, keepdim=True).clamp_(min=peaks[rows] if block.continues else lowest)
         weights = _exp_(scores.sub_(peak))
@@ -82,6 +83,8 @@ def _forward(call: Call, *, is_careful: bool) -> tuple[Tensor, Tensor]:
             values.addcmul_(earlier, out[rows])
         out[rows] = values.div_(total.clamp(min=1))  # a row's peak adds 1, so only empty rows are clamped
         peaks[rows], totals[rows] = peak, total
+
+    for_each_block(call, add, is_careful=is_careful)
     totals.log_()
     return out, stats
 
@@ -92,7 +95,8 @@ def _backward(
     """The weights stay relative to each row's peak. Dividing the row's gradient by its total instead saves a pass."""
     grads = {name: _zeros_like(operand) for name, operand in call.operands.items()}
     peaks, shares = stats[..., :1], stats[..., 1:].clamp(min=0).neg_().exp_()
-    for block in blocks(call, is_careful=is_careful):
+
+    def add(block: Block) -> None:
         rows, scores = block.rows, block.scores()
         grad = grad_out[rows] * shares[rows]
         delta = (grad * out[rows]).sum(3, keepdim=True)
@@ -102,6 +106,8 @@ def _backward(
         weights = _zeroed_(_exp_(scores.sub_(peaks[rows])), hidden)
         grad_scores = block.values_backward(weights, grad, grads).sub_(delta).mul_(weights)
         block.scores_backward(_zeroed_(grad_scores, hidden), grads)
+
+    for_each_block(call, add, is_careful=is_careful)
     return grads
 
 

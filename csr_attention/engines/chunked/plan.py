@@ -6,6 +6,7 @@ each chunk and row, and each panel's keys as runs, but nothing for each entry.
 
 import itertools
 from collections.abc import Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +17,13 @@ from ...pattern import Pattern
 from ...runtime.cache import Cache
 from ...runtime.store import Store
 from .costs import Costs
-from .survey import Integers, Survey
+from .survey import Integers, Shift, Survey
 
 PLANS_KEPT = 4
 STRIPS = 16
 """A band of rows is halved for as long as that pays, but into no more panels than this."""
+ALIGNMENT = 16
+"""Matrix products are a tenth quicker on a multiple of this many keys."""
 
 
 class Panel(NamedTuple):
@@ -32,8 +35,12 @@ class Panel(NamedTuple):
     width: int  # the number of keys
     jumps: Tensor | None  # [2, runs]: each run's length, and its first key less its first column; None for all the span
     is_full: bool  # whether every row lists every key
+    diagonals: range | None  # each entry's column less its row, if the cells are a band
     is_piece: bool  # whether the rows have keys in other panels
     continues: bool  # whether the chunk before has the same rows
+    copies: int = 1  # how often the same cells stand one below the other, as in a sliding window
+    shift: Shift = Shift(0, 0)  # from one copy to the next
+    slot_step: int = 0
 
 
 class Table(NamedTuple):
@@ -58,6 +65,7 @@ class _Part(NamedTuple):
     rows: range
     seconds: float
     keys: tuple[Integers, Integers] | None = None  # the starts and lengths of a panel's keys; None for a table
+    recurs: bool = False  # whether the rows below repeat it
 
 
 def plan_for(pattern: Pattern, costs: Costs) -> Plan:
@@ -84,17 +92,23 @@ def estimate_seconds(pattern: Pattern, costs: Costs, samples: int) -> float:
         band = range(rows)[first * costs.rates.band :][: costs.rates.band]
         seconds = sum(part.seconds for part in _parts(survey, band, costs))
         entry_seconds.append(seconds / survey.row_lengths(band).sum())
-    return float(np.mean(entry_seconds)) * pattern.nnz + b * h * costs.rates.chunk_seconds
+    return float(np.mean(entry_seconds)) * pattern.nnz + b * h * costs.least_seconds(rows)
 
 
 def _chunks(pattern: Pattern, survey: Survey, costs: Costs) -> Iterator[Panel | Table]:
-    rows = range(pattern.shape[2])
-    lengths = survey.row_lengths(rows)
-    for band in _cut(rows, costs.rates.band):
-        for part in _parts(survey, band, costs):
+    rows, done = range(pattern.shape[2]), 0
+    lengths, band = survey.row_lengths(rows), costs.rates.band
+    while done < len(rows):
+        for part in _parts(survey, rows[done : done - done % band + band], costs):
+            done = part.rows.stop
             if part.keys is not None and not survey.has_repeats(part.rows):
-                yield from _panels(survey, part.rows, *part.keys, costs, pattern.device)
-                lengths[part.rows.start : part.rows.stop] = 0
+                for panel in _panels(survey, part.rows, *part.keys, costs, pattern.device):
+                    panel = _with_copies(survey, panel) if part.recurs and not panel.is_piece else panel
+                    done = part.rows.start + panel.copies * len(part.rows)
+                    yield panel
+                lengths[part.rows.start : done] = 0
+            if done > part.rows.stop:
+                break
     yield from _tables(lengths, costs, pattern.device)
 
 
@@ -113,13 +127,17 @@ def _parts(survey: Survey, band: range, costs: Costs) -> list[_Part]:
     strips = _cut(band, -(-len(band) // STRIPS))
     starts, widths, is_listed = survey.occupancy(strips)
 
+    @cache
+    def shift(height: int) -> Shift | None:
+        return survey.shift(band[: max(survey.num_rows - height - band.start, 0)], height)
+
     def cheapest(first: int, stop: int) -> list[_Part]:
         rows = range(strips[first].start, strips[stop - 1].stop)
         entries = int(lengths[rows.start - band.start : rows.stop - band.start].sum())
         ways = [[_Part(rows, costs.table_seconds(entries))]]
         if ways[0][0].seconds > costs.rates.chunk_seconds:
             used = np.flatnonzero(is_listed[first:stop].any(0))
-            ways += [[_as_panel(rows, starts[used], widths[used], costs)]]
+            ways += [[_as_panel(rows, starts[used], widths[used], shift(len(rows)), costs)]]
             if stop - first > 1:
                 ways += [cheapest(first, (first + stop) // 2) + cheapest((first + stop) // 2, stop)]
         return min(ways, key=lambda parts: sum(part.seconds for part in parts))
@@ -127,11 +145,13 @@ def _parts(survey: Survey, band: range, costs: Costs) -> list[_Part]:
     return cheapest(0, len(strips))
 
 
-def _as_panel(rows: range, starts: Integers, lengths: Integers, costs: Costs) -> _Part:
+def _as_panel(rows: range, starts: Integers, lengths: Integers, shift: Shift | None, costs: Costs) -> _Part:
     """A slice also takes the keys in the gaps, which may cost less than gathering."""
     span = starts[-1:] + lengths[-1:] - starts[:1]
-    sliced = _Part(rows, costs.panel_seconds(len(rows), int(span[0]), is_gathered=False), (starts[:1], span))
-    gathered = _Part(rows, costs.panel_seconds(len(rows), int(lengths.sum()), is_gathered=True), (starts, lengths))
+    slides, recurs = shift is not None and not shift.fixed, shift is not None
+    seconds = partial(costs.panel_seconds, len(rows))
+    sliced = _Part(rows, seconds(int(span[0]), is_gathered=False, recurs=slides), (starts[:1], span), slides)
+    gathered = _Part(rows, seconds(int(lengths.sum()), is_gathered=True, recurs=recurs), (starts, lengths), recurs)
     return sliced if sliced.seconds <= gathered.seconds else gathered
 
 
@@ -139,18 +159,33 @@ def _panels(
     survey: Survey, rows: range, starts: Integers, lengths: Integers, costs: Costs, device: torch.device
 ) -> Iterator[Panel]:
     """As few as hold these keys, of about one width."""
-    before = np.cumsum(lengths) - lengths
     count = int(lengths.sum())
+    is_full, spare = bool((survey.row_lengths(rows) == count).all()), -count % ALIGNMENT
+    if len(starts) == 1 and not is_full and spare * ALIGNMENT <= count <= survey.num_keys - spare:
+        starts, lengths, count = np.maximum(starts - spare, 0), lengths + spare, count + spare
+    before = np.cumsum(lengths) - lengths
     shifts, firsts = np.unique(starts - before, return_index=True)  # stretches that touch have one shift
     bounds = np.append(before[firsts], count)
-    is_full = bool((survey.row_lengths(rows) == count).all())
     pieces = -(-count // costs.most_keys(len(rows)))
     for columns in _cut(range(count), -(-count // pieces)):
         kept = np.diff(bounds.clip(columns.start, columns.stop))
         runs = np.stack([kept, shifts + columns.start])[:, kept > 0]
         span = range(runs[1, 0], runs[1, -1] + len(columns))
         jumps = None if len(span) == len(columns) else torch.as_tensor(runs, dtype=torch.int32, device=device)
-        yield Panel(rows, survey.items(rows), span, len(columns), jumps, is_full, pieces > 1, columns.start > 0)
+        diagonals = survey.diagonals(rows, span) if jumps is None and not is_full else None
+        items, continues = survey.items(rows), columns.start > 0
+        yield Panel(rows, items, span, len(columns), jumps, is_full, diagonals, pieces > 1, continues)
+
+
+def _with_copies(survey: Survey, panel: Panel) -> Panel:
+    """The panel, and every repeat of it that follows at an even step."""
+    rows, copies = panel.rows, 1
+    if (shift := survey.shift(rows, len(rows))) is None:
+        return panel
+    most = (survey.num_keys - panel.span.stop) // shift.step + 1
+    while copies < most and survey.shift(rows, copies * len(rows)) == (copies * shift.step, shift.fixed):
+        copies += 1
+    return panel._replace(copies=copies, shift=shift, slot_step=int(survey.row_lengths(rows).sum()))
 
 
 def _tables(lengths: Integers, costs: Costs, device: torch.device) -> Iterator[Table]:
