@@ -4,6 +4,7 @@ It reads the pattern's own indices, so it holds nothing for each entry of each h
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -17,6 +18,7 @@ from .matrix import Matrix
 
 FEWEST_ENTRIES = 20_000
 """Smaller heads are quicker all at once."""
+LANES = 64
 
 
 def suits(call: Call) -> bool:
@@ -35,12 +37,13 @@ def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     for source, heads in _heads(call):
         matrix = _matrix(pattern, source)
         rows = torch.repeat_interleave(matrix.offset.diff().long())
+        scratch = weights.new_empty(len(rows))
         for head, kv_head in heads:
             scores = weights[head][: len(rows)]
             cpu.sddmm(scores, matrix, _widened(query[head]), _widened(key[kv_head]))
             peak = lse[head].fill_(torch.finfo(lse.dtype).min).scatter_reduce_(0, rows, scores.mul_(scale), "amax")
-            total = _sums(matrix, scores.sub_(peak.index_select(0, rows)).exp_())
-            scores.div_(total.clamp(min=1).index_select(0, rows))  # a row's peak adds 1, unless all its scores are -inf
+            total = cpu.row_sums(matrix, scores.sub_(_taken(peak, rows, scratch)).exp_(), pattern.shape[3])
+            scores.div_(_taken(total.clamp(min=1), rows, scratch))  # the peak adds 1, unless all scores are -inf
             peak.add_(total.log_())
             out[head] = cpu.product(matrix, scores, _widened(value[kv_head]))
     return out, lse, weights
@@ -53,19 +56,19 @@ def gradients(call: Call, all_weights: Tensor, grad_out: Tensor, grad_lse: Tenso
     assert transpose.order is not None
     for source, heads in _heads(call):
         by_row, by_key = _matrix(pattern, source), _matrix(transpose, source)
-        rows = torch.repeat_interleave(by_row.offset.diff())
+        rows = torch.repeat_interleave(by_row.offset.diff().long())
         order = transpose.order.view(*pattern.shape[:2], -1)[source][: len(rows)]
-        grad_scores = all_weights.new_empty(len(rows))
+        grad_scores, scratch = (all_weights.new_empty(len(rows)) for _ in range(2))
         for head, kv_head in heads:
             weights, grad = all_weights[head][: len(rows)], _widened(grad_out[head])
             cpu.sddmm(grad_scores, by_row, grad, _widened(value[kv_head]))
-            delta = _sums(by_row, weights * grad_scores)
+            delta = cpu.row_sums(by_row, torch.mul(weights, grad_scores, out=scratch), pattern.shape[3])
             if grad_lse is not None:
                 delta -= grad_lse[head]
-            grad_scores.sub_(delta.index_select(0, rows)).mul_(weights).mul_(scale)
+            grad_scores.sub_(_taken(delta, rows, scratch)).mul_(weights).mul_(scale)
             grad_query[head] = cpu.product(by_row, grad_scores, _widened(key[kv_head]))
-            grad_key[kv_head].add_(cpu.product(by_key, grad_scores.index_select(0, order), _widened(query[head])))
-            grad_value[kv_head].add_(cpu.product(by_key, weights.index_select(0, order), grad))
+            grad_key[kv_head].add_(cpu.product(by_key, _taken(grad_scores, order, scratch), _widened(query[head])))
+            grad_value[kv_head].add_(cpu.product(by_key, _taken(weights, order, scratch), grad))
     return grad_query, grad_key, grad_value
 
 
@@ -86,8 +89,13 @@ def _matrix(pattern: Pattern, head: _Head) -> Matrix:
     return Matrix(offset, columns[: int(offset[-1])], None, 0)
 
 
-def _sums(matrix: Matrix, values: Tensor) -> Tensor:
-    return torch.segment_reduce(values, "sum", offsets=matrix.offset, unsafe=True)
+def _taken(values: Tensor, index: Tensor, out: Tensor) -> Tensor:
+    """`values[index]`, looked up as the rows of a matrix, since torch gives a vector to one thread."""
+    shape = LANES, len(index) // LANES
+    most = math.prod(shape)
+    torch.gather(values.expand(LANES, -1), 1, index[:most].view(shape), out=out[:most].view(shape))
+    torch.index_select(values, 0, index[most:], out=out[most:])
+    return out
 
 
 def _widened(rows: Tensor) -> Tensor:

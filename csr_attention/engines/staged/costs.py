@@ -3,12 +3,12 @@
 from ...call.core import Call
 from . import by_head
 
-BY_HEAD, AT_ONCE = (12e-9, 0.13e-9), (30e-9, 0.2e-9)
+BY_HEAD, AT_ONCE = (10e-9, 0.1e-9), (18e-9, 0.12e-9)
 """Seconds for an entry, and for each feature of its key and value."""
-OPTION_SECONDS, EDGE_FEATURE_SECONDS = 10e-9, 10e-9
+OPTION_SECONDS, EDGE_FEATURE_SECONDS = 6e-9, 10e-9
 ROW_FEATURE_SECONDS = 1.5e-9
 
-BYTE_SECONDS = 3e-9
+BYTE_SECONDS = 1.5e-9
 """What a byte held for the entries counts as. `chunked` holds none, so it may be a little slower and still win."""
 WEIGHT_BYTES, INDEX_BYTES = 4, 16
 """For an entry of each head of the call, and of the pattern, whose transpose is kept."""

@@ -47,6 +47,12 @@ def product(matrix: Matrix, values: Tensor, dense: Tensor) -> Tensor:
     )
 
 
+@torch.autocast("cpu", enabled=False)
+def row_sums(matrix: Matrix, values: Tensor, width: int) -> Tensor:
+    """As a product with ones, since `segment_reduce` gives a single matrix to one thread."""
+    return _csr(matrix.offset, matrix.columns, values, width) @ values.new_ones(width)
+
+
 class Rows:
     """Moves between `[B, H, E]` and `[B, H, M]`, each way by whichever torch operator does it fastest."""
 
