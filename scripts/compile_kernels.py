@@ -19,11 +19,15 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from csr_attention.engines.fused import gather
-from csr_attention.engines.fused.tile import marker, orders, schedule, sm90, sources
+from csr_attention.engines.fused import marks
+from csr_attention.engines.fused.gather import engine as gather
+from csr_attention.engines.fused.gather import lines
+from csr_attention.engines.fused.tile import ends, lister, orders, schedule, sm90, sources
+from csr_attention.engines.fused.tile.plan import CondensedPlan, ListedPlan, MarkedPlan, Plan
 from csr_attention.engines.fused.variants import Pass, Variant
-from csr_attention.engines.staged import warp_softmax
+from csr_attention.engines.staged import row_products, warp_softmax
 from csr_attention.pattern.storage import cuda as indices
+from csr_attention.pattern.storage import tables
 from csr_attention.runtime.compiler import SOURCES
 from csr_attention.runtime.launch import Kernel
 
@@ -64,18 +68,24 @@ def with_features(dtype: torch.dtype, key_dim: int, value_dim: int, features: st
     return Variant(dtype, key_dim, value_dim, frozenset(features.split()), groups)
 
 
-def over_runs(variant: Variant) -> Variant:
-    return variant._replace(reads_runs=True)
-
-
-def tile_kernels(variant: Variant, *, tall: bool = False, pack: int = 1, scatter: bool = False) -> Iterator[Kernel]:
-    """The kernels of one step, at each height of a tall window."""
+def tile_kernels(
+    variant: Variant, plan: type[Plan] = CondensedPlan, *, tall: bool = False, pack: int = 1, scatter: bool = False
+) -> Iterator[Kernel]:
+    """The kernels of one step, at each height of a tall window. Dropout alone finds its positions from runs."""
     most = sm90.most_bands(variant.dim, needs_positions=variant.needs_positions)
+    from_runs = variant.needs_positions and (plan is MarkedPlan or "bias" not in variant.features)
+    layout = sm90.Layout(plan, positions_from_runs=from_runs)
     for bands in set(most) if tall else {1}:
-        yield sm90.kernel(Pass.FORWARD, variant, bands, pack, False)[0]
-        yield sm90.kernel(Pass.QUERY, variant, bands, pack, scatter)[0]
+        yield sm90.kernel(Pass.FORWARD, variant, layout._replace(bands=bands, pack=pack))[0]
+        yield sm90.kernel(Pass.QUERY, variant, layout._replace(bands=bands, pack=pack, scatter=scatter))[0]
     if not scatter:
-        yield sm90.kernel(Pass.KEY, variant._replace(groups=pack > 1), most[1] if tall else 1, 1, False)[0]
+        yield sm90.kernel(Pass.KEY, variant._replace(groups=pack > 1), layout._replace(bands=most[1] if tall else 1))[0]
+
+
+def listed_kernels(variant: Variant, pack: int) -> Iterator[Kernel]:
+    yield sm90.kernel(Pass.FORWARD, variant, sm90.Layout(MarkedPlan, pack=pack))[0]
+    yield sm90.kernel(Pass.KEY, variant._replace(groups=True), sm90.Layout(ListedPlan, pack=pack, scatter=True))[0]
+    yield from (ends.kernel(name, variant) for name in ("start_rows", "finish_rows"))
 
 
 def tile_builds() -> Iterator[Build]:
@@ -83,10 +93,13 @@ def tile_builds() -> Iterator[Build]:
     for dtype in (F16, BF16):
         hot += [tile_kernels(Variant(dtype, dim, dim), tall=tall) for dim in HOT_DIMS for tall in (False, True)]
         hot.append(tile_kernels(Variant(dtype, 128, 128), pack=16, scatter=True))
-    hot += [tile_kernels(over_runs(Variant(BF16, dim, dim)), tall=tall) for dim in (64, 128) for tall in (False, True)]
+    hot += [tile_kernels(Variant(BF16, d, d), MarkedPlan, tall=tall) for d in (64, 128) for tall in (False, True)]
+    hot.append(listed_kernels(Variant(BF16, 128, 128), 16))
     others = [
-        tile_kernels(over_runs(with_features(F16, 32, 32, SCORE_OPTIONS))),
-        tile_kernels(over_runs(with_features(BF16, 128, 128, "masks")), tall=True, pack=4),
+        listed_kernels(with_features(BF16, 128, 128, "masks"), 16),
+        listed_kernels(with_features(F16, 24, 40, "masks"), 8),
+        tile_kernels(with_features(F16, 32, 32, SCORE_OPTIONS), MarkedPlan),
+        tile_kernels(with_features(BF16, 128, 128, "masks"), MarkedPlan, tall=True, pack=4),
         tile_kernels(with_features(F16, 32, 32, "masks")),
         tile_kernels(with_features(F16, 64, 64, "bias"), tall=True, pack=2),
         tile_kernels(with_features(BF16, 64, 64, SCORE_OPTIONS)),
@@ -102,18 +115,20 @@ def tile_builds() -> Iterator[Build]:
     yield from map(Build, itertools.chain(*others))
 
 
-def gather_kernels(variants: Iterable[Variant]) -> list[Kernel]:
-    """Only the key pass knows of groups."""
-    steps = itertools.product(variants, Pass)
-    return [gather.kernel(which, v if which == Pass.KEY else v._replace(groups=False))[0] for v, which in steps]
+def gather_kernels(variants: Iterable[Variant], reading: lines.Reading = "Entries") -> list[Kernel]:
+    """Only the key pass knows of groups, and reads marks."""
+    steps = itertools.product(variants, [Pass.KEY] if reading == "Marks" else Pass)
+    return [gather.kernel(which, v._replace(groups=v.groups and which == Pass.KEY), reading)[0] for v, which in steps]
 
 
 def gather_builds() -> Iterator[Build]:
     hot = gather_kernels(Variant(dtype, dim, dim) for dtype in (F32, F16, BF16) for dim in HOT_DIMS)
-    hot += gather_kernels([over_runs(Variant(F32, 64, 64))])
-    others = gather_kernels(
+    others = []
+    for reading in ("Runs", "Marks"):
+        hot += gather_kernels([Variant(F32, 64, 64)], reading)
+        others += gather_kernels([with_features(F16, 64, 64, f"{SCORE_OPTIONS} edge_key", groups=True)], reading)
+    others += gather_kernels(
         [
-            over_runs(with_features(F16, 64, 64, f"{SCORE_OPTIONS} edge_key", groups=True)),
             with_features(F32, 4, 4, "masks"),
             with_features(F32, 24, 40, f"{SCORE_OPTIONS} edge_key edge_value", groups=True),
             with_features(F32, 512, 512, "edge_value"),
@@ -130,6 +145,7 @@ def gather_builds() -> Iterator[Build]:
 def small_builds() -> Iterator[Build]:
     """The staged engine's softmax, and the kernels that prepare patterns."""
     index_types = (torch.int32, torch.int64)
+    table_types = [("keys", torch.int64), ("blocks", torch.int32), ("ranges", torch.int64)]
     portable = [
         *(warp_softmax.kernel("softmax_forward", F32, 8, has_masks) for has_masks in (False, True)),
         warp_softmax.kernel("softmax_forward", torch.float64, 32, True),
@@ -138,11 +154,12 @@ def small_builds() -> Iterator[Build]:
         *(indices.index_kernel("copy_checked", *pair) for pair in itertools.product(index_types, repeat=2)),
         *(indices.index_kernel("start_transpose", key_dtype=dtype) for dtype in (torch.int16, torch.int32)),
         *(indices.index_kernel("finish_transpose", key_dtype=dtype) for dtype in (torch.int16, torch.int32)),
-        *(indices.table_kernel(name, dtype) for name in ("sort_rows", "pack_rows") for dtype in index_types),
-        gather.CUT_LONG_ROWS,
+        *(tables.kernel(name, kind, dtype) for name in ("sort_lines", "pack_lines") for kind, dtype in table_types),
+        *(row_products.kernel(name, dtype) for name in ("sample", "combine") for dtype in (F32, torch.float64)),
+        *(lines.MEASURE_LINES, lines.CUT_LONG_LINES, lister.LIST_ROWS),
         *(*sources.COUNT_TILES.values(), *sources.WRITE_TILES.values(), sources.TRANSPOSE_BITS, sources.FIND_STARTS),
         *(*orders.FIND_GRID.values(), *orders.MIN_HASH.values(), schedule.SCHEDULE),
-        *(marker.MARK_ROWS, marker.MARK_KEYS, marker.WRITE_BITS),
+        *(marks.MARK_ROWS, marks.MARK_KEYS, marks.NUMBER_TILES),
     ]
     return itertools.starmap(Build, itertools.product(portable, (HOPPER, AMPERE)))
 

@@ -115,8 +115,10 @@ def check_probability(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be between 0 and 1, got {value}")
 
 
-def check_pattern_fits(name: str, shape: Sequence[int], batch: int, heads: int, rows: int, keys: int) -> None:
-    """`shape` is the pattern's `(b, h, M, N)`; the rest are the call's sizes."""
+def check_pattern_fits(
+    name: str, shape: Sequence[int], batch: int, heads: int, rows: int, keys: int, *, shares_keys: bool = False
+) -> None:
+    """`shape` is the pattern's `(b, h, M, N)`; the rest are the call's sizes. Keys that the batch shares count once."""
     b, h, m, n = shape
     if b != 1 and b != batch:
         raise ValueError(f"{name} has batch size {b} but the call has {batch}; it must be that or 1")
@@ -128,9 +130,9 @@ def check_pattern_fits(name: str, shape: Sequence[int], batch: int, heads: int, 
             f"{name} is for {n} keys but the call has only {keys}; pass all the keys, "
             f"or build it as Pattern(offset, columns, num_keys={keys})"
         )
-    if batch * heads * max(m, n) > MAX_SIZE:
+    if (size := heads * max(batch * m, n if shares_keys else batch * n)) > MAX_SIZE:
         raise ValueError(
-            f"the call is too large: batch x heads x length is {batch * heads * max(m, n):,}, and the limit is "
+            f"the call is too large: batch x heads x length is {size:,}, and the limit is "
             f"{MAX_SIZE:,}; split query, key and value by batch or heads"
         )
 

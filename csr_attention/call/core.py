@@ -56,7 +56,7 @@ class Call(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return self.pattern.nnz == 0 or self.query.numel() == 0 or self.value.numel() == 0
+        return self.pattern.outline.nnz == 0 or self.query.numel() == 0 or self.value.numel() == 0
 
     def having(self, **changes: Any) -> "Call":
         """With other fields or options. An option set to None is left out."""

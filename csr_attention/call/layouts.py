@@ -42,3 +42,13 @@ def empty_rows(
     like: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None = None
 ) -> Tensor:
     return like.new_empty_strided(shape, row_strides((like.shape, like.stride()), shape), dtype=dtype, device=device)
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether all the batch elements of a call read one copy, as they do a pool of keys."""
+    return tensor.stride(0) == 0 and tensor.shape[0] > 1
+
+
+def unshared(tensor: Tensor) -> Tensor:
+    """That copy, or else the tensor."""
+    return tensor[:1] if is_shared(tensor) else tensor

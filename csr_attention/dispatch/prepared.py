@@ -17,6 +17,7 @@ from ..call.layouts import VECTOR_BYTES
 from ..call.options import OPTIONS, Context, check_options, convert_options
 from ..pattern import Pattern
 from ..pattern.cache import cached_pattern, known_pattern, uncached_pattern
+from ..pattern.checks import MAX_SIZE
 from ..runtime.cache import Cache
 from ..runtime.private import is_traced
 from ..runtime.tracers import refuse_jit_trace
@@ -49,6 +50,7 @@ class Prepared:
         checks.check_divides("key", self.kv_heads, self.heads)
         self.scale = max(self.dim, 1) ** -0.5 if scale is None else checks.check_number("scale", scale)
 
+        self.shares_keys = key.shape[0] == value.shape[0] == 1
         self.casts = not query.dtype == key.dtype == value.dtype == self.dtype
         self.broadcasts = query.shape[0] != key.shape[0] or key.shape[:2] != value.shape[:2]
 
@@ -60,6 +62,7 @@ class Fitted:
         self._prepared = prepared
         self._sizes = (prepared.batch, prepared.heads, rows, keys, prepared.dim, prepared.value_dim)
         self._kept_keys = pattern_keys if pattern_keys < keys else None
+        self._key_gradients = prepared.batch * prepared.heads * pattern_keys
 
     def bind(
         self, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, options: Mapping[str, Any], memo: Memo | None
@@ -78,7 +81,18 @@ class Fitted:
             context = Context(*self._sizes, pattern, prepared.dtype, prepared.device, tuple(options))
             _once(_options_signature, _check_options, prepared, options, context)
             options = convert_options(options, context)
-        return Call(query, key, value, pattern, prepared.scale, options, memo)
+        call = Call(query, key, value, pattern, prepared.scale, options, memo)
+        if self._key_gradients > MAX_SIZE and torch.is_grad_enabled():
+            self._refuse_gradients(call)
+        return call
+
+    def _refuse_gradients(self, call: Call) -> None:
+        if any(operand.requires_grad for operand in call.operands.values()):
+            raise ValueError(
+                "the call is too large to differentiate: each batch element has its own gradient for the shared keys, "
+                f"so batch x heads x length is {self._key_gradients:,}, and the limit is {MAX_SIZE:,}; call it under "
+                "torch.no_grad(), or split query by batch"
+            )
 
 
 def check_call(
@@ -108,7 +122,7 @@ def check_with_memo(
         return None
     if not isinstance(pattern, Pattern) or pattern.device != query.device:
         return None
-    fitted, memo = pattern.store.recent(facts, _fit_with_memo, query, key, value, offset, columns, scale)
+    fitted, memo = pattern.for_alike(facts, _fit_with_memo, query, key, value, offset, columns, scale)
     return fitted.bind(query, key, value, pattern, options, memo)
 
 
@@ -123,7 +137,7 @@ def _fit(query: Any, key: Any, value: Any, offset: Any, columns: Any, scale: Any
         raise ValueError(f"key and value must have the same length, got {keys} and {value.shape[2]}")
     pattern, name = _pattern_of(offset, columns, keys, prepared.device)
     shape = pattern.shape
-    checks.check_pattern_fits(name, shape, prepared.batch, prepared.heads, rows, keys)
+    checks.check_pattern_fits(name, shape, prepared.batch, prepared.heads, rows, keys, shares_keys=prepared.shares_keys)
     return Fitted(prepared, rows, keys, shape[3]), pattern
 
 

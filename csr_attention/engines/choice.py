@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..call.core import Call
 from .chunked.engine import Chunked
-from .fused.gather import Gather
+from .fused.gather.engine import Gather
 from .fused.tile.engine import Tile
 from .interface import Engine, Estimate
 from .staged.engine import Staged
@@ -51,7 +51,7 @@ def _look_up(call: Call, name: str) -> Engine:
     query, key, value, pattern, scale, options, _ = call
     _check_name(name)
     facts = (name, query.dtype, query.shape, key.shape, value.shape, scale, *options)
-    return pattern.store.recent(facts, _decide, call, name).engine
+    return pattern.for_alike(facts, _decide, call, name).engine
 
 
 def explain_choice(call: Call, name: str) -> Explanation:
@@ -64,7 +64,8 @@ def explain_choice(call: Call, name: str) -> Explanation:
     else:
         reason, estimates = "it was asked for by name", {name: engine.estimate(call, math.inf)}
     pattern = call.pattern
-    summary = f"shape {pattern.shape}, {pattern.nnz:,} entries, longest row {pattern.longest_row:,}"
+    (nnz, longest), bound = pattern.outline, "" if pattern.is_measured else "at most "
+    summary = f"shape {pattern.shape}, {bound}{nnz:,} entries, longest row {bound}{longest:,}"
     fill = next((estimate.fill for estimate in estimates.values() if estimate.fill is not None), None)
     return Explanation(engine.name, reason, summary, fill)
 

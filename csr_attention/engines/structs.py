@@ -4,14 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..runtime.recipe import TensorSpec
-from ..runtime.structs import Number, Pointer
-
-
-class View(NamedTuple):
-    data: Pointer = None
-    batch_stride: int = 0
-    head_stride: int = 0
-    row_stride: int = 0
+from ..runtime.structs import Number, Pointer, View
 
 
 class Masks(NamedTuple):

@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..runtime.cache import Cache
+from ..runtime.captures import refuse_waiting
 from ..runtime.private import is_recorded, is_recording, is_traced, tracked_version, unobserved, unseen
 from ..runtime.store import Store, tensors_in
 from ..runtime.tracers import readable
 from . import origin as origins
 from . import owners, traced
-from .checks import check_count, check_layout, check_size, checked_copies, checked_when_run, listed
+from .checks import Summary, check_count, check_layout, check_size, checked_copies, checked_when_run, listed
 from .limits import index_work
 from .origin import Origin, Table
 from .storage import csr, rectangles
@@ -24,11 +26,15 @@ from .storage.stored import checked_runs
 Value = TypeVar("Value")
 Self = TypeVar("Self", bound="PatternBase")
 
+ALIKE_KEPT = 256
+_of_alike: Cache[Any] = Cache(ALIKE_KEPT)
+
 
 class PatternBase:
     """Checked, immutable indices and the facts about them. `Pattern` adds the operations."""
 
     _tree: Any = None  # the leaves that a trace made it from
+    _ticket: Tensor | None = None  # in a trace, for the pattern that `check=False` will have made when the graph runs
 
     def __init__(self, offset: Tensor, columns: Tensor, num_keys: int | None = None) -> None:
         with unseen():
@@ -59,7 +65,7 @@ class PatternBase:
             if isinstance(built, Runs):
                 check_shape(*built.shape)
                 built = built.with_tensors(*(owned(t, torch.int32) for t in built.tensors()))
-                built = built if built.is_smaller or built.is_transpose else built.entries()
+                built = built if built.bounds or built.is_smaller or built.is_transpose else built.entries()
             else:
                 check_size(built.offset, built.columns, built.num_keys)
             pattern._adopt(built)
@@ -78,7 +84,10 @@ class PatternBase:
             raise ValueError("this needs the pattern's values, but it is on the meta device; use the CPU or a GPU")
         if not torch.compiler.is_dynamo_compiling() and is_traced(storage.offset):
             raise RuntimeError("this needs the pattern's values, which a trace does not have; do it outside the trace")
-        if isinstance(storage, Entries):
+        if storage.bounds is not None:  # compiled code made it, by this package's own operator
+            with unobserved():
+                self._adopt(storage)
+        elif isinstance(storage, Entries):
             self._check_and_own(storage.offset, storage.columns, storage.num_keys)
         else:
             with unobserved():
@@ -95,12 +104,14 @@ class PatternBase:
             self._slots = torch.empty(0, storage.num_slots, device="cpu") if slots is None else slots
 
     def _adopt(self, storage: Entries | Runs) -> None:
-        storage = storage.with_tensors(*(owned(t, torch.int32) for t in storage.tensors()))
+        self._keep(storage.with_tensors(*(owned(t, torch.int32) for t in storage.tensors())))
+
+    def _keep(self, storage: Entries | Runs) -> None:
+        """For tensors that are `owned` already."""
         self._hold(storage)
-        self._summary = storage.summary
+        self._outline = storage.bounds or storage.summary
         self._watch(*storage.tensors()[:2])
-        self._store = Store(self._device)
-        self._store.get("storage", lambda: storage)
+        self._store = Store(self._device, storage=storage)
 
     def _watch(self, first: Tensor, second: Tensor) -> None:
         """From now on, notices writes to these tensors, and can be found by them."""
@@ -110,6 +121,22 @@ class PatternBase:
     def derived(self, key: Hashable, build: Callable[[], Value]) -> Value:
         """The value kept under `key`, from `build()` on first need. This is where engines keep their plans."""
         return self.store.get(key, build)
+
+    def for_alike(self, key: Hashable, build: Callable[..., Value], *arguments: Any) -> Value:
+        """As `Store.recent`, for a value that follows from the shapes and the outline, and refers to no index.
+
+        Patterns made with `check=False` share these, so that a new table in each step costs the host little.
+        """
+        store, storage = self.store, self._storage
+        if storage.bounds is None:
+            return store.recent(key, build, *arguments)
+        lines = (storage.height, storage.known_width, storage.starts.shape) if isinstance(storage, Runs) else None
+        key = (self._device, self._shape, self._outline, lines, key)
+        found = _of_alike.find(key)
+        if found is None:
+            with unobserved():
+                found = _of_alike.put(key, build(*arguments))
+        return found
 
     def _kept(self, key: Hashable, build: Callable[[], Value]) -> Value:
         """As `derived`, but in a trace, where nothing can be kept, `build` becomes part of the graph."""
@@ -130,7 +157,7 @@ class PatternBase:
         storage = self.storage
         if isinstance(storage, Entries):
             return storage.offset, storage.columns
-        entries = self._spelled(storage.entries)
+        entries = storage.entries() if storage.bounds else self._spelled(storage.entries)
         self._watch(entries.offset, entries.columns)
         return entries.offset, entries.columns
 
@@ -158,7 +185,7 @@ class PatternBase:
         """As `indices`, for torch's own operators. In a trace, unchecked indices are checked when the graph runs."""
         if not is_traced(self._storage.offset):
             return self.indices()
-        if self.is_checked:
+        if self.is_checked or not self.is_measured:
             return self.offset, self.columns
         return checked_when_run(self.offset, self.columns, self.shape[3])
 
@@ -241,7 +268,7 @@ class PatternBase:
     @property
     def nnz(self) -> int:
         """The number of entries in all heads, without padding."""
-        return self.storage.summary.nnz if self._store is None else self._summary.nnz
+        return self._summary.nnz
 
     @property
     def num_slots(self) -> int:
@@ -250,12 +277,39 @@ class PatternBase:
 
     @property
     def longest_row(self) -> int:
-        return self.storage.summary.longest_row if self._store is None else self._summary.longest_row
+        return self._summary.longest_row
+
+    @property
+    def _summary(self) -> Summary:
+        outline = self.outline
+        return outline if self.is_measured or outline.nnz == 0 else self.derived("summary", self._measure)
+
+    def _measure(self) -> Summary:
+        refuse_waiting(self._device, "counting the entries")
+        return self.storage.summary
+
+    @property
+    def is_measured(self) -> bool:
+        """False for a pattern made with `check=False`, even once its entries have been counted."""
+        return self._storage.bounds is None
+
+    @property
+    def outline(self) -> Summary:
+        """What engines go by, and never wait for: the entries and the longest row, or bounds on them."""
+        if self._store is None:
+            storage = self.storage
+            return storage.bounds or storage.summary
+        return self._outline
 
     @property
     def is_padded(self) -> bool:
         """Whether some head has fewer entries than `columns` has slots."""
         return self.nnz < self.shape[0] * self.shape[1] * self.num_slots
+
+    @property
+    def may_be_padded(self) -> bool:
+        """As `is_padded`, without waiting."""
+        return not self.is_measured or self.is_padded
 
     @property
     def nbytes(self) -> int:

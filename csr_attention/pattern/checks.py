@@ -82,10 +82,11 @@ def check_layout(offset: Any, columns: Any) -> tuple[Tensor, Tensor]:
 def check_size(offset: Tensor, columns: Tensor, num_keys: int) -> None:
     """Refuses a pattern that 32-bit indices cannot address, before anything is allocated."""
     count = offset.shape[0] * offset.shape[1]
-    for name, size in (("offset", offset.shape[2]), ("columns", columns.shape[2]), ("num_keys", num_keys + 1)):
-        if count * size > MAX_SIZE:
+    keys = min(count, offset.shape[1]) * (num_keys + 1)  # the batch may share them
+    for name, size in (("offset", count * offset.shape[2]), ("columns", count * columns.shape[2]), ("num_keys", keys)):
+        if size > MAX_SIZE:
             raise ValueError(
-                f"{name} is too large: {count * size:,} over all heads, and the limit is {MAX_SIZE:,}; "
+                f"{name} is too large: {size:,} over all heads, and the limit is {MAX_SIZE:,}; "
                 "share one pattern between heads, or split the call by batch, heads or rows"
             )
 

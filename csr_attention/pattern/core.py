@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from ..runtime.private import is_traced, unseen
-from . import conversions, files, lookup, matrices, operations, picture, rules
+from . import conversions, files, lookup, matrices, operations, picture, rules, unmeasured
 from . import origin as origins
-from .limits import index_work
+from .checks import Summary
+from .limits import check_total, index_work
 from .moves import Movable
 from .origin import Lineage
 from .storage.entries import Entries
 from .storage.runs import Runs
-from .storage.stored import checked_runs
+from .storage.stored import checked_runs, with_slots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,13 +42,20 @@ class Pattern(Movable):
         """The pattern in which each key lists the rows that attend to it, ascending. It has an `order`."""
         return self.derived("transpose", lambda: self._of(*operations.transposed(self.storage, self._find_origin())))
 
-    def private_transpose(self, *, with_order: bool) -> "Pattern":
-        """The transpose that kernels read, which callers of `transpose` cannot reach. Its `order` costs memory."""
-        with_order = with_order or ("private transpose", True) in self.store
-        return self.derived(
-            ("private transpose", with_order),
-            lambda: self._of(*Entries(*self.indices(), self.shape[3], self._summary).transposed(with_order=with_order)),
-        )
+    def private_transpose(self, *, with_order: bool, may_wait: bool = True) -> "Pattern":
+        """The transpose that kernels read, which callers of `transpose` cannot reach. Its `order` costs memory.
+
+        It is measured only if this pattern is, and the caller `may_wait`.
+        """
+        is_measured = may_wait and self.is_measured
+        with_order = with_order or ("private transpose", is_measured, True) in self.store
+
+        def build() -> "Pattern":
+            entries, order = Entries(*self.indices(), self.shape[3]).transposed(with_order=with_order)
+            entries.bounds = None if is_measured else Summary(self.outline.nnz, self.num_slots)
+            return self._of(entries, order)
+
+        return self.derived(("private transpose", is_measured, with_order), build)
 
     def private_runs_transpose(self) -> "Pattern":
         """As `private_transpose`, for a compact pattern, whose transpose is compact too."""
@@ -66,7 +74,7 @@ class Pattern(Movable):
         Dimensions of size 1 broadcast, without being expanded. Returns `[B, H, E]`, with 0 for padding.
         """
         dense = lookup.check_dense(dense, self.shape, self.device)
-        may_be_padded = is_traced(self._storage.offset) or self.is_padded
+        may_be_padded = is_traced(self._storage.offset) or self.may_be_padded
         return lookup.gather(dense, *self._traceable_indices(), self.shape[3], may_be_padded=may_be_padded)
 
     def __or__(self, other: "Pattern") -> "Pattern":
@@ -95,15 +103,30 @@ class Pattern(Movable):
         """Each row sorted, with each of its keys once."""
         return self._of(operations.without_repeats(self.storage, self._find_origin()))
 
-    @index_work
     def with_self_loops(self) -> "Pattern":
         """Each row that lacks its own key gets it as its last entry."""
+        return self._with_self_loops() if self.is_measured else self._unmeasured("with loops", 1)
+
+    def without_self_loops(self) -> "Pattern":
+        """No row lists its own key."""
+        return self._without_self_loops() if self.is_measured else self._unmeasured("without loops", 0)
+
+    @index_work
+    def _with_self_loops(self) -> "Pattern":
         return self._of(operations.with_self_loops(self.storage, self._find_origin()))
 
     @index_work
-    def without_self_loops(self) -> "Pattern":
-        """No row lists its own key."""
+    def _without_self_loops(self) -> "Pattern":
         return self._of(operations.without_self_loops(self.storage, self._find_origin()))
+
+    def _unmeasured(self, maker: str, added: int) -> "Pattern":
+        (b, h, m, n), origin, bounds = self.shape, self._find_origin(), self._storage.bounds
+        assert bounds is not None
+        operations.check_square(self._storage)
+        check_total("entries", b * h * (self.num_slots + added * m))
+        form = unmeasured.Form(m, n, bounds.longest_row + added, edges=origin.count if origin else 0)
+        with unseen():
+            return unmeasured.make(type(self), maker, [*self._traceable_indices(), *(origin or ())[:1]], form)
 
     @classmethod
     @index_work
@@ -266,7 +289,7 @@ def _restore_runs(
 ) -> Pattern:
     if offset.is_meta:
         return Pattern._on_meta(offset, rows, keys, slots, is_transpose)
-    return Pattern._of(checked_runs(offset, starts, stops, height, rows, keys, is_transpose))
+    return Pattern._of(with_slots(checked_runs(offset, starts, stops, height, rows, keys, is_transpose), slots))
 
 
 torch.serialization.add_safe_globals([_restore, _restore_runs])  # for `torch.load(weights_only=True)`

@@ -9,6 +9,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
+from ..runtime.captures import refuse_waiting
 from ..runtime.tracers import call_on_indices
 from .checks import MAX_SIZE
 
@@ -30,6 +31,10 @@ def index_work(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 
     @functools.wraps(function)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if not torch.compiler.is_compiling():
+            for argument in args:
+                if getattr(argument, "is_measured", True) is False:
+                    refuse_waiting(argument.device, function.__name__.strip("_"))  # type: ignore[attr-defined]
         try:
             return call_on_indices(function, *args, **kwargs)
         except RuntimeError as error:

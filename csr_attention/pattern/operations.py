@@ -99,7 +99,7 @@ def without_repeats(storage: Storage, origin: Origin | None) -> Built:
 
 
 def without_self_loops(storage: Storage, origin: Origin | None) -> Built:
-    _check_square(storage)
+    check_square(storage)
     if isinstance(storage, Runs):
         return combined("difference", [storage, _band(storage, 0, 1)])
     return algebra.without_self_loops(ragged(storage, origin))
@@ -107,7 +107,7 @@ def without_self_loops(storage: Storage, origin: Origin | None) -> Built:
 
 def with_self_loops(storage: Storage, origin: Origin | None) -> Built:
     """A new loop comes last in its row, which runs can hold only if the row lists no later key."""
-    _check_square(storage)
+    check_square(storage)
     if isinstance(storage, Runs):
         b, h, m, _ = storage.shape
         loops, later = _band(storage, 0, 1), _band(storage, 1, m)
@@ -127,7 +127,7 @@ def _band(like: Runs, first: int, stop: int) -> Runs:
     return Runs.of_ranges(row + first, row + stop, 1, m, m)
 
 
-def _check_square(storage: Storage) -> None:
+def check_square(storage: Storage) -> None:
     if storage.shape[2] != storage.shape[3]:
         raise ValueError(f"self loops need a pattern with as many keys as rows, got shape {storage.shape}")
 

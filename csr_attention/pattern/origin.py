@@ -40,9 +40,7 @@ class Table(NamedTuple):
     keys: Tensor  # [b, h, M, k], int32
 
     def origin(self) -> Origin:
-        b, h, m, k = self.keys.shape
-        if self.keys.numel() == 0:
-            return Origin(self.keys.new_zeros(b, h, 0), 0)
+        _, _, m, k = self.keys.shape
         keys, places = self.keys.sort(stable=True)
         places = places.int() + k * torch.arange(m, dtype=torch.int32, device=keys.device)[:, None]
         return Origin(packed(keys, places + 1)[1] - 1, m * k)
@@ -66,6 +64,8 @@ def packed(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     Returns their offsets, and their `values` in `M * k` slots a head, the unused ones 0.
     """
     b, h, m, k = keys.shape
+    if keys.numel() == 0:
+        return keys.new_zeros(b, h, m + 1), values.new_zeros(b, h, m * k)
     keep = keys >= 0
     keep[..., 1:].logical_and_(keys[..., 1:] != keys[..., :-1])
     # One scan through all heads: a GPU scans a few long rows far more slowly.

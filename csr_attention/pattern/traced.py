@@ -5,7 +5,7 @@ from torch import Tensor
 
 from . import owners
 from .storage import rectangles
-from .storage.stored import checked_runs
+from .storage.stored import checked_runs, with_slots
 
 
 @torch.library.custom_op("csr_attention::spelled_out", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -17,7 +17,7 @@ def spelled_out(
     if pattern is not None:
         check_sizes(pattern.shape[2], pattern.num_slots, rows, slots)
         return owners.copy_for(pattern, getattr(pattern, member))
-    storage = checked_runs(offset, starts, stops, height, rows, keys)
+    storage = with_slots(checked_runs(offset, starts, stops, height, rows, keys), slots)
     check_sizes(rows, storage.num_slots, rows, slots)
     return rectangles.order_of(storage) if member == "order" else getattr(storage.entries(), member)
 

@@ -5,11 +5,14 @@ object, whose destructor opens a lock. The driver calls that from a thread of it
 """
 
 import ctypes
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from .dependencies import require
+
+Value = TypeVar("Value")
 
 DEFAULT_STREAM = 0  # which cannot be captured
 
@@ -20,7 +23,7 @@ _UNLOCK = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, ctypes.c_void_p).v
 
 class _Capture(NamedTuple):
     lock: int  # open once the graph, and every executable made from it, is destroyed
-    held: dict[int, Any]
+    held: dict[Hashable, Any]
 
 
 _captures: dict[int, _Capture] = {}
@@ -31,8 +34,17 @@ def is_capturing(stream: int) -> bool:
     return stream != DEFAULT_STREAM and torch.cuda.is_current_stream_capturing()
 
 
-def hold(value: Any, stream: int) -> None:
-    """Ties `value` to the graph that `stream` is capturing."""
+def refuse_waiting(device: torch.device, what: str) -> None:
+    """For work on a pattern made with `check=False` that has to read its values."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"{what} has to wait for the values of a pattern made with check=False, which it cannot while a CUDA "
+            "graph is captured; do it outside the capture"
+        )
+
+
+def held(stream: int, key: Hashable, build: Callable[[], Value]) -> Value:
+    """The value that the graph which `stream` is capturing holds under `key`, from `build()` on first need."""
     driver = require("cuda.bindings.driver")
     _, number, graph, *_ = _unwrap(driver.cuStreamGetCaptureInfo(stream))
     if int(number) not in _captures:
@@ -43,7 +55,8 @@ def hold(value: Any, stream: int) -> None:
         move = int(driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
         _unwrap(driver.cuGraphRetainUserObject(graph, tie, 1, move))
         _captures[int(number)] = _Capture(lock, {})
-    _captures[int(number)].held[id(value)] = value
+    values = _captures[int(number)].held
+    return values[key] if key in values else values.setdefault(key, build())
 
 
 def release_finished() -> None:

@@ -40,6 +40,8 @@ class Recipe:
             name: TensorSpec(Placeholder(place), tensor.shape, tensor.stride())
             for place, (name, tensor) in enumerate(inputs.items(), len(numbers))
         }
+        self._input_places = {id(tensor): place for place, tensor in enumerate(inputs.values(), len(numbers))}
+        self._held: list[Tensor] = []
         self._given = len(numbers) + len(inputs)
         self._outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype]] = []
         self._zeroed: list[int] = []
@@ -72,9 +74,14 @@ class Recipe:
         return Placeholder(_COUNTERS, first * torch.int32.itemsize)
 
     def launch(self, kernel: Kernel, blocks: int, threads: int, /, **structs: tuple[Any, ...]) -> None:
-        """Tensors in `structs` must outlive the recipe's runs, as a pattern's plans do."""
+        """A tensor in `structs` is kept, unless it is one of the inputs: then each run brings its own."""
         table = [Placeholder(_SLOTS, self._place(struct)) for struct in kernel.in_order(structs)]
         self._launches.append((kernel.launcher(self.device, blocks, threads, self._stream), self._append(table)))
+
+    def finished(self) -> "Recipe":
+        """Lets go of the inputs that it was declared with."""
+        self._placed.clear()
+        return self
 
     def makes_like(self, tensors: Iterable[Tensor]) -> bool:
         """Whether the outputs have the shapes and dtypes of `tensors`."""
@@ -119,6 +126,17 @@ class Recipe:
 
     def _append(self, slots: list[Any]) -> int:
         start = len(self._template)
-        self._blanks += [(place, slot.source) for place, slot in enumerate(slots, start) if type(slot) is Placeholder]
-        self._template.fromlist([slot.offset if type(slot) is Placeholder else slot for slot in slots])
+        for place, slot in enumerate(slots):
+            if type(slot) is int:
+                continue
+            if type(slot) is Placeholder:
+                self._blanks.append((start + place, slot.source))
+                slots[place] = slot.offset
+            elif id(slot) in self._input_places:
+                self._blanks.append((start + place, self._input_places[id(slot)]))
+                slots[place] = 0
+            else:
+                self._held.append(slot)
+                slots[place] = slot.data_ptr()
+        self._template.fromlist(slots)
         return SLOT_BYTES * start

@@ -17,14 +17,19 @@ RECENT_CAPACITY = 64
 
 
 class Store:
-    """Values built on first need. A stream or a graph that asks for one may use the tensors in all of them."""
+    """Values built on first need. A stream or a graph that asks for one may use the tensors in all of them.
 
-    def __init__(self, device: torch.device) -> None:
-        self._gpu = device.index if device.type == "cuda" else None
-        self._items: dict[Hashable, _Item] = {}
+    What is built during a capture has no contents until a replay, so only that graph keeps it. And a store that was
+    made during one keeps nothing else, since each replay may change what it was made for.
+    """
+
+    def __init__(self, device: torch.device, **first: Any) -> None:
+        self._device, self._gpu = device, device.index if device.type == "cuda" else None
+        self._items: dict[Hashable, _Item] = {key: _Item(value, self._gpu) for key, value in first.items()}
         self._recent: Cache[Any] = Cache(RECENT_CAPACITY)
         self._streams: set[int] = set()  # those that have been given every item
         self._lock = threading.RLock()
+        self._is_replayed, self._is_of_graph = self._is_capturing(), False
         captures.release_finished()
 
     def __contains__(self, key: Hashable) -> bool:
@@ -33,6 +38,9 @@ class Store:
     def get(self, key: Hashable, build: Callable[[], Value]) -> Value:
         item = self._items.get(key)
         if item is None:
+            if (keeper := self._keeper()) is not self:
+                self._claim()
+                return keeper.get(key, build)
             with self._lock, unobserved():
                 item = self._items.get(key) or self._items.setdefault(key, _Item(build(), self._gpu))
                 self._streams = set()
@@ -44,6 +52,8 @@ class Store:
         self._claim()
         found = self._recent.find(key)
         if found is None:
+            if (keeper := self._keeper()) is not self:
+                return keeper.recent(key, build, *arguments)
             with unobserved():
                 found = self._recent.put(key, build(*arguments))
         return found
@@ -54,6 +64,22 @@ class Store:
     def tensors(self) -> Iterator[Tensor]:
         return tensors_in(tuple(self.values()))
 
+    def _is_capturing(self) -> bool:
+        return self._gpu is not None and captures.is_capturing(stream_handle(self._gpu))
+
+    def _keeper(self) -> "Store":
+        """Where a new value goes."""
+        if self._gpu is None or self._is_of_graph:
+            return self
+        if self._is_capturing():
+            return captures.held(stream_handle(self._gpu), ("new values", self), self._for_graph)
+        return Store(self._device) if self._is_replayed else self
+
+    def _for_graph(self) -> "Store":
+        store = Store(self._device)
+        store._is_of_graph = True
+        return store
+
     def _claim(self) -> None:
         if self._gpu is None:
             return
@@ -61,7 +87,7 @@ class Store:
         if stream == captures.DEFAULT_STREAM and stream in self._streams:
             return
         if captures.is_capturing(stream):  # a capture starts on an idle device, and may not wait for other work
-            captures.hold(self, stream)
+            captures.held(stream, self, lambda: self)
         elif stream not in self._streams:
             with self._lock:
                 for item in self._items.values():

@@ -8,7 +8,7 @@ import functools
 import typing
 from collections.abc import Iterator
 from struct import pack, unpack
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -30,6 +30,15 @@ Number = int | Placeholder
 Pointer = Tensor | Placeholder | None
 
 
+class View(NamedTuple):
+    """See kernels/common/base.cuh."""
+
+    data: Pointer = None
+    batch_stride: int = 0
+    head_stride: int = 0
+    row_stride: int = 0
+
+
 @functools.lru_cache(maxsize=64)
 def float_bits(value: float) -> int:
     return int.from_bytes(array.array("f", (value,)), "little")
@@ -40,7 +49,7 @@ def double_bits(value: float) -> int:
 
 
 def slots_of(struct: tuple[Any, ...]) -> list[Any]:
-    """The struct's numbers, addresses and placeholders in order, and padding."""
+    """The struct's numbers, tensors and placeholders in order, and padding."""
     slots: list[Any] = []
     _flatten(struct, slots)
     if len(slots) != _slot_count(type(struct)):
@@ -50,7 +59,7 @@ def slots_of(struct: tuple[Any, ...]) -> list[Any]:
 
 def by_value(struct: tuple[Any, ...]) -> np.ndarray:
     """A struct without placeholders, as CuPy passes it to a kernel."""
-    packed = array.array("q", slots_of(struct))
+    packed = array.array("q", [slot if type(slot) is int else slot.data_ptr() for slot in slots_of(struct)])
     return np.frombuffer(packed, _opaque_dtype(len(packed)))
 
 
@@ -72,7 +81,7 @@ def _flatten(fields: tuple[Any, ...], slots: list[Any]) -> None:
         elif isinstance(field, tuple):
             _flatten(field, slots)
         else:
-            slots.append(field.data_ptr() if isinstance(field, Tensor) else field or 0)
+            slots.append(field if isinstance(field, Tensor) else int(field or 0))
 
 
 def _paths(kind: Any, path: str) -> Iterator[str]:

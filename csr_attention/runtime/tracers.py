@@ -58,7 +58,7 @@ def call_on_indices(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     if not _is_constant(arguments):
         raise RuntimeError(
             f"{name} cannot be traced, since it reads values that the graph may compute; build the pattern outside "
-            "the traced function, or inside it by Pattern(offset, columns) or patterns.top_k"
+            "the traced function, or inside it by Pattern(offset, columns), patterns.top_k or check=False"
         )
     with private.opaque():
         return function(*args, **kwargs)

@@ -2,6 +2,8 @@
 #pragma once
 #include "common/base.cuh"
 
+constexpr int kAnyReach = 0x7fffffff;
+
 struct Masks {
   const bool* key_padding;  // [batch, key]
   i64 key_padding_batch_stride, key_padding_key_stride;
@@ -17,9 +19,8 @@ struct Masks {
 
   // How far past its row a key may lie.
   __device__ int reach(int batch) const {
-    constexpr i64 kAny = 0x7fffffff;
-    const i64 start = !is_causal ? kAny : query_starts ? query_starts[batch * query_starts_stride] : query_start;
-    return start > kAny ? kAny : start < -kAny ? -kAny : start;
+    const i64 start = !is_causal ? kAnyReach : query_starts ? query_starts[batch * query_starts_stride] : query_start;
+    return start > kAnyReach ? kAnyReach : start < -kAnyReach ? -kAnyReach : start;
   }
 
   __device__ bool keeps_pair(int batch, int head, int row, int key) const {

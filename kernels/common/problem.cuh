@@ -1,6 +1,6 @@
 // One call of a fused engine, as its kernels see it. engines/structs.py mirrors these structs.
 //
-// Compile with ELEMENT (f32, f16 or bf16), KEY_DIM and VALUE_DIM, and a 0 or 1 for READS_RUNS and each HAS_ option.
+// Compile with ELEMENT (f32, f16 or bf16), KEY_DIM and VALUE_DIM, and a 0 or 1 for each HAS_ option.
 #pragma once
 #include "ptx/instructions.cuh"
 #include "common/dropout.cuh"
@@ -21,15 +21,21 @@ static_assert(kKeyDim % kVector == 0 && kValueDim % kVector == 0, "the host pads
 constexpr bool kHasMasks = HAS_MASKS, kHasBias = HAS_BIAS, kHasDropout = HAS_DROPOUT;
 constexpr bool kHasEdgeKey = HAS_EDGE_KEY, kHasEdgeValue = HAS_EDGE_VALUE;
 constexpr bool kIsGrouped = HAS_GROUPS;  // whether a unit of the key pass can have several heads
-constexpr bool kReadsRuns = READS_RUNS;  // instead of the entries, or of a plan that lists each tile's
 constexpr bool kNeedsPositions = kHasBias || kHasDropout || kHasEdgeKey || kHasEdgeValue;
 // A row with one entry has a score gradient of exactly 0, but only if the backward sees that entry's value as the
 // output. Dropout's gain would round it, so in 16 bits the output is also saved without.
 constexpr bool kSavesUngained = kHasDropout && sizeof(Element) == 2;
 
+// Tile kernels fold a row's peak into one multiply-add, which rounds too coarsely for huge scores.
+constexpr float kLargestTrustedPeak = 4096;
+__device__ inline bool is_trusted(float peak) { return fabsf(peak) <= kLargestTrustedPeak || peak == -infinity(); }
+
 // A row's log-sum-exp in two terms: added up, a large peak would swallow the other.
 struct alignas(8) RowStats {
   float peak, log_total;
+
+  // In base 2. A NaN sends the row, and the keys that it lists, to the repair.
+  __device__ float lse2() const { return is_trusted(peak) ? (peak + log_total) * kLog2E : not_a_number(); }
 };
 
 // What the backward's query pass leaves for its key pass.

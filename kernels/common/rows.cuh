@@ -138,7 +138,7 @@ struct EntryGradient {
   }
 };
 
-// Float32 sums that the query pass adds key and value gradients to, when there is no key pass. Usually absent.
+// Float32 sums that key and value gradients are added to, when one pass finds all the gradients. Usually absent.
 struct KeySums {
   View<float> key, value;
 };
@@ -201,7 +201,7 @@ struct QueryGradientRow {
   }
 
   __device__ void store_terms() const {
-    if (lane_in_subwarp() == 0) *grads.terms.at(site.batch, site.unit, site.line) = {0, delta, stats};
+    if (lane_in_subwarp() == 0) *grads.terms.at(site.batch, site.unit, site.line) = {stats.lse2(), delta, stats};
   }
 
   __device__ void store() const { store_to(grads.query.at(site.batch, site.unit, site.line)); }
@@ -270,6 +270,12 @@ struct KeyGradientRow {
     store_to(grads.key.at(site.batch, site.unit, site.line), grads.value.at(site.batch, site.unit, site.line));
   }
   __device__ void store_split(float* split) const { store_to(split, split + kKeyDim); }
+
+  __device__ void add_to(const KeySums& to) const {
+    const int key_head = first_head / problem.heads_per_key;
+    key_sum.times(problem.scale).add_atomically(to.key.at(site.batch, key_head, site.line));
+    value_sum.add_atomically(to.value.at(site.batch, key_head, site.line));
+  }
 
   template <typename Scalar>
   __device__ void store_to(Scalar* key_row, Scalar* value_row) const {

@@ -1,18 +1,21 @@
-// A prefix sum over a block.
+// Prefix sums over a warp and over a block.
 #pragma once
 #include "common/base.cuh"
 
-// The sum of `own` over the earlier threads, plus `running`, which then grows by the sum over all of them.
-template <int kThreads>
-__device__ inline int exclusive_scan(int own, int& running) {
-  __shared__ int warp_totals[kThreads / kWarpSize];
-  const int warp = threadIdx.x / kWarpSize;
-  int through = own;
+__device__ inline int inclusive_warp_scan(int through) {
 #pragma unroll
   for (int step = 1; step < kWarpSize; step *= 2) {
     const int earlier = __shfl_up_sync(kWholeWarp, through, step);
     if (lane_in_warp() >= step) through += earlier;
   }
+  return through;
+}
+
+// The sum of `own` over the earlier threads, plus `running`, which then grows by the sum over all of them.
+template <int kThreads>
+__device__ inline int exclusive_scan(int own, int& running) {
+  __shared__ int warp_totals[kThreads / kWarpSize];
+  const int warp = threadIdx.x / kWarpSize, through = inclusive_warp_scan(own);
   __syncthreads();  // the last scan's totals have been read
   if (lane_in_warp() == kWarpSize - 1) warp_totals[warp] = through;
   __syncthreads();
@@ -20,4 +23,11 @@ __device__ inline int exclusive_scan(int own, int& running) {
   const int before = running + __reduce_add_sync(kWholeWarp, lane_in_warp() < warp ? total : 0) + through - own;
   running += __reduce_add_sync(kWholeWarp, total);
   return before;
+}
+
+template <int kThreads>
+__device__ inline int block_sum(int own) {
+  int total = 0;
+  exclusive_scan<kThreads>(own, total);
+  return total;
 }

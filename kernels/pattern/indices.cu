@@ -1,7 +1,7 @@
 // Checks and transposes CSR indices, each in a launch or two where torch would take a dozen.
 //
 // Compile with OFFSET_TYPE and COLUMN_TYPE, the types that `copy_checked` reads, and SORT_KEY (short or int).
-#include "common/base.cuh"
+#include "pattern/report.cuh"
 
 constexpr int kThreads = 1024;
 
@@ -24,23 +24,6 @@ __device__ inline void for_each(u32 count, Visit visit) {
 #pragma unroll 4
   for (u32 i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) visit(i);
 }
-
-// Each block reports for itself, so that the host has nothing to zero.
-struct Report {
-  int longest_row, entries, faults;
-
-  __device__ void send(Report* reports) const {
-    __shared__ Report block;
-    if (threadIdx.x == 0) block = {0, 0, 0};
-    __syncthreads();
-    const int longest = __reduce_max_sync(kWholeWarp, longest_row);
-    if (lane_in_warp() == 0) atomicMax(&block.longest_row, longest);
-    if (entries) atomicAdd(&block.entries, entries);
-    if (faults) block.faults = 1;
-    __syncthreads();
-    if (threadIdx.x == 0) reports[blockIdx.x] = block;
-  }
-};
 
 // Copies the indices as int32, with 0 for padding that is out of range. No value is used as an address.
 extern "C" __global__ void __launch_bounds__(kThreads)
@@ -88,17 +71,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 extern "C" __global__ void __launch_bounds__(kThreads)
     finish_transpose(const __grid_constant__ Csr csr, const SORT_KEY* __restrict__ sorted_keys,
                      const i64* __restrict__ source, const int* __restrict__ rows, int* __restrict__ offset,
-                     int* __restrict__ columns, Report* reports) {
-  Report report = {};
+                     int* __restrict__ columns) {
   for_each(csr.patterns * (csr.keys + 1), [&](u32 i) {
     const u32 pattern = i / (csr.keys + 1), key = i % (csr.keys + 1);
-    const auto start_of = [&](u32 column) {
-      return count_below(sorted_keys + pattern * csr.entries, csr.entries, csr.sort_key(pattern, column));
-    };
-    offset[i] = start_of(key);
-    if (key < csr.keys) report.longest_row = max(report.longest_row, start_of(key + 1) - offset[i]);
+    offset[i] = count_below(sorted_keys + pattern * csr.entries, csr.entries, csr.sort_key(pattern, key));
   });
   for_each(csr.patterns * csr.entries,
            [&](u32 i) { columns[i] = rows[i - i % (csr.group * csr.entries) + source[i]]; });
-  report.send(reports);
 }

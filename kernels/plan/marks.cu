@@ -2,39 +2,25 @@
 #include "plan/marks.cuh"
 
 #include "common/runs.cuh"
+#include "common/scan.cuh"
 #include "plan/counts.cuh"
 
 constexpr int kThreads = 256;
 constexpr int kWordKeys = kWordTiles * kTileSize;
 
-struct Partial {
-  int window, place;
-};
-
-// Where the results go. Each array may be null, and but for `partials` it starts as zeros.
+// Where the results go. Either array may be null, and both start as zeros.
 struct Marking {
-  Count* counts;      // [window]; its items are the partial tiles
-  Marks* marks;       // [window, words]
-  int* sizes;         // [window, words]: each word's tiles. The next three come with it.
-  int* first_bits;    // [window, words]
-  Partial* partials;  // in no fixed order, on which no result depends
-  int* partial_count;
+  Count* counts;  // [window]
+  Marks* marks;   // [window, words]
   alignas(8) u32 patterns;
   alignas(8) u32 windows_per_pattern;
   alignas(8) u32 words;
 
   __device__ void store(u32 pattern, u32 own_window, u32 word, const Marks& found) const {
     if (!found.listed) return;
-    const u32 window = pattern * windows_per_pattern + own_window, at = window * words + word;
+    const u32 window = pattern * windows_per_pattern + own_window;
     if (counts) atomicAdd(&counts[window].tiles, __popc(found.listed));
-    if (counts && found.partial()) atomicAdd(&counts[window].items, __popc(found.partial()));
-    if (marks) marks[at] = found;
-    if (sizes) sizes[at] = __popc(found.listed);
-    if (!sizes || !found.partial()) return;
-    int number = atomicAdd(partial_count, __popc(found.partial()));
-    first_bits[at] = number + 1;
-    for (u32 left = found.partial(); left; left &= left - 1)
-      partials[number++] = {int(window), int(word * kWordTiles) + __ffs(left) - 1};
+    if (marks) marks[window * words + word] = found;
   }
 };
 
@@ -108,26 +94,16 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                 {transpose_square(listed), ~transpose_square(has_gaps)});
 }
 
-// A block writes one tile's bits, with a thread for each line: the first a full tile's, the others a partial one's.
+// A warp numbers one window's tiles.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    write_bits(const __grid_constant__ Runs runs, const Partial* partials, i64 windows_per_pattern, i64 height,
-               i64 is_transposed, u64* bits) {
-  const u32 line = threadIdx.x;
-  if (line >= height) return;
-  bits += blockIdx.x * height;
-  if (blockIdx.x == 0) {
-    bits[line] = ~0ull;
-    return;
+    number_tiles(const Marks* marks, i64 windows, i64 words, int* before, Count* counts) {
+  const i64 window = own_warp();
+  if (window >= windows) return;
+  int tiles = 0;
+  for (int word = lane_in_warp(); word - lane_in_warp() <= words; word += kWarpSize) {
+    const int own = word < words ? __popc(marks[window * words + word].listed) : 0, through = inclusive_warp_scan(own);
+    if (word <= words) before[window * (words + 1) + word] = tiles + through - own;
+    tiles += __shfl_sync(kWholeWarp, through, kWarpSize - 1);
   }
-  const auto [window, place] = partials[blockIdx.x - 1];
-  const int pattern = window / int(windows_per_pattern), first_line = window % int(windows_per_pattern) * height;
-  if (!is_transposed) {
-    bits[line] = RowRuns(runs, pattern, first_line + line).word(place * kTileSize);
-    return;
-  }
-  // Runs lie along rows, so a thread finds a column of its band, and its warp transposes half of the band's columns.
-  const int slot = line % kTileSize, band_start = line - slot;
-  const u64 keys = RowRuns(runs, pattern, place * kTileSize + slot).word(first_line + band_start);
-  u32* half = reinterpret_cast<u32*>(bits + band_start + slot % kWarpSize) + slot / kWarpSize;
-  half[0] = transpose_square(keys), half[2 * kWarpSize] = transpose_square(keys >> 32);
+  if (lane_in_warp() == 0) counts[window] = {tiles};
 }

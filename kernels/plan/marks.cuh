@@ -7,14 +7,12 @@ constexpr int kWordTiles = 32;
 // For 32 consecutive places of a window: whether the tile there holds an entry, and whether it holds nothing else.
 struct alignas(8) Marks {
   u32 listed, full;
-
-  __device__ u32 partial() const { return listed & ~full; }
 };
 
+// A window's tiles are numbered from 0.
 struct MarkedTiles {
-  const Marks* marks;     // [window, words]
-  const int* before;      // [window * words + 1]: the tiles of all earlier words
-  const int* first_bits;  // [window, words]: which of the plan's bits the word's first partial tile has
+  const Marks* marks;  // [window, words]
+  const int* before;   // [window, words + 1]: the tiles of the window's earlier words
   alignas(8) int words;
 
   __device__ Marks at(int window, int place) const {
@@ -22,18 +20,14 @@ struct MarkedTiles {
     return {both.x, both.y};
   }
 
-  // Full tiles share the first bits.
-  __device__ int bits_of(int window, int place) const {
-    const u32 partial = at(window, place).partial(), bit = 1u << u32(place) % kWordTiles;
-    return partial & bit ? __ldg(first_bits + (window * words + u32(place) / kWordTiles)) + __popc(partial & (bit - 1))
-                         : 0;
-  }
+  __device__ bool is_full(int window, int place) const { return at(window, place).full >> u32(place) % kWordTiles & 1; }
+  __device__ int tiles_before(int window, int word) const { return __ldg(before + (window * (words + 1) + word)); }
 
   __device__ int place_of(int window, int tile) const {
-    const int word = segment_of(before + window * words, words, tile);
+    const int word = segment_of(before + window * (words + 1), words, tile);
     u32 listed = at(window, word * kWordTiles).listed;
 #pragma unroll 1
-    for (int earlier = tile - __ldg(before + window * words + word); earlier > 0; earlier--) listed &= listed - 1;
+    for (int earlier = tile - tiles_before(window, word); earlier > 0; earlier--) listed &= listed - 1;
     return word * kWordTiles + __ffs(listed) - 1;
   }
 
@@ -45,8 +39,8 @@ struct MarkedTiles {
 
   // The number of the first tile at or after a place, which may lie past the window's last.
   __device__ int tile_from(int window, u32 place) const {
-    if (place / kWordTiles >= words) return __ldg(before + (window + 1) * words);
+    if (place / kWordTiles >= words) return tiles_before(window, words);
     const u32 earlier = at(window, place).listed & ((1u << place % kWordTiles) - 1);
-    return __ldg(before + window * words + place / kWordTiles) + __popc(earlier);
+    return tiles_before(window, place / kWordTiles) + __popc(earlier);
   }
 };

@@ -169,8 +169,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
   }
   Window window(source, all, scratch, (2 * number + 1) * all.total / (2 * all.sample));
   window.for_each_sweep([] {});
-  int items = 0;
-  exclusive_scan<kThreads>(threadIdx.x < all.height ? window.items(threadIdx.x) : 0, items);
+  const int items = block_sum<kThreads>(threadIdx.x < all.height ? window.items(threadIdx.x) : 0);
   const bool unsorted = __syncthreads_or(!window.ascends);
   if (threadIdx.x == 0) counts[blockIdx.x] = {ceil_div(window.columns, kTileSize), items, unsorted};
 }

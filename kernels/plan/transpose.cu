@@ -31,9 +31,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     transpose_bits(const __grid_constant__ Tiles tiles, int* sort_keys, u64* masks, int* first_positions) {
   const i64 tile = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize;
   if (tile >= tiles.total) return;
-  const int lane = lane_in_warp(), window = tiles.window_of(tile);
+  const bool is_spare = tile >= tiles.first_tiles[tiles.windows];  // its slots sort after every key
+  const int lane = lane_in_warp(), window = is_spare ? tiles.windows : tiles.window_of(tile);
   for (i64 slot = tile * kTileSize + lane; slot < (tile + 1) * kTileSize; slot += kWarpSize)
-    sort_keys[slot] = window / tiles.windows_per_pattern * tiles.keys + tiles.columns[slot];
+    sort_keys[slot] = window / tiles.windows_per_pattern * tiles.keys + (is_spare ? 0 : tiles.columns[slot]);
+  if (is_spare) return;
   if (lane == 0) first_positions[tile] = window % tiles.windows_per_pattern * tiles.bands * tiles.band_lines;
 
   for (i64 band = tile * tiles.bands; band < (tile + 1) * tiles.bands; band++) {

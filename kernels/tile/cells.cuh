@@ -5,6 +5,9 @@
 // The factor from a cell, after `add_bias`, to its score.
 __device__ inline float cell_scale(const Problem& problem) { return kHasBias ? 1 : problem.scale; }
 
+// A listed plan's bits already allow for its masks, which do not include an attention mask.
+constexpr bool kMasksCells = kHasMasks && !kIsListed;
+
 class Cells {
   const Problem& problem;
   const TilePlan& plan;
@@ -22,12 +25,12 @@ class Cells {
     for (int side = 0; side < 2; side++) {
       const int line = consumer.window_line(own_row(side));
       listed[side] = consumer.metadata().bits[line];
-      if (kNeedsPositions && !kReadsRuns)
+      if (kNeedsPositions && !kPositionsFromRuns)
         first_position[side] = __ldg(plan.first_positions + i64(tile.index) * kWindowLines + line);
     }
     visible = own_bits(listed[0] & kept_keys(0), listed[1] & kept_keys(1));
-    if (kHasMasks && problem.masks.is_causal) hide_later_keys();
-    if (kHasMasks && problem.masks.attention.data) hide_masked_pairs();
+    if (kMasksCells && problem.masks.is_causal) hide_later_keys();
+    if (kMasksCells && problem.masks.attention.data) hide_masked_pairs();
     if (kHasDropout) draw_dropout();
   }
 
@@ -95,7 +98,7 @@ class Cells {
   __device__ static int rank(u64 bits, int bit) { return __popcll(bits & ((1ull << bit) - 1)); }
 
   __device__ int position(int cell, int side) const {
-#if READS_RUNS && (HAS_BIAS || HAS_DROPOUT)
+#if POSITIONS_FROM_RUNS
     const StageMetadata& metadata = consumer.metadata();
     const int row = kIsKeyPass ? consumer.band * kTileSize + column_of(cell) : consumer.window_line(own_row(side));
     const int earlier = kIsKeyPass ? rank(metadata.row_bits[row], own_row(side)) : rank(listed[side], column_of(cell));
@@ -108,7 +111,7 @@ class Cells {
 
   // Key padding, as a word like the plan's.
   __device__ u64 kept_keys(int side) const {
-    if (!kHasMasks || !problem.masks.key_padding) return ~0ull;
+    if (!kMasksCells || !problem.masks.key_padding) return ~0ull;
     const auto keeps = [&](int key) { return problem.masks.keeps_key(consumer.task().batch, key); };
     if (kIsKeyPass) return keeps(line(side)) ? ~0ull : 0;
     const int* keys = consumer.metadata().columns + lane_in_warp();
@@ -124,7 +127,7 @@ class Cells {
     for (int first = 0; first < kCells; first += 4) {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        const int other = kHasMasks ? consumer.metadata().columns[column_of(first + i)] : 0;
+        const int other = kMasksCells ? consumer.metadata().columns[column_of(first + i)] : 0;
         visit(first + i, side_of(i), kIsKeyPass ? other : own[side_of(i)], kIsKeyPass ? own[side_of(i)] : other);
       }
     }
@@ -138,7 +141,7 @@ class Cells {
 
   __device__ void hide_later_keys() {
     const int reach = problem.masks.reach(consumer.task().batch);
-    if (kReadsRuns && furthest_key() <= reach) return;
+    if (kIsMarked && furthest_key() <= reach) return;
     for_each_cell<8>([&](int cell, int, int row, int key) { visible &= key - row <= reach ? ~0u : ~bit_of(cell); });
   }
 

@@ -1,30 +1,30 @@
 // Redoes a warp's 16 rows entry by entry, when tensor cores cannot be trusted with them.
 //
-// A tile multiplies hidden entries by zero, so a NaN or Inf in one line reaches rows that do not list it. And the tile
-// kernels fold a row's peak into one multiply-add, which rounds too coarsely for huge scores. Both show in the results.
+// A tile multiplies hidden entries by zero, so a NaN or Inf in one line reaches rows that do not list it. That shows in
+// the results, as does a peak that is not trusted.
 #pragma once
 #include "tile/sm90/consumer.cuh"
 
-constexpr float kLargestTrustedPeak = 4096;
-
-__device__ inline bool is_trusted(float peak) { return fabsf(peak) <= kLargestTrustedPeak || peak == -infinity(); }
-
-// Adds a line's entries in one tile. The whole warp calls them.
+// Each adds a line's entries in one tile. The whole warp calls them.
 template <typename Row>
-__device__ inline void add_condensed(Row& sums, const TilePlan& plan, i64 tile, int window_line) {
+__device__ inline void add_condensed(Row& sums, const Window& window, i64 tile, int window_line, int line) {
+  const TilePlan& plan = window.plan;
   const i64 word = tile * kWindowLines + window_line;
-  const int* position = kNeedsPositions ? plan.positions + plan.first_positions[word] : nullptr;
+  const int* position = kNeedsPositions && !kPositionsFromRuns ? plan.positions + plan.first_positions[word] : nullptr;
 #pragma unroll 1
   for (u64 bits = plan.bits[word]; __any_sync(kWholeWarp, bits != 0); bits &= bits - 1) {
-    Entry entry[1] = {{0, 0, bits != 0}};
-    if (bits) entry[0].other = plan.columns[tile * kTileSize + __ffsll(bits) - 1];
-    if (bits && kNeedsPositions) entry[0].position = *position++;
+    const int other = bits ? window.column(tile, __ffsll(bits) - 1) : 0;
+    Entry entry[1] = {{other, 0, bits != 0}};
+    if (bits && kPositionsFromRuns)
+      entry[0].position =
+          RowRuns(plan.runs, window.pattern(), kIsKeyPass ? other : line).position(kIsKeyPass ? line : other);
+    else if (bits && kNeedsPositions) entry[0].position = *position++;
     sums.add(entry);
   }
 }
 
 template <typename Row>
-__device__ inline void add_marked(Row& sums, const MarkedWindow& window, int tile, int line) {
+__device__ inline void add_marked(Row& sums, const Window& window, int tile, int line) {
   const int first = window.plan.marked.place_of(window.window, tile) * kTileSize;
 #pragma unroll 1
   for (int slot = 0; slot < kTileSize; slot++) {
@@ -36,19 +36,38 @@ __device__ inline void add_marked(Row& sums, const MarkedWindow& window, int til
   }
 }
 
-// `make_row(site)` builds one of the structs of common/rows.cuh.
-template <typename MakeRow>
-__device__ inline void repair_rows(const TilePlan& plan, const Consumer& consumer, MakeRow make_row) {
+template <typename Row>
+__device__ inline void add_listed(Row& sums, const Window& window, int tile) {
+#pragma unroll 1
+  for (int i = 0; i < kListedRows; i++) {
+    const int row = window.listed_row(tile, i);
+    const Entry entry[1] = {{max(row, 0), 0, row >= 0}};
+    sums.add(entry);
+  }
+}
+
+// `make_row(site)` builds one of the structs of common/rows.cuh, and `finish(sums, row)` gets it with all its entries.
+template <typename MakeRow, typename Finish>
+__device__ inline void redo_rows(const TilePlan& plan, const Consumer& consumer, MakeRow make_row, Finish finish) {
   const Piece& piece = consumer.task().piece;
   consumer.for_each_row([&](int row) {
     const Site site = consumer.site(row);
     auto sums = make_row(Site{site.batch, site.unit, max(site.line, 0)});
 #pragma unroll 1
     for (i64 tile = uniform(piece.begin); tile < uniform(piece.end); tile++) {
-      if (kReadsRuns) add_marked(sums, MarkedWindow{plan, piece.segment}, tile, site.line);
-      else add_condensed(sums, plan, tile, consumer.window_line(row));
+      const Window window = {plan, piece.segment};
+      if (kIsMarked) add_marked(sums, window, tile, site.line);
+      else if (kIsListed) add_listed(sums, window, tile);
+      else add_condensed(sums, window, tile, consumer.window_line(row), site.line);
     }
-    if (site.line >= 0 && piece.split == kWhole) sums.store();
-    if (site.line >= 0 && piece.split != kWhole) sums.store_split(consumer.own_split(plan, row));
+    if (site.line >= 0) finish(sums, row);
+  });
+}
+
+template <typename MakeRow>
+__device__ inline void repair_rows(const TilePlan& plan, const Consumer& consumer, MakeRow make_row) {
+  redo_rows(plan, consumer, make_row, [&](const decltype(make_row(Site{}))& sums, int row) {
+    if (consumer.task().piece.split == kWhole) sums.store();
+    else sums.store_split(consumer.own_split(plan, row));
   });
 }

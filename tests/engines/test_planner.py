@@ -182,7 +182,6 @@ def assert_same_plan(found, expected):
     for name in ("lines", "first_tiles", "columns", "bits", "bands", "windows_per_pattern"):
         ours, theirs = getattr(found, name), getattr(expected, name)
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0, msg=functools.partial("{}: {}".format, name))
-    assert (found.work.tile_count, found.work.longest) == (expected.work.tile_count, expected.work.longest)
     assert_pieces_cover_each_window_once(found.work, found.first_tiles)
 
 
@@ -259,7 +258,7 @@ def test_a_key_in_more_windows_than_a_long_line_has_slots():
 def test_hubs_are_cut_into_short_pieces():
     for plan in checked_plans(LARGE["long rows"](), USUAL):
         _, begins, ends, _ = plan.work.pieces[: plan.work.piece_count].T
-        assert plan.work.split_count > 0 and (ends - begins).max() <= plan.work.longest / 4
+        assert plan.work.split_count > 0 and (ends - begins).max() <= plan.first_tiles.diff().max() / 4
 
 
 @on_hopper
@@ -288,8 +287,8 @@ def test_lines_are_reordered_only_where_that_saves_tiles(build, order, most):
     pattern, geometry = build(), Geometry(1, 1)
     assert condenser.survey(pattern.to(CUDA), geometry).order.name == order
     as_given = plain_planner.forward_plan(pattern, torch.arange(pattern.shape[2])[None], TILE, 1)
-    forward, transposed = (plan.work.tile_count for plan in checked_plans(pattern, geometry))
-    assert forward <= most * as_given.work.tile_count and transposed <= condenser.TRANSPOSE_SLACK * forward
+    forward, transposed = (len(plan.bits) for plan in checked_plans(pattern, geometry))
+    assert forward <= most * len(as_given.bits) and transposed <= condenser.TRANSPOSE_SLACK * forward
 
 
 @on_hopper

@@ -9,6 +9,7 @@ from problems import BF16, EVERY_OPTION, F16, F32, SCORE_OPTIONS, Target, Varian
 from reference import assert_agrees
 
 from csr_attention import patterns, sparse_attention
+from csr_attention.engines.fused import marks
 from csr_attention.engines.fused.tile import marker
 from csr_attention.engines.fused.tile.plan import TILE, CondensedPlan, Geometry, MarkedPlan, Plan
 
@@ -76,9 +77,10 @@ def test_wide_and_packed_heads(name, kv_heads):
     assert is_compact(pattern) and formats(pattern) == {MarkedPlan}
 
 
+@pytest.mark.parametrize("options", ["", "dropout"], ids=["plain", "dropout"])
 @pytest.mark.parametrize("name", SHORT_RUNS)
-def test_tile_condenses_short_runs(name):
-    pattern, problem = problem_on(SHORT_RUNS[name](), Variant(F16))
+def test_tile_condenses_short_runs(name, options):
+    pattern, problem = problem_on(SHORT_RUNS[name](), Variant(F16, options=options))
     check(TILES, pattern, problem)
     assert is_compact(pattern) and formats(pattern) == {CondensedPlan}
 
@@ -118,16 +120,23 @@ def test_a_nan_reaches_just_what_it_does_on_entries(where, options):
     torch.testing.assert_close(found, expected, rtol=4e-3, atol=4e-3, equal_nan=True)
 
 
+def test_a_nan_with_dropout_on_short_runs():
+    pattern, problem = problem_on(SHORT_RUNS["image"](), Variant(F16, options="dropout"))
+    problem.arguments["value"][0, 1, 600] = torch.nan
+    found, expected = TILES.run(problem.having(offset=pattern, columns=None)), GATHER.run(problem)
+    torch.testing.assert_close(found, expected, rtol=4e-3, atol=4e-3, equal_nan=True)
+
+
 def decoded(plan, columns):
     """Whether each tile is listed, and whether it is full, as `[windows, places]`."""
-    bits = (plan.marks.cpu()[..., None] >> torch.arange(32) & 1).bool()
+    bits = (plan.tiles.marks.cpu()[..., None] >> torch.arange(32) & 1).bool()
     return (bits[:, :, half].flatten(1)[:, : -(-columns // TILE)] for half in range(2))
 
 
 @pytest.mark.parametrize("geometry", [Geometry(1, 1), Geometry(1, 3, 2), Geometry(4, 3)], ids=str)
 @pytest.mark.parametrize("busy_warps", [1, 1 << 20], ids=["a warp to a window", "a warp to a word"])
 def test_marks_are_the_tiles_that_hold_entries(monkeypatch, geometry, busy_warps):
-    monkeypatch.setattr(marker, "BUSY_WARPS", busy_warps)
+    monkeypatch.setattr(marks, "BUSY_WARPS", busy_warps)
     starts = torch.randint(9000, (1, 2, 7, 3))
     pattern = patterns.ranges(starts, (starts + torch.randint_like(starts, 2500)).clamp(max=9000), 9000, height=650)
     mask, pattern = pattern.to_dense()[0], pattern.to(CUDA)
@@ -138,8 +147,7 @@ def test_marks_are_the_tiles_that_hold_entries(monkeypatch, geometry, busy_warps
         counts = tiles.unflatten(2, (-1, TILE)).unflatten(1, (-1, plan.height)).sum((2, 4)).flatten(0, 1)
         listed, full = decoded(plan, columns)
         assert torch.equal(listed, counts > 0) and torch.equal(full & listed, counts == TILE * plan.height)
-        assert len(plan.bits) == 1 + (listed & ~full).sum()
-        assert plan.work.tile_count == plan.before[-1] == listed.sum() and plan.work.longest == listed.sum(1).max()
+        assert torch.equal(plan.tiles.before[:, -1].cpu(), listed.sum(1).int())
 
 
 def test_a_step_on_more_than_four_billion_entries():

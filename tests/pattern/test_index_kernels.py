@@ -3,10 +3,11 @@
 import pytest
 import torch
 from problems import make_counts, to_csr
+from steps import waits
 
-from csr_attention import Pattern, patterns
+from csr_attention import patterns
 from csr_attention.pattern import checks
-from csr_attention.pattern.storage import csr
+from csr_attention.pattern.storage import csr, tables
 from csr_attention.pattern.storage import cuda as indices
 
 pytestmark = pytest.mark.gpu
@@ -60,7 +61,7 @@ def test_copy_checked_finds_one_fault_anywhere(head):
 def assert_transposes(offset, columns, keys):
     found = indices.transposed(offset.to(CUDA), columns.to(CUDA), keys)
     entries = max(columns.shape[2], 1)
-    within_heads = [(o, c, source % entries, n) for o, c, source, n in (found, csr.transposed(offset, columns, keys))]
+    within_heads = [(o, c, source % entries) for o, c, source in (found, csr.transposed(offset, columns, keys))]
     torch.testing.assert_close(*within_heads, rtol=0, atol=0, check_device=False)
 
 
@@ -81,16 +82,12 @@ def test_transposed_where_sort_keys_outgrow_16_bits(monkeypatch, heads, keys, la
 
 
 @pytest.mark.parametrize("dtype", [I32, I64], ids=str)
-@pytest.mark.parametrize("width", [1, 31, 32, 33, 100, indices.WIDEST_TABLE - 1, indices.WIDEST_TABLE])
-def test_from_table(width, dtype):
+@pytest.mark.parametrize("width", [1, 31, 32, 33, 100, tables.WIDEST - 1, tables.WIDEST])
+def test_a_checked_table(width, dtype):
     keys = 2 * width
     table = torch.randint(-width // 4 - 1, keys, (2, 3, width, 7), dtype=dtype).mT
     table[0, 1, 2], table[1, 0, 3], table[1, 2, 6] = -1, 0, torch.randperm(keys)[:width]
-    offset, columns = indices.from_table(table.to(CUDA))
-    assert offset.dtype == columns.dtype == I32 and columns.shape == (2, 3, 7 * width)
-    assert Pattern(offset.cpu(), columns.cpu(), keys).equal(patterns.top_k(table, keys))
-
-
-def test_from_table_does_not_wrap_a_huge_index_into_range():
-    offset, columns = indices.from_table(torch.tensor([[[[2**32 + 1, 0, -(2**32) + 2]]]], device=CUDA))
-    assert offset.tolist() == [[[0, 2]]] and columns[0, 0, 0] == 0 and columns[0, 0, 1] > checks.MAX_SIZE
+    with waits() as found:
+        pattern = patterns.top_k(table.to(CUDA, non_blocking=True), keys)
+    assert pattern.columns.shape == (2, 3, 7 * width) and len(found) == 1
+    assert pattern.equal(patterns.top_k(table, keys))

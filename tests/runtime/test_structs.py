@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from csr_attention.engines.fused import gather
+from csr_attention.engines.fused.gather import engine as gather
 from csr_attention.engines.fused.tile import sm90
 from csr_attention.engines.fused.variants import Pass, Variant
 from csr_attention.pattern.storage.cuda import Csr, index_kernel
@@ -49,10 +49,10 @@ def test_a_struct_that_differs_does_not(fields, message):
 @pytest.mark.parametrize(
     "kernel, reason",
     [
-        (sm90.kernel(Pass.FORWARD, Variant(torch.float16, 256, 256), 1, 1, False), "wider lines"),
-        (sm90.kernel(Pass.FORWARD, Variant(torch.float32, 32, 32), 1, 1, False), "16-bit values"),
-        (sm90.kernel(Pass.QUERY, Variant(torch.float16, 32, 32, frozenset({"edge_key"})), 1, 1, False), "each entry"),
-        (sm90.kernel(Pass.FORWARD, Variant(torch.float16, 32, 32), 1, 3, False), "fill a band"),
+        (sm90.kernel(Pass.FORWARD, Variant(torch.float16, 256, 256), sm90.Layout()), "wider lines"),
+        (sm90.kernel(Pass.FORWARD, Variant(torch.float32, 32, 32), sm90.Layout()), "16-bit values"),
+        (sm90.kernel(Pass.QUERY, Variant(torch.float16, 32, 32, frozenset({"edge_key"})), sm90.Layout()), "each entry"),
+        (sm90.kernel(Pass.FORWARD, Variant(torch.float16, 32, 32), sm90.Layout(pack=3)), "fill a band"),
         (gather.kernel(Pass.FORWARD, Variant(torch.float32, 1024, 32)), "wider rows"),
         (gather.kernel(Pass.FORWARD, Variant(torch.float16, 20, 20)), "whole vectors"),
     ],

@@ -1,5 +1,8 @@
 """A training step on a `Problem`."""
 
+import contextlib
+import warnings
+
 import torch
 
 from csr_attention import Pattern
@@ -17,3 +20,17 @@ def step(target, problem):
     leaves = {name: problem.arguments[name].detach().requires_grad_() for name in names}
     out = target.attend(**problem.having(**leaves).arguments)
     return out.detach(), *torch.autograd.grad(out, list(leaves.values()), problem.grad_out)
+
+
+@contextlib.contextmanager
+def waits():
+    """Gives a list that, after the block, says where the host waited for a GPU."""
+    found, set_mode = [], torch.cuda.set_sync_debug_mode if torch.cuda.is_available() else lambda mode: None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        set_mode("warn")
+        try:
+            yield found
+        finally:
+            set_mode("default")
+    found += [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]

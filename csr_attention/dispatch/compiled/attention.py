@@ -11,7 +11,7 @@ from ...call.core import DENSE, Call, Forward
 from ...call.layouts import empty_rows, is_node_major, working_dtype
 from ...call.options import DIFFERENTIABLE
 from ...engines.choice import choose
-from . import tickets
+from ...runtime import tickets
 from .backward import by_running_again, in_place_of_inputs, save, saved
 from .setting import SCHEMA, TAGS, Setting, flatten
 

@@ -11,8 +11,8 @@ from ...call.masks import Masks
 from ...pattern import Pattern
 from ...pattern.leaves import arguments_of, of_runs
 from ...pattern.owners import owner_of
+from ...runtime import tickets
 from ...runtime.private import differentiating, graph_break, transforms_active
-from . import tickets
 
 TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
 """Inductor's CUDA graphs refill fixed buffers, and would replay one pattern's plans on another's indices."""
@@ -52,12 +52,14 @@ class Setting(NamedTuple):
         return self.num_rows, self.num_slots
 
     def pattern(self) -> Pattern:
+        if self.ticket is not None and (found := tickets.redeem(self.ticket)) is not None:
+            return found
         if self.stops is not None:
             return of_runs(
                 self.offset, self.columns, self.stops, self.height, self.num_rows, self.num_keys, self.num_slots
             )
         indices = self.offset, self.columns, self.num_keys
-        found = owner_of(*indices) if self.ticket is None else tickets.redeem(self.ticket)
+        found = owner_of(*indices) if self.ticket is None else None
         return Pattern(*indices) if found is None else found
 
     def options(self) -> dict[str, Any]:
@@ -73,7 +75,9 @@ def flatten(pattern: Pattern, scale: float, options: Mapping[str, Any]) -> tuple
     if transforms_active():
         _leave_the_graph()
     offset, columns, keys, *runs = arguments_of(pattern)
-    ticket = None if runs or pattern.is_checked else check_pattern(offset, columns, keys)
+    ticket = None if pattern.is_checked else pattern._ticket
+    if ticket is None and not (runs or pattern.is_checked):
+        ticket = check_pattern(offset, columns, keys)
     key_padding, attention, start = Masks.among(options)
     starts = (start, None) if isinstance(start, Tensor) else (None, start)
     dropout = options.get("dropout_p", (0.0, None))

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ...call import dropout
 from ...call.core import DENSE, Call, Forward, Gradients
-from ...call.layouts import ROW_BYTES_LIMIT, VECTOR_BYTES, empty_rows
+from ...call.layouts import ROW_BYTES_LIMIT, VECTOR_BYTES, empty_rows, unshared
+from ...runtime.captures import is_capturing
 from ...runtime.private import stream_handle
 from ...runtime.recipe import Recipe
 from ...runtime.structs import float_bits
 from .job import NUMBERS, Job
+from .runs import indices_of
 from .variants import ELEMENTS
 
 _NO_OPTIONS: tuple[Mapping[str, Tensor], Sequence[int]] = ({}, (0, 0, 0))
@@ -24,6 +26,7 @@ class _Prepared(NamedTuple):
     recipe: Recipe
     copied: list[int]  # the places of the inputs that kernels cannot read where they lie
     fits: bool  # whether the gradients come in their operands' shapes and dtypes
+    takes_indices: bool  # as its last inputs, and so serves every pattern that is alike
 
 
 class FusedEngine:
@@ -42,6 +45,10 @@ class FusedEngine:
 
     def add_backward(self, job: Job, deterministic: bool) -> None:
         raise NotImplementedError
+
+    def needs_no_plan(self, call: Call) -> bool:
+        """Whether the forward's launches read nothing of the pattern but its indices."""
+        return False
 
     def plan_refusal(self, call: Call) -> str | None:
         return None
@@ -68,7 +75,8 @@ class FusedEngine:
         tensors, numbers = _tensors_and_numbers(call) if options else _NO_OPTIONS
         inputs = [query, key, value, *tensors.values(), *more]
         values = [float_bits(scale), *numbers]
-        facts: list[Any] = [self, mode, stream_handle(query.get_device()), *options]
+        stream = stream_handle(query.get_device())
+        facts: list[Any] = [self, mode, stream, *options]
         in_memo = None if tensors or more else tuple(facts)
         if memo and (prepared := memo.get(in_memo)):
             values += query.data_ptr(), key.data_ptr(), value.data_ptr()
@@ -79,25 +87,32 @@ class FusedEngine:
             for tensor in inputs:
                 values.append(address := tensor.data_ptr())
                 facts += tensor.stride(), address % VECTOR_BYTES
-            prepared = pattern.store.recent(tuple(facts), self._prepare, call, tensors, inputs, mode)
-            if memo is not None and in_memo:
+            is_shared = not (more or pattern.is_measured) and self.needs_no_plan(call)
+            keep = pattern.for_alike if is_shared else pattern.store.recent
+            prepared = keep(tuple(facts), self._prepare, call, tensors, inputs, mode, is_shared)
+            if memo is not None and in_memo and (is_shared or (pattern.is_measured and not is_capturing(stream))):
                 memo[in_memo] = prepared
+        if prepared.takes_indices:
+            values += [tensor.data_ptr() for tensor in indices_of(pattern)]
         for place in prepared.copied:
             inputs[place] = _aligned(inputs[place])
             values[len(NUMBERS) + place] = inputs[place].data_ptr()
         return prepared, prepared.recipe.run(values)
 
-    def _prepare(self, call: Call, names: Collection[str], tensors: Sequence[Tensor], mode: bool) -> _Prepared:
+    def _prepare(
+        self, call: Call, names: Collection[str], tensors: Sequence[Tensor], mode: bool, takes_indices: bool
+    ) -> _Prepared:
         """`names` are those of the options' tensors."""
         inputs = dict(zip((*DENSE, *names, "out", "stats", "grad_out", *self.extras(call), "grad_lse"), tensors))
         copied = [place for place, item in enumerate(inputs.items()) if _holds_rows(*item) and not _is_aligned(item[1])]
         read = [_aligned_like(t, "meta") if place in copied else t for place, t in enumerate(tensors)]
-        job = Job(call, dict(zip(inputs, read)))
+        indices = {f"index {i}": tensor for i, tensor in enumerate(indices_of(call.pattern) if takes_indices else ())}
+        job = Job(call, {**dict(zip(inputs, read)), **indices})
         if "grad_out" in inputs:
             self.add_backward(job, mode)
         else:
             self.add_forward(job, self.extras(call) if mode else ())
-        return _Prepared(job.recipe, copied, job.recipe.makes_like(call.operands.values()))
+        return _Prepared(job.recipe.finished(), copied, job.recipe.makes_like(call.operands.values()), takes_indices)
 
 
 def _tensors_and_numbers(call: Call) -> tuple[Mapping[str, Tensor], Sequence[int]]:
@@ -125,14 +140,15 @@ def _aligned(tensor: Tensor) -> Tensor:
     """A copy that is, padded with zero channels."""
     copy, dim = _aligned_like(tensor, tensor.device), tensor.shape[3]
     if copy.shape[3] > dim:
-        copy[..., dim:] = 0
-    copy[..., :dim] = tensor
+        unshared(copy)[..., dim:] = 0
+    unshared(copy)[..., :dim] = unshared(tensor)
     return copy
 
 
 def _aligned_like(tensor: Tensor, device: torch.device | str) -> Tensor:
-    *lines, dim = tensor.shape
-    return empty_rows(tensor, (*lines, dim + -dim % (VECTOR_BYTES // tensor.itemsize)), tensor.dtype, device)
+    *lines, dim = unshared(tensor).shape
+    rows = empty_rows(tensor, (*lines, dim + -dim % (VECTOR_BYTES // tensor.itemsize)), tensor.dtype, device)
+    return rows.expand(len(tensor), -1, -1, -1)
 
 
 def _without_padding(rows: Tensor, like: Tensor, dim: int) -> Tensor:

@@ -10,8 +10,9 @@ from ...call.core import Call
 from ...call.layouts import row_strides
 from ...call.options import PER_ENTRY
 from ...runtime.recipe import Recipe, TensorSpec
+from ...runtime.structs import View
 from .. import structs
-from ..structs import View, broadcast_view, view
+from ..structs import broadcast_view, view
 from .variants import Pass, Variant, features_of
 
 NUMBERS = ("scale", "query_start", "threshold", "gain")
@@ -52,15 +53,15 @@ class Job:
             results[name] = self._rows(self.query, shape, torch.bfloat16 if name == "residual" else self.dtype)
         return self._problem(results)
 
-    def start_backward(self, *, key_pass: bool = True) -> tuple[structs.Problem, structs.Gradients]:
-        """Declares the operands' gradients. Without a key pass, those of key and value are float32 sums."""
+    def start_backward(self, *, by_atomics: bool = False) -> tuple[structs.Problem, structs.Gradients]:
+        """Declares the operands' gradients. `by_atomics`, those of key and value are float32 sums."""
         grads = {"query": self._rows(self.query, self.query.shape, self.dtype)}
         for name, like in (("key", self.key), ("value", self.value)):
-            if key_pass:
+            if by_atomics:
+                grads[name] = self._rows(None, like.shape, torch.float32, zeroed=True)
+            else:
                 shape = (self.batch, self.heads // self.heads_per_unit, *like.shape[2:])
                 grads[name] = self._rows(like, shape, self.dtype)
-            else:
-                grads[name] = self._rows(None, like.shape, torch.float32, zeroed=True)
         per_entry = {name: view(self._per_entry_gradient(name)) for name in PER_ENTRY}
 
         rows = self.query.shape[:3]
@@ -111,7 +112,7 @@ class Job:
         shape = (self.batch, self.heads, *like.shape[2:])
         if len(shape) == 3:
             return self.recipe.output(shape, (shape[1] * shape[2], shape[2], 1), torch.float32, zeroed=True)
-        return self._rows(like, shape, self.dtype, zeroed=self.call.can_hide or self.pattern.is_padded)
+        return self._rows(like, shape, self.dtype, zeroed=self.call.can_hide or self.pattern.may_be_padded)
 
 
 def heads_per_unit(call: Call) -> int:

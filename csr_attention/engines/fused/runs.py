@@ -1,8 +1,10 @@
 """How the fused kernels see a compact pattern. See kernels/common/runs.cuh."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ... import pattern as stored
 from ...pattern.scans import prefix_sums
@@ -25,24 +27,33 @@ class Runs(NamedTuple):
 NO_RUNS = Runs()
 
 
-def runs_of(pattern: stored.Pattern) -> Runs | None:
-    """None for a pattern of entries."""
+def is_compact(pattern: stored.Pattern) -> bool:
+    return isinstance(pattern.storage, stored.Runs)
+
+
+def runs_of(pattern: stored.Pattern, *, with_lengths: bool = True) -> Runs:
+    """Of a compact pattern. Only `with_lengths` can kernels count a row's entries, or find their positions."""
     storage = pattern.storage
-    if not isinstance(storage, stored.Runs):
-        return None
+    assert isinstance(storage, stored.Runs)
 
-    def build() -> Runs:
-        return Runs(
-            offset=storage.offset,
-            starts=storage.starts,
-            stops=storage.stops,
-            before=prefix_sums((storage.stops - storage.starts).flatten(), torch.int32),
-            slots=storage.starts.shape[2],
-            lines=storage.num_lines,
-            height=min(storage.height, storage.num_rows),
-            rows=storage.num_rows,
-            keys=storage.num_keys,
-            last_position=pattern.num_slots - 1,
-        )
+    def before() -> Tensor:
+        return prefix_sums((storage.stops - storage.starts).flatten(), torch.int32)
 
-    return pattern.derived("runs for kernels", build)
+    return Runs(
+        offset=storage.offset,
+        starts=storage.starts,
+        stops=storage.stops,
+        before=pattern.derived("keys before each run", before) if with_lengths else None,
+        slots=storage.starts.shape[2],
+        lines=storage.num_lines,
+        height=min(storage.height, storage.num_rows),
+        rows=storage.num_rows,
+        keys=storage.num_keys,
+        last_position=pattern.num_slots - 1,
+    )
+
+
+def indices_of(pattern: stored.Pattern) -> Sequence[Any]:
+    """Every tensor by which kernels read a pattern's rows."""
+    storage = pattern.storage
+    return runs_of(pattern)[:4] if isinstance(storage, stored.Runs) else storage.tensors()

@@ -34,7 +34,6 @@ class Variant(NamedTuple):
     value_dim: int
     features: frozenset[str] = frozenset()
     groups: bool = False  # whether a unit of the key pass has several heads
-    reads_runs: bool = False  # instead of entries, or of a condensed plan
 
     @property
     def dim(self) -> int:
@@ -56,8 +55,7 @@ class Variant(NamedTuple):
     def defines(self, which: Pass) -> dict[str, int | str]:
         features = {f"HAS_{name.upper()}": name in self.features for name in FEATURES.values()}
         sizes = {"KEY_DIM": self.key_dim, "VALUE_DIM": self.value_dim}
-        flags = {**features, "HAS_GROUPS": self.groups, "READS_RUNS": self.reads_runs}
-        return {"ELEMENT": ELEMENTS[self.dtype], "PASS": which, **sizes, **flags}
+        return {"ELEMENT": ELEMENTS[self.dtype], "PASS": which, **sizes, **features, "HAS_GROUPS": self.groups}
 
 
 def features_of(options: Iterable[str]) -> frozenset[str]:

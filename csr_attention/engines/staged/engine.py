@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...call import dropout
 from ...call.core import Call, Forward, Gradients
+from ...call.layouts import is_shared, unshared
 from ...call.masks import NO_MASKS
 from ...pattern import Pattern
 from ...pattern.storage.csr import per_head
@@ -17,7 +18,7 @@ from ..flops import BACKWARD, attention_flops
 from ..interface import LAST_RESORT, Estimate
 from . import by_head, stages
 from .costs import cpu_seconds
-from .products import Products, backend_for, in_transposed_order, summed_over_groups
+from .products import backend_for, combine, in_transposed_order, sample, summed_over_groups
 
 FEW_KEYS = 8
 """With this many times more keys than entries, as when decoding from a large cache, only listed keys are converted."""
@@ -65,7 +66,7 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     if call.dropout is not None:
         weights = dropout.drop(weights, call.dropout)
     value, edge_value = call.value, call.options.get("edge_value")
-    out = stages.spmm(weights, call.pattern, _widened(value), skip_zeros=call.can_hide)
+    out = stages.spmm(weights, call.pattern, _widened_keys(value), skip_zeros=call.can_hide)
     if edge_value is not None:
         visible = _visible(call)
         messages = torch.where(visible, weights[..., None] * torch.where(visible, edge_value, 0), 0)
@@ -76,7 +77,7 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
 def weigh(call: Call) -> tuple[Tensor, Tensor]:
     """Each entry's probability before dropout, and each row's log-sum-exp, in the working dtype."""
     query, bias, edge_key = _widened(call.query), call.options.get("bias"), call.options.get("edge_key")
-    scores = stages.sddmm(query, _widened(call.key), call.pattern, skip_zeros=call.can_hide)
+    scores = stages.sddmm(query, _widened_keys(call.key), call.pattern, skip_zeros=call.can_hide)
     if edge_key is not None:
         visible = _visible(call)
         queries = _row_of_each_entry(query, call)
@@ -105,12 +106,10 @@ class _Pipeline(torch.autograd.Function):
             out, lse, weights = by_head.forward(call)
             ctx.save_for_backward(query, key, value, query, key, value, weights)
             return out, lse
-        q, k, v = _widened(query), _widened(key), _widened(value)
-        batch, heads, _, _ = q.shape
-        products = Products(call.pattern, batch, heads, k.shape[1])
-        weights, lse = backend_for(q).softmax(products.sample(q, k), call.pattern, NO_MASKS, call.scale)
+        q, k, v = _widened(query), _widened_keys(key), _widened_keys(value)
+        weights, lse = backend_for(q).softmax(sample(q, k, call.pattern), call.pattern, NO_MASKS, call.scale)
         ctx.save_for_backward(query, key, value, q, k, v, weights)
-        return _narrowed(products.combine(weights, v, False), value), lse
+        return _narrowed(combine(weights, v, call.pattern), value), lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
@@ -129,17 +128,20 @@ class _Pipeline(torch.autograd.Function):
 
 def _gradients(call: Call, weights: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
     (q, k, v, pattern, scale, *_), grad = call, _widened(grad_out)
-    (batch, heads, _, _), kv_heads, transpose = q.shape, k.shape[1], pattern.private_transpose(with_order=True)
-    by_row, by_key = Products(pattern, batch, heads, kv_heads), Products(transpose, batch, heads, heads)
-    grad_scores = backend_for(q).softmax_backward(weights, by_row.sample(grad, v), grad_lse, pattern, scale)
-    grad_query = by_row.combine(grad_scores, k, False)
-    grad_key = summed_over_groups(by_key.combine(in_transposed_order(grad_scores, transpose), q, False), kv_heads)
-    grad_value = summed_over_groups(by_key.combine(in_transposed_order(weights, transpose), grad, False), kv_heads)
+    kv_heads, transpose = k.shape[1], pattern.private_transpose(with_order=True)
+    grad_scores = backend_for(q).softmax_backward(weights, sample(grad, v, pattern), grad_lse, pattern, scale)
+    grad_query = combine(grad_scores, k, pattern)
+    grad_key = summed_over_groups(combine(in_transposed_order(grad_scores, transpose), q, transpose), kv_heads)
+    grad_value = summed_over_groups(combine(in_transposed_order(weights, transpose), grad, transpose), kv_heads)
     return grad_query, grad_key, grad_value
 
 
 def _widened(tensor: Tensor) -> Tensor:
     return (tensor.float() if tensor.itemsize < 4 else tensor).contiguous()
+
+
+def _widened_keys(tensor: Tensor) -> Tensor:
+    return _widened(tensor[:1]).expand_as(tensor) if is_shared(tensor) else _widened(tensor)
 
 
 def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:
@@ -174,6 +176,8 @@ def _without_unlisted_keys(call: Call) -> Call:
     pattern, masks = call.pattern, call.masks
     if not 0 < math.prod(pattern.shape[:2]) * pattern.num_slots * FEW_KEYS < pattern.shape[3]:
         return call
+    if not (pattern.is_measured or call.query.is_cpu):  # finding the listed keys would wait
+        return call
     if masks.attention is not None or masks.query_start is not None:  # these depend on a key's position
         return call
 
@@ -186,5 +190,5 @@ def _without_unlisted_keys(call: Call) -> Call:
     padding = masks.key_padding
     if padding is not None and padding.shape[3] > 1:
         padding = padding.index_select(3, keys)
-    key, value = call.key.index_select(2, keys), call.value.index_select(2, keys)
+    key, value = (unshared(t).index_select(2, keys).expand(len(t), -1, -1, -1) for t in (call.key, call.value))
     return call.having(key=key, value=value, pattern=compact, key_padding_mask=padding)

@@ -18,7 +18,7 @@ LAYOUTS_KEPT = 4
 
 
 class Matrix(NamedTuple):
-    """`[B * H * M, B * Hkv * N]` in CSR, without values or padding."""
+    """`[B * H * M, B * Hkv * N]` in CSR, without values or padding. Keys that the batch shares stand once."""
 
     offset: Tensor
     columns: Tensor
@@ -63,17 +63,18 @@ class Cells(NamedTuple):
     places: Tensor | None  # each entry's cell; None if entries and cells are the same
 
 
-def block_diagonal(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Matrix:
-    return _store_for(pattern, batch, heads, kv_heads).get("matrix", lambda: _build(pattern, batch, heads, kv_heads))
+def block_diagonal(pattern: Pattern, *sizes: int) -> Matrix:
+    """`sizes` are the batch and heads of the call, then those of its keys."""
+    return _store_for(pattern, *sizes).get("matrix", lambda: _build(pattern, *sizes))
 
 
-def without_repeats(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Cells:
+def without_repeats(pattern: Pattern, *sizes: int) -> Cells:
     """The block diagonal with each cell once. Finding it takes a host sync, and may take a sort."""
 
     def build() -> Cells:
-        return _cells(block_diagonal(pattern, batch, heads, kv_heads), batch * kv_heads * pattern.shape[3])
+        return _cells(block_diagonal(pattern, *sizes), sizes[2] * sizes[3] * pattern.shape[3])
 
-    return _store_for(pattern, batch, heads, kv_heads).get("cells", build)
+    return _store_for(pattern, *sizes).get("cells", build)
 
 
 def _store_for(pattern: Pattern, *sizes: int) -> Store:
@@ -93,7 +94,7 @@ def _cells(matrix: Matrix, width: int) -> Cells:
     return Cells(Matrix(offset.to(matrix.offset.dtype), (kept % width).to(matrix.columns.dtype), None, 0), places)
 
 
-def _build(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Matrix:
+def _build(pattern: Pattern, batch: int, heads: int, kv_batch: int, kv_heads: int) -> Matrix:
     offset, columns = pattern.indices()
     dtype = torch.int32 if batch * heads * columns.shape[2] <= MAX_SIZE else torch.int64
 
@@ -101,9 +102,11 @@ def _build(pattern: Pattern, batch: int, heads: int, kv_heads: int) -> Matrix:
         return per_head(tensor, heads).expand(batch, heads, -1)
 
     starts = prefix_sums(every_head(offset.diff()).flatten(), dtype)
-    kv_head = torch.arange(batch * heads, dtype=dtype, device=pattern.device) // (heads // kv_heads)
+    kv_head = (
+        torch.arange(batch * heads, dtype=dtype, device=pattern.device) // (heads // kv_heads) % (kv_batch * kv_heads)
+    )
     shifted = (every_head(columns) + kv_head.view(batch, heads, 1) * pattern.shape[3]).flatten()
     slots = every_head(pattern.listed).flatten().nonzero().flatten() if pattern.is_padded else None
     columns = shifted if slots is None else shifted[slots]
-    missing_keys = max(-(-len(columns) // (len(starts) - 1)) - batch * kv_heads * pattern.shape[3], 0)
+    missing_keys = max(-(-len(columns) // (len(starts) - 1)) - kv_batch * kv_heads * pattern.shape[3], 0)
     return Matrix(starts, columns, slots, missing_keys)

@@ -1,13 +1,17 @@
-"""A pattern's sparse products on `[B, H, ...]` tensors, on any device. Nothing here is differentiable."""
+"""A pattern's sparse products on `[B, H, ...]` tensors, on any device.
+
+Nothing here is differentiable, and neither the pattern nor an operand may be empty.
+"""
 
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from ...call.layouts import unshared
 from ...pattern import Pattern
 from ...runtime.gpus import runs_kernels
-from . import cpu, cuda, plain
+from . import cpu, cuda, plain, row_products
 from .matrix import block_diagonal, without_repeats
 
 
@@ -15,30 +19,30 @@ def backend_for(tensor: Tensor) -> ModuleType:
     return cpu if tensor.is_cpu else cuda if runs_kernels(tensor.device) else plain
 
 
-class Products:
-    """For a pattern with entries, and operands that are not empty."""
+def sample(a: Tensor, b: Tensor, pattern: Pattern) -> Tensor:
+    """SDDMM. cuSPARSE miscomputes repeated cells of a wide, fairly full matrix, so it gets each cell once."""
+    backend = backend_for(a)
+    if backend is cuda and not pattern.is_measured:
+        return row_products.sample(a, b, pattern)
+    b, per_entry = unshared(b), (*a.shape[:2], pattern.num_slots)
+    layout = pattern, *a.shape[:2], *b.shape[:2]
+    matrix = block_diagonal(*layout)
+    cells, places = without_repeats(*layout) if backend is cuda else (matrix, None)
+    shape = per_entry if matrix.slots is None else matrix.slots.shape
+    values = a.new_empty(shape if places is None else cells.columns.shape)
+    backend.sddmm(values, cells, a.contiguous(), cells.make_room(b))
+    return matrix.unpack(values if places is None else values[places.view(shape)], per_entry)
 
-    def __init__(self, pattern: Pattern, batch: int, heads: int, kv_heads: int) -> None:
-        self._layout = (pattern, batch, heads, kv_heads)
-        self._matrix = block_diagonal(*self._layout)
-        self._backend = backend_for(self._matrix.columns)
-        self._per_entry = (batch, heads, pattern.num_slots)
-        self._per_row = (batch, heads, pattern.shape[2])
 
-    def sample(self, a: Tensor, b: Tensor) -> Tensor:
-        """SDDMM. cuSPARSE miscomputes repeated cells of a wide, fairly full matrix, so it gets each cell once."""
-        matrix = self._matrix
-        cells, places = without_repeats(*self._layout) if self._backend is cuda else (matrix, None)
-        shape = self._per_entry if matrix.slots is None else matrix.slots.shape
-        values = a.new_empty(shape if places is None else cells.columns.shape)
-        self._backend.sddmm(values, cells, a.contiguous(), cells.make_room(b))
-        return matrix.unpack(values if places is None else values[places.view(shape)], self._per_entry)
-
-    def combine(self, values: Tensor, dense: Tensor, skip_zeros: bool) -> Tensor:
-        """SpMM."""
-        matrix, out = self._matrix, dense.new_empty((*self._per_row, dense.shape[3]))
-        self._backend.spmm(out, matrix, matrix.pack(values), matrix.make_room(dense), skip_zeros=skip_zeros)
-        return out
+def combine(values: Tensor, dense: Tensor, pattern: Pattern, skip_zeros: bool = False) -> Tensor:
+    """SpMM."""
+    backend = backend_for(dense)
+    if backend is cuda and not pattern.is_measured:
+        return row_products.combine(values, dense, pattern, skip_zeros)
+    dense, out = unshared(dense), dense.new_empty((*values.shape[:2], pattern.shape[2], dense.shape[3]))
+    matrix = block_diagonal(pattern, *values.shape[:2], *dense.shape[:2])
+    backend.spmm(out, matrix, matrix.pack(values), matrix.make_room(dense), skip_zeros=skip_zeros)
+    return out
 
 
 def in_transposed_order(values: Tensor, transpose: Pattern) -> Tensor:

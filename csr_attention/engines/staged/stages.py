@@ -21,7 +21,8 @@ from ...pattern import Pattern
 from ...runtime.private import apply, batchable, count_flops, is_transformed, opaque, saved_primals, transforms_active
 from ...runtime.tracers import refuse_recording_backward
 from ..flops import product_flops
-from .products import Products, backend_for, in_transposed_order, summed_over_groups
+from . import products
+from .products import backend_for, in_transposed_order, summed_over_groups
 
 
 @dataclass
@@ -107,9 +108,9 @@ class _Sddmm(_Product):
     @staticmethod
     def forward(a: Tensor, b: Tensor, fixed: _Fixed) -> Tensor:
         pattern, (batch, heads, _, _) = fixed.pattern, a.shape
-        if pattern.nnz == 0 or a.numel() == 0:
+        if pattern.outline.nnz == 0 or a.numel() == 0:
             return a.new_zeros(batch, heads, pattern.num_slots)
-        return Products(pattern, batch, heads, b.shape[1]).sample(a, b)
+        return products.sample(a, b, pattern)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -128,9 +129,9 @@ class _Spmm(_Product):
     def forward(values: Tensor, dense: Tensor, fixed: _Fixed) -> Tensor:
         pattern, (batch, heads, _) = fixed.pattern, values.shape
         shape = (batch, heads, pattern.shape[2], dense.shape[3])
-        if pattern.nnz == 0 or 0 in shape:
+        if pattern.outline.nnz == 0 or 0 in shape:
             return dense.new_zeros(shape)
-        return Products(pattern, batch, heads, dense.shape[1]).combine(values, dense, fixed.skip_zeros)
+        return products.combine(values, dense, pattern, fixed.skip_zeros)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -147,7 +148,7 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(values: Tensor, fixed: _Fixed) -> tuple[Tensor, Tensor]:
         pattern = fixed.pattern
-        if pattern.nnz == 0 or values.numel() == 0:
+        if pattern.outline.nnz == 0 or values.numel() == 0:
             return values.new_zeros(values.shape), values.new_full((*values.shape[:2], pattern.shape[2]), -torch.inf)
         return backend_for(values).softmax(values.contiguous(), pattern, fixed.masks, fixed.scale)
 
@@ -163,7 +164,12 @@ class _Softmax(torch.autograd.Function):
         refuse_recording_backward()
         (weights,), pattern = ctx.saved_tensors, ctx.pattern
         grad = torch.zeros_like(weights) if grad is None else grad.contiguous()
-        if torch.is_grad_enabled() or is_transformed(grad, grad_lse) or pattern.nnz == 0 or weights.numel() == 0:
+        if (
+            torch.is_grad_enabled()
+            or is_transformed(grad, grad_lse)
+            or pattern.outline.nnz == 0
+            or weights.numel() == 0
+        ):
             return _softmax_derivative(weights, grad, grad_lse, pattern)[0] * ctx.scale, None
         with opaque():
             weights = torch.func.debug_unwrap(weights)  # its level of `torch.func` may have ended

@@ -1,6 +1,7 @@
 """The staged engine's softmax on CUDA: launches kernels/staged/softmax.cu on tensors passed by DLPack."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 
 from ...call.masks import Masks
 from ...pattern import Pattern
+from ...runtime.compiler import Defines
 from ...runtime.gpus import on_device
 from ...runtime.launch import Kernel, to_cupy
 from ...runtime.recipe import TensorSpec
 from ...runtime.structs import double_bits
 from .. import structs
 
+REALS = {torch.float32: "float", torch.float64: "double"}
 THREADS = 128
 SHORT_ROW = 256
 """If no row is longer than this, four rows share each warp."""
@@ -33,10 +36,16 @@ class Rows(NamedTuple):
 
 @functools.cache
 def kernel(name: str, dtype: torch.dtype, lanes: int, has_masks: bool) -> Kernel:
-    real = "double" if dtype == torch.float64 else "float"
-    return Kernel(
-        "staged/softmax.cu", name, {"REAL": real, "LANES": lanes, "HAS_MASKS": has_masks}, (Rows, structs.Masks)
-    )
+    defines: Defines = {"REAL": REALS[dtype], "LANES": lanes, "HAS_MASKS": has_masks}
+    return Kernel("staged/softmax.cu", name, defines, (Rows, structs.Masks))
+
+
+def rows_of(pattern: Pattern, per_entry: Sequence[int], scale: float = 1.0) -> Rows:
+    (batch, heads, entries), (b, h, rows, _), (offset, columns) = per_entry, pattern.shape, pattern.indices()
+    return Rows(
+        offset=offset, columns=columns, batches=batch, heads=heads, rows=rows, entries=entries,
+        pattern_batches=b, pattern_heads=h, scale=double_bits(scale),
+    )  # fmt: skip
 
 
 def softmax(values: Tensor, pattern: Pattern, masks: Masks, scale: float) -> tuple[Tensor, Tensor]:
@@ -64,20 +73,13 @@ def _mask_struct(masks: Masks) -> structs.Masks:
 
 def _per_entry(like: Tensor, pattern: Pattern) -> Tensor:
     """The kernels write every entry, but not the padding."""
-    return like.new_zeros(like.shape) if pattern.is_padded else like.new_empty(like.shape)
+    return like.new_zeros(like.shape) if pattern.may_be_padded else like.new_empty(like.shape)
 
 
 def _launch(name: str, tensors: dict[str, Any], pattern: Pattern, scale: float, has_masks: bool, **more: Any) -> None:
     weights = tensors["weights"]
-    batch, heads, entries = weights.shape
-    b, h, rows, _ = pattern.shape
-    offset, columns = pattern.indices()
-    layout = Rows(
-        offset=offset, columns=columns, batches=batch, heads=heads, rows=rows, entries=entries,
-        pattern_batches=b, pattern_heads=h, scale=double_bits(scale),
-    )  # fmt: skip
-    lanes = 8 if pattern.longest_row <= SHORT_ROW else 32
-    blocks = -(-batch * heads * rows * lanes // THREADS)
+    layout, lanes = rows_of(pattern, weights.shape, scale), 8 if pattern.outline.longest_row <= SHORT_ROW else 32
+    blocks = -(-layout.batches * layout.heads * layout.rows * lanes // THREADS)
     with on_device(weights.device):
         arrays = {name: to_cupy(tensor) for name, tensor in tensors.items()}
         kernel(name, weights.dtype, lanes, has_masks)(weights.device, blocks, THREADS, **arrays, rows=layout, **more)

@@ -27,8 +27,9 @@ def diagonals(where: Placement, back: int, ahead: int, step: int = 1) -> Pattern
     height = n if n and min(totals) == n * num_keys else 1
     position = where._replace(n=n // height).positions()[..., None]
     starts, stops = ((position + shift).clamp_(0, num_keys).int() for shift in (shifts.start, shifts.stop))
-    runs = Runs.of_table(starts, stops, height, n, num_keys, known_sizes=sizes, known_width=1 if height == 1 else None)
     has_empty = any(_count(row, 1, num_keys, shifts) == 0 for start in where.starts for row in (start, start + n - 1))
+    known = {"known_sizes": sizes, "known_width": 1 if height == 1 else None, "is_band": not has_empty}
+    runs = Runs.of_table(starts, stops, height, n, num_keys, **known)
     return Pattern._of(runs.without_empty() if has_empty else runs)
 
 

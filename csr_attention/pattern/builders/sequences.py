@@ -86,9 +86,8 @@ def documents(lengths: Sequence[int] | Tensor, *, causal: bool = False, device: 
     bounds, row = sent(bounds, device), torch.arange(n, device=device).repeat(b, 1)
     following = torch.searchsorted(bounds, row, right=True)
     starts, stops = bounds.gather(1, following - 1), row + 1 if causal else bounds.gather(1, following)
-    return Pattern._of(
-        Runs.of_table(starts.view(b, 1, n, 1), stops.view(b, 1, n, 1), 1, n, n, known_sizes=known, known_width=1)
-    )
+    starts, stops = starts.view(b, 1, n, 1), stops.view(b, 1, n, 1)
+    return Pattern._of(Runs.of_table(starts, stops, 1, n, n, known_sizes=known, known_width=1, is_band=True))
 
 
 @index_work

@@ -1,18 +1,22 @@
 """Patterns in which each query chooses some keys."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ...runtime.gpus import runs_kernels
-from ...runtime.private import is_traced, transforms_active, unseen
+from ...runtime.private import is_traced, unobserved, unseen
 from ...runtime.tracers import readable
-from .. import Pattern
+from .. import Pattern, unmeasured
 from ..arguments import check_array, check_integers, with_batch_and_heads
-from ..checks import MAX_SIZE, check_count
+from ..checks import MAX_SIZE, Summary, check_count
 from ..limits import check_memory, check_total, index_work
 from ..origin import Table, packed
-from ..storage.cuda import WIDEST_TABLE, from_table
+from ..storage import tables
+from ..storage.cuda import read_reports
+from ..storage.entries import Entries
 from ..storage.ragged import Ragged
+from ..storage.runs import check_shape
 
 _CHUNK = 1 << 24
 """How many distances are held at a time."""
@@ -21,39 +25,55 @@ TABLE_BYTES = 16
 """The least memory that sorting a table takes for each index."""
 
 
-def top_k(indices: Tensor, num_keys: int | None = None) -> Pattern:
+def top_k(indices: Tensor, num_keys: int | None = None, *, check: bool = True) -> Pattern:
     """Each query attends to the keys in its row of `indices`, `[M, k]` or `[b, h, M, k]`.
 
     A negative index means none. Rows come out sorted and without repeats. `columns` keeps `M * k` slots a head,
     so no shape depends on a value and `torch.compile` can trace this. `num_keys=None` means `M`.
     `align` takes one value for each index, in the order of `indices.flatten(-2)`.
+    With `check=False`, indices from `num_keys` on mean none too, and nothing waits for the GPU.
     """
     with unseen():
-        return _from_table(indices, num_keys)
+        table = with_batch_and_heads("indices", check_integers("indices", indices))
+        b, h, m, k = table.shape
+        keys = number_of_keys(num_keys, m, check)
+        check_total("slots", b * h * m * (k + 1), table.device, TABLE_BYTES)
+        if not check:
+            check_shape(b, h, m, keys)
+            return unmeasured.make(Pattern, "keys", [table], unmeasured.Form(m, keys, k))
+        return _checked(table if is_traced(table) else readable("indices", table), keys)
 
 
-def _from_table(indices: Tensor, num_keys: int | None) -> Pattern:
-    indices = with_batch_and_heads("indices", check_integers("indices", indices))
-    b, h, m, k = indices.shape
-    num_keys = m if num_keys is None else check_count("num_keys", num_keys)
-    check_total("slots", b * h * m * (k + 1), indices.device, TABLE_BYTES)
-    table = indices.clamp(-1, MAX_SIZE).int().contiguous()  # a copy, in which what is too large stays so
-    table = table if is_traced(table) else readable("indices", table)
-    if table.numel() == 0:
-        offset, columns = table.new_zeros(b, h, m + 1), table.new_zeros(b, h, 0)
-    elif not is_traced(table) and runs_kernels(table.device) and not transforms_active() and k <= WIDEST_TABLE:
-        offset, columns = from_table(table)
+def number_of_keys(num_keys: int | None, rows: int, check: Any) -> int:
+    if not isinstance(check, bool):
+        raise TypeError(f"check must be True or False, got {check!r}")
+    if num_keys is None and not check:
+        raise ValueError("num_keys is required with check=False, since indices from there on are silently skipped")
+    return rows if num_keys is None else check_count("num_keys", num_keys)
+
+
+def _checked(indices: Tensor, num_keys: int) -> Pattern:
+    if tables.has_kernels(indices):
+        with unobserved():
+            offset, columns, table, reports = tables.by_kernels("keys", indices, num_keys)
+        if (summary := read_reports(reports)) is None:
+            raise _too_large(indices, num_keys)
+        pattern = Pattern._of(Entries(offset, columns, num_keys, Summary(*summary)))
     else:
+        table = indices.clamp(-1, MAX_SIZE).int().contiguous()  # a copy, in which what is too large stays so
         ordered = table.sort().values
-        offset, columns = packed(ordered, ordered)
-    try:
-        pattern = Pattern(offset, columns, num_keys)
-    except ValueError:
-        if (greatest := int(indices.max())) < num_keys:
-            raise
-        raise ValueError(f"indices holds {greatest}, but there are {num_keys} keys; pass num_keys") from None
+        try:
+            pattern = Pattern(*packed(ordered, ordered), num_keys)
+        except ValueError:
+            if int(indices.max()) < num_keys:
+                raise
+            raise _too_large(indices, num_keys) from None
     pattern._origin = Table(table)
     return pattern
+
+
+def _too_large(indices: Tensor, num_keys: int) -> ValueError:
+    return ValueError(f"indices holds {int(indices.max())}, but there are {num_keys} keys; pass num_keys")
 
 
 @index_work

@@ -21,8 +21,8 @@ def rows_of(offset: Tensor, entries: int) -> Tensor:
     return labels.repeat(b * h).index_select(0, segment).view(b, h, entries)
 
 
-def transposed(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, Tensor, int]:
-    """The transpose's offsets and columns, each of its entries' place in the flattened source, and its longest row.
+def transposed(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The transpose's offsets and columns, and each of its entries' place in the flattened source.
 
     One stable sort serves all heads, so the result is the same on every run. Padding stays at the end of its head.
     """
@@ -35,7 +35,7 @@ def transposed(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, 
     every_key = torch.arange(b * h * (num_keys + 1), dtype=torch.int32, device=offset.device)
     starts = torch.searchsorted(keys, every_key, out_int32=True).view(b, h, num_keys + 1) - heads * entries
     new_columns = rows_of(offset, entries).flatten()[source].view(b, h, entries)
-    return starts, new_columns, source, int(starts.diff().max()) if b * h * num_keys else 0
+    return starts, new_columns, source
 
 
 def per_head(tensor: Tensor, heads: int) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ...runtime.gpus import runs_kernels
 from ..checks import Summary, listed
+from ..limits import check_total
 from . import csr, cuda
 
 
@@ -13,8 +14,21 @@ class Entries:
 
     height = 1
 
-    def __init__(self, offset: Tensor, columns: Tensor, num_keys: int, summary: Summary | None = None) -> None:
-        self.offset, self.columns, self.num_keys, self._summary = offset, columns, num_keys, summary
+    def __init__(
+        self,
+        offset: Tensor,
+        columns: Tensor,
+        num_keys: int,
+        summary: Summary | None = None,
+        bounds: Summary | None = None,
+    ) -> None:
+        self.offset, self.columns, self.num_keys, self._summary, self.bounds = (
+            offset,
+            columns,
+            num_keys,
+            summary,
+            bounds,
+        )
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -23,11 +37,13 @@ class Entries:
 
     @property
     def summary(self) -> Summary:
-        if self._summary is None:
-            lengths = self.row_lengths()
-            facts = torch.stack([self.offset[..., -1].sum(), lengths.max()]).tolist() if lengths.numel() else (0, 0)
+        if self._summary is not None:
+            return self._summary
+        lengths = self.row_lengths()
+        facts = torch.stack([self.offset[..., -1].sum(), lengths.max()]).tolist() if lengths.numel() else (0, 0)
+        if self.bounds is None:
             self._summary = Summary(*facts)
-        return self._summary
+        return Summary(*facts)
 
     @property
     def num_slots(self) -> int:
@@ -38,7 +54,7 @@ class Entries:
 
     def with_tensors(self, offset: Tensor, columns: Tensor) -> "Entries":
         """The same entries, in copies of their tensors."""
-        return Entries(offset, columns, self.num_keys, self._summary)
+        return Entries(offset, columns, self.num_keys, self._summary, self.bounds)
 
     def line_lengths(self) -> Tensor:
         return self.offset.diff()
@@ -63,10 +79,11 @@ class Entries:
         return range(first, last + 1)
 
     def transposed(self, *, with_order: bool) -> tuple["Entries", Tensor | None]:
-        """Each key's rows, ascending, and if asked for, the `order` of `Pattern`."""
+        """Each key's rows, ascending, and if asked for, the `order` of `Pattern`. It does not wait for the device."""
+        check_total("keys", self.shape[0] * self.shape[1] * (self.num_keys + 1))
         transpose = cuda.transposed if runs_kernels(self.offset.device) else csr.transposed
-        offset, columns, source, longest = transpose(self.offset, self.columns, self.num_keys)
-        entries = Entries(offset, columns, self.shape[2], Summary(self.summary.nnz, longest))
+        offset, columns, source = transpose(self.offset, self.columns, self.num_keys)
+        entries = Entries(offset, columns, self.shape[2])
         if not with_order:
             return entries, None
         return entries, source if self.shape[:2] == (1, 1) else source.view_as(columns) % max(columns.shape[2], 1)

@@ -30,6 +30,10 @@ class Storage(Protocol):
         """What the host knows. If the builder did not, the first use waits for the device."""
 
     @property
+    def bounds(self) -> Summary | None:
+        """What its shapes allow, if it was made without a look at its values. Then every `summary` waits."""
+
+    @property
     def num_slots(self) -> int:
         """`E`: the size of per-entry tensors."""
 

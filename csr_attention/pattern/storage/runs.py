@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import typing
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,8 @@ class Runs:
     known_sizes: Sizes | None = None  # from a builder that can count on the host
     known_width: int | None = None
     is_transpose: bool = False  # whether its pattern has an `order`
+    is_band: bool = False  # whether each row has one run, whose ends mostly move by at most a key from row to row
+    bounds: Summary | None = None
 
     @classmethod
     def of_lines(cls, starts: Ragged, stops: Ragged, height: int, num_rows: int) -> "Runs":
@@ -60,27 +63,30 @@ class Runs:
         return cls(offset, starts, stops, height, num_rows, num_keys, **known)
 
     @classmethod
-    def of_ranges(cls, starts: Tensor, stops: Tensor, height: int, rows: int, keys: int, **known: Any) -> "Runs":
+    def of_ranges(
+        cls, starts: Tensor, stops: Tensor, height: int, rows: int, keys: int, slots: int | None = None, **known: Any
+    ) -> "Runs":
         """From any `[b, h, L, K]` integers, of which only keys count. Ranges that overlap or touch are joined."""
         starts, stops = (t.clamp(0, keys).int() for t in (starts, stops))
         if starts.shape[3] <= 1:
-            return cls.of_table(starts, stops, height, rows, keys, **known).without_empty()
+            return cls.of_table(starts, stops, height, rows, keys, **known).without_empty(slots)
         # Pairing the starts and the stops anew, in order, covers the same keys. Empty ranges go last.
         is_empty = starts >= stops
         starts, stops = (t.masked_fill_(is_empty, keys + 1).sort().values for t in (starts, stops))
         is_gap, is_run = pad(starts[..., 1:] > stops[..., :-1], (1, 1), value=True), starts <= keys
         begins, ends = ((is_run & is_edge).flatten(2) for is_edge in (is_gap[..., :-1], is_gap[..., 1:]))
-        return cls.of_table(starts, stops, height, rows, keys, **known)._packed(begins, ends)
+        return cls.of_table(starts, stops, height, rows, keys, **known)._packed(begins, ends, slots)
 
-    def without_empty(self) -> "Runs":
+    def without_empty(self, slots: int | None = None) -> "Runs":
         is_run = self.starts < self.stops
-        return self._packed(is_run, is_run)
+        return self._packed(is_run, is_run, slots)
 
-    def _packed(self, begins: Tensor, ends: Tensor) -> "Runs":
-        """The starts that `begins` marks and the stops that `ends` does. It waits for the device only to size `R`."""
+    def _packed(self, begins: Tensor, ends: Tensor, slots: int | None) -> "Runs":
+        """The starts that `begins` marks and the stops that `ends` does. Without `slots`, it waits to size `R`."""
         count = prefix_sums(begins, torch.int32)
         offset = count.gather(2, self.offset.long())
-        slots = int(offset[..., -1].max()) if offset.numel() else 0
+        if slots is None:
+            slots = int(offset[..., -1].max()) if offset.numel() else 0
         starts, stops = (  # what is dropped lands in a spare slot in front
             t.new_zeros(*t.shape[:2], slots + 1).scatter_(2, count[..., 1:] * is_kept, t)[..., 1:].contiguous()
             for t, is_kept in ((self.starts, begins), (self.stops, ends))
@@ -101,12 +107,17 @@ class Runs:
 
     @property
     def num_slots(self) -> int:
-        return self.sizes.num_slots
+        return self.sizes.num_slots if self.bounds is None else self.num_rows * self.bounds.longest_row
 
-    @functools.cached_property
+    @property
     def sizes(self) -> Sizes:
-        if self.known_sizes is not None:
-            return self.known_sizes
+        if self.bounds is not None:
+            return self._counted()._replace(num_slots=self.num_slots)
+        if self.known_sizes is None:
+            object.__setattr__(self, "known_sizes", self._counted())
+        return typing.cast(Sizes, self.known_sizes)
+
+    def _counted(self) -> Sizes:
         lengths = self.line_lengths()
         if lengths.numel() == 0:
             return Sizes(Summary(0, 0), 0)
@@ -119,8 +130,8 @@ class Runs:
     @functools.cached_property
     def width(self) -> int:
         """Every start and stop is a multiple of this, or is `num_keys`. Unless known, it waits for the device."""
-        if self.known_width is not None:
-            return self.known_width
+        if self.known_width is not None or self.bounds is not None:
+            return self.known_width or 1
         ends, width = torch.stack([self.starts, self.stops % max(self.num_keys, 1)]), 0
         while ends.numel() and width != 1 and (rest := int((ends % width if width else ends).max())):
             width = math.gcd(width, rest)
@@ -137,8 +148,7 @@ class Runs:
 
     def with_tensors(self, offset: Tensor, starts: Tensor, stops: Tensor) -> "Runs":
         """The same runs, in copies of their tensors."""
-        known = self.__dict__.get("sizes", self.known_sizes)
-        return dataclasses.replace(self, offset=offset, starts=starts, stops=stops, known_sizes=known)
+        return dataclasses.replace(self, offset=offset, starts=starts, stops=stops)
 
     def line_lengths(self) -> Tensor:
         # The sums may wrap, but no difference between a line's ends does.
@@ -156,30 +166,30 @@ class Runs:
         return range(*torch.stack([first, part.stops.max()]).tolist())
 
     def entries(self, rows: range | None = None) -> Entries:
-        """Once the sizes are known, spelling out the whole does not wait for the device."""
+        """Once the sizes are known, or bounded, spelling out the whole does not wait for the device."""
         if rows is not None:
             return self._rows(rows).entries()
         (b, h, m, n), slots, device = self.shape, self.num_slots, self.offset.device
         check_rows(b * h * m, device)
         check_total("entries", b * h * slots, device)
         if slots == 0:
-            return Entries(self.offset.new_zeros(b, h, m + 1), self.offset.new_zeros(b, h, 0), n, self.summary)
+            return Entries(self.offset.new_zeros(b, h, m + 1), self.offset.new_zeros(b, h, 0), n, Summary(0, 0))
+        outline = self.bounds or self.summary
+        known = (None, outline) if self.bounds else (outline, None)
         row_runs = self.starts.shape[2] * min(self.height, m)
         if self.height > 1 and row_runs * _WIDE_RUN <= slots:
             offset, index, is_padding = self._copies(self.offset, self.starts.shape[2], row_runs, is_padded=True)
             starts, stops = (_at(t, index, is_padding) for t in (self.starts, self.stops))
-            return Runs(offset, starts, stops, 1, m, n, self.sizes).entries()
+            return dataclasses.replace(self, offset=offset, starts=starts, stops=stops, height=1).entries()
 
         before = prefix_sums(self.stops - self.starts)
-        offset, is_padded = before.gather(2, self.offset.long()), self.summary.nnz < b * h * slots
+        offset, is_padded = before.gather(2, self.offset.long()), self.bounds is not None or outline.nnz < b * h * slots
         if self.height == 1:
             offset, columns = offset.int(), stretches_by_head(self.starts, before, slots)
-            return Entries(offset, columns.mul_(listed(offset, columns)) if is_padded else columns, n, self.summary)
-        line_slots = min(slots, slots // self.height + self.summary.longest_row)
+            return Entries(offset, columns.mul_(listed(offset, columns)) if is_padded else columns, n, *known)
+        line_slots = min(slots, slots // self.height + outline.longest_row)
         offset, index, is_padding = self._copies(offset, line_slots, slots, is_padded=is_padded)
-        return Entries(
-            offset, _at(stretches_by_head(self.starts, before, line_slots), index, is_padding), n, self.summary
-        )
+        return Entries(offset, _at(stretches_by_head(self.starts, before, line_slots), index, is_padding), n, *known)
 
     def _copies(
         self, offset: Tensor, width: int, slots: int, *, is_padded: bool
@@ -227,4 +237,4 @@ def _at(values: Tensor, index: Tensor, is_padding: Tensor | None) -> Tensor:
 def check_shape(b: int, h: int, m: int, n: int) -> None:
     """A compact pattern has the limits of any other, but for that on entries."""
     check_total("rows", b * h * m)
-    check_total("keys", b * h * (n + 1))
+    check_total("keys", min(b, 1) * h * (n + 1))  # the batch may share its keys

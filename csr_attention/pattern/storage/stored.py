@@ -1,5 +1,6 @@
 """Checks runs that come from outside: a file, a pickle or an exported program."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -40,3 +41,10 @@ def checked_runs(
             f"line must hold keys and ascend without overlap, from 0 to the number of keys, {n}"
         )
     return Runs(offset, starts.int(), stops.int(), height, m, n, is_transpose=is_transpose)
+
+
+def with_slots(runs: Runs, slots: Any) -> Runs:
+    """Keeps the padding of a pattern that was made with `check=False`, which its per-entry tensors have too."""
+    if not isinstance(slots, int) or not runs.num_slots < slots <= runs.num_rows * runs.num_keys:
+        return runs
+    return dataclasses.replace(runs, known_sizes=runs.sizes._replace(num_slots=slots))

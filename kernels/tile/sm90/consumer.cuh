@@ -96,7 +96,7 @@ class Consumer {
     if (band == kBands - 1) pass_turn();
     for (;; held.advance(), task_slot.advance()) {
       state_of(pipeline).held_ring.full[held.slot].wait(held.parity);
-      if (uniform(task().piece.segment) < 0) break;
+      if (uniform(task().piece.segment) == kNoSegment) break;
       body();
     }
     if (band == 0) take_turn();  // leaves no barrier half full
@@ -107,7 +107,7 @@ class Consumer {
   template <typename Body>
   __device__ void for_each_tile(Body body) {
     const int begin = uniform(task().piece.begin), end = uniform(task().piece.end);
-    const int repeats = kIsKeyPass && kIsGrouped ? uniform(task().repeats) : 1;
+    const int repeats = kIsKeyPass && kIsGrouped && !kIsListed ? uniform(task().repeats) : 1;
     if (begin == end) release_held();
     bool skipped = false;
 #pragma unroll 1
@@ -182,7 +182,7 @@ __device__ inline void run_block(const Problem& problem, const Gradients& grads,
     Consumer consumer(warp / 4 - 1);
     consumer.for_each_task([&] {
       consume_task(consumer);
-      if (!consumer.is_whole()) consumer.merge_if_last(problem, grads, plan);
+      if (!kIsListed && !consumer.is_whole()) consumer.merge_if_last(problem, grads, plan);
     });
   }
 }

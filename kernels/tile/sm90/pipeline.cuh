@@ -10,15 +10,25 @@
 //   query     query, grad_out        out (once for each band), then key, value
 //   key       key, value             query, grad_out (for each head of the unit)
 //
-// Compile with PASS, PIPELINES, BANDS, HELD_STAGES, PACK (heads that become rows of one band) and SCATTER.
+// Compile with PASS, FORMAT, PIPELINES, BANDS, HELD_STAGES, SCATTER, POSITIONS_FROM_RUNS and PACK: the heads that
+// become rows of one band, or in the key pass columns of one tile.
 #pragma once
 #include "common/merge.cuh"
 #include "common/runs.cuh"
 #include "plan/marks.cuh"
 #include "tile/sm90/matrix.cuh"
 
-constexpr int kPipelines = PIPELINES, kBands = BANDS, kHeldStages = HELD_STAGES, kPack = PACK;
+constexpr int kPipelines = PIPELINES, kBands = BANDS, kHeldStages = HELD_STAGES;
 constexpr bool kIsQueryPass = PASS == QUERY_PASS, kIsKeyPass = PASS == KEY_PASS, kScatter = SCATTER;
+constexpr int kPack = kIsKeyPass ? 1 : PACK, kColumnPack = kIsKeyPass ? PACK : 1, kListedRows = kTileSize / kColumnPack;
+
+enum Format { CondensedPlan, MarkedPlan, ListedPlan };
+constexpr bool kIsCondensed = FORMAT == CondensedPlan, kIsMarked = FORMAT == MarkedPlan,
+               kIsListed = FORMAT == ListedPlan;
+constexpr bool kPositionsFromRuns = POSITIONS_FROM_RUNS;
+static_assert(kIsListed == (kIsKeyPass && kScatter),
+              "only a listed plan packs the columns that a key pass scatters to");
+static_assert(!kIsListed || !kNeedsPositions, "a listed plan does not lead to its entries");
 
 constexpr int kConsumers = kPipelines * kBands;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
@@ -34,7 +44,6 @@ constexpr int kFirstConsumerBarrier = 1, kFirstTurnBarrier = 5, kFirstProducerBa
 constexpr int kBandLines = kTileSize / kPack;  // lines of the pattern in a band
 constexpr int kWindowLines = kBands * kBandLines;
 static_assert(kBandLines * kPack == kTileSize, "packed heads must fill a band's rows exactly");
-static_assert(!kIsKeyPass || kPack == 1, "the key pass streams its heads, and cannot pack them");
 static_assert(kBandLines >= 2, "a band's bits are copied 16 bytes at a time");
 
 constexpr int kWidestDim = kKeyDim > kValueDim ? kKeyDim : kValueDim;
@@ -45,10 +54,10 @@ constexpr int kWidth = kWidestDim <= 32 ? 32 : kWidestDim <= 64 ? 64 : 128;  // 
 constexpr int kSums = kWidth / 2;
 constexpr bool kIsTall = kBands > 1;
 constexpr bool kNeedsColumns = kHasMasks || kScatter;
-constexpr bool kDescribesTiles = kReadsRuns && (kNeedsColumns || kNeedsPositions);  // in the producer, not the plan
+constexpr bool kDescribesTiles = !kIsCondensed || kPositionsFromRuns;  // in the producer, not the plan
 using Lines = Matrix<kWidth>;
 
-// engines/fused/tile/plan.py describes both formats.
+// engines/fused/tile/plan.py describes the formats.
 struct TilePlan {
   TensorMap streamed[2];  // present if `has_maps`
   alignas(8) bool has_maps;
@@ -62,21 +71,21 @@ struct TilePlan {
   SplitBuffers splits;             // [batch-head, split, row of the window], with a counter for each warp's rows
   u32* tasks_drawn;                // 0, before and after
   Schedule schedule;
-  const u64* bits;  // [tile, kWindowLines]; in a marked plan, only of the partial tiles
 
-  // A condensed plan.
+  // A condensed plan. A listed one has only `columns`, [tile, kListedRows].
+  const u64* bits;             // [tile, kWindowLines]
   const int* lines;            // [window, kWindowLines]; -1 is padding
   const int* columns;          // [tile, 64]
   const int* first_positions;  // [tile, kWindowLines]: where each word's entries start in `positions`
-  const int* positions;        // each entry's place in its head's CSR columns; present if kNeedsPositions
+  const int* positions;        // each entry's place in its head's CSR columns; present if needed
 
-  // A marked one, with kReadsRuns.
+  // A compact pattern, and its marked plan.
   Runs runs;
   MarkedTiles marked;
 };
 
 struct alignas(16) Task {
-  Piece piece;  // a segment of -1 ends the kernel
+  Piece piece;  // kNoSegment ends the kernel
   int batch, unit;
   u32 batch_head;
   int repeats;  // how often the tiles are streamed: once for each head in the key pass
@@ -97,7 +106,7 @@ struct alignas(16) StageMetadata {
 #else
   int columns[kNeedsColumns ? kTileSize : 1];
 #endif
-#if READS_RUNS && (HAS_BIAS || HAS_DROPOUT)
+#if POSITIONS_FROM_RUNS
   // For each row and its 64 keys, where their entries begin. In the key pass a row is a column, once for each band.
   alignas(16) u32 first_positions[kWindowLines];
   u64 row_bits[kIsKeyPass ? kWindowLines : 1];
@@ -127,7 +136,7 @@ constexpr int kTaskSlots = kHeldStages + 2;
 union Workspace {
   EpilogueBuffer<kWidth> epilogues[kBands][4];  // for each warp
 #if SCATTER
-  Matrix<kTileSize> transposed[2];  // a tile's score gradients, then its weights
+  Matrix<kTileSize> transposed[kIsKeyPass ? 1 : 2];  // a tile's score gradients, then its weights
 #endif
 };
 
@@ -152,10 +161,9 @@ struct PipelineState {
   u32 drawn[2];  // passes a task number between producer warps
 
   __device__ void initialise() {
-    // A producer thread arrives after its copies, and a warp after any ordinary stores.
+    // A producer thread arrives after its copies, a warp after any ordinary stores, and a task's writer once more.
     for (int i = 0; i < kHeldStages; i++) {
-      held_ring.full[i].initialise(kProducerThreads + kReadsRuns * kProducerWarps +
-                                   1);  // and the thread that writes the task
+      held_ring.full[i].initialise(kProducerThreads + !kIsCondensed * kProducerWarps + 1);
       held_ring.empty[i].initialise(kWarpgroupSize * kBands);
     }
     for (int i = 0; i < kStages; i++) {

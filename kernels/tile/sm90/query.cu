@@ -2,7 +2,7 @@
 //
 // With SCATTER it also adds each tile's key and value gradients to float32 sums by atomics, and there is no key pass.
 // That wins when many heads share a thin pattern, since a band sums over its heads before anything is sent.
-#include "tile/sm90/backward.cuh"
+#include "tile/sm90/scatter.cuh"
 
 // The dot product of one row of two matrices, in every thread of the quad.
 __device__ inline float dot_rows(const Lines& a, const Lines& b, int row) {
@@ -43,8 +43,7 @@ struct OwnTerms {
     const int row = own_row(side);
     const Site site = consumer.site(row);
     const RowStats stats = {consumer.metadata().stats[0][row], consumer.metadata().stats[1][row]};
-    // A NaN sends this row, and the keys that it lists, to the repair.
-    lse2.sides[side] = is_trusted(stats.peak) ? (stats.peak + stats.log_total) * kLog2E : not_a_number();
+    lse2.sides[side] = stats.lse2();
     delta.sides[side] = dot_rows(consumer.held_lines(1), consumer.streamed_lines(0), row) * problem.missing_gain();
     if (site.line < 0) return;
     if (grads.lse.data) delta.sides[side] -= *grads.lse.at(site.batch, site.unit, site.line);
@@ -69,50 +68,6 @@ __device__ inline bool is_tainted(const Consumer& consumer, const OwnTerms& term
   return consumer.sync_any(!is_finite(sum));
 }
 
-__device__ inline void stash(Matrix<kTileSize>& to, const HalfWeights (&cells)[2]) {
-#pragma unroll
-  for (int i = 0; i < kCells / 2; i++)
-    *reinterpret_cast<u32*>(to.bytes + to.place(own_row(i % 2), i / 2) + 4 * lane_in_quad()) =
-        cells[i / 8].words[i % 8];
-}
-
-// Lanes `distance` apart trade: the lower one's `second` for the higher one's `first`.
-__device__ inline void trade(float& first, float& second, int distance) {
-  const bool higher = threadIdx.x & distance;
-  const float received = __shfl_xor_sync(kWholeWarp, higher ? first : second, distance);
-  first = higher ? received : first;
-  second = higher ? second : received;
-}
-
-// Adds factor * weights^T x lines to the rows `keys` of one head. Atomics are served a cache line at a time, so two
-// quads trade until, in each instruction, their eight lanes cover 32 consecutive floats of one row.
-template <int kDim>
-__device__ inline void scatter(float* head, i64 row_stride, const int (&keys)[2], const Matrix<kTileSize>& weights,
-                               const Lines& lines, float factor) {
-  float sums[kSums];
-  begin_products();
-  issue_transposed_sum(sums, weights, lines);
-  wait_for_products();
-  pin(sums);
-  const int own_start = lane_in_warp() / 4 % 2 * 16 + lane_in_quad() % 2 * 8 + lane_in_quad() / 2 * 4;
-#pragma unroll
-  for (int side = 0; side < 2; side++) {
-    const int rows[2] = {__shfl_sync(kWholeWarp, keys[side], 0, 8), __shfl_sync(kWholeWarp, keys[side], 4, 8)};
-#pragma unroll
-    for (int first = 0; first < kDim; first += 32) {
-      float* x = sums + first / 2 + 2 * side;
-      trade(x[0], x[4], 1), trade(x[1], x[5], 1), trade(x[8], x[12], 1), trade(x[9], x[13], 1);
-      trade(x[0], x[8], 4), trade(x[1], x[9], 4), trade(x[4], x[12], 4), trade(x[5], x[13], 4);
-      const int start = first + own_start;
-#pragma unroll
-      for (int i = 0; i < 2; i++, x += 8) {
-        const float4 scaled = {x[0] * factor, x[1] * factor, x[4] * factor, x[5] * factor};
-        if (start < kDim) add_atomically(head + rows[i] * row_stride + start, scaled);
-      }
-    }
-  }
-}
-
 __device__ inline void scatter_tile(const Problem& problem, const KeySums& to, const Consumer& consumer,
                                     const TileGradients& found, const int (&keys)[2]) {
   auto& [score_grads, weights] = matrices_of(consumer.pipeline).workspace.transposed;
@@ -121,10 +76,12 @@ __device__ inline void scatter_tile(const Problem& problem, const KeySums& to, c
   fence_for_tensor_cores();
   consumer.sync();
   const int batch = consumer.task().batch, key_head = consumer.task().unit * kPack / problem.heads_per_key;
-  scatter<kKeyDim>(to.key.at(batch, key_head), to.key.row_stride, keys, score_grads, consumer.held_lines(0),
-                   problem.scale);
+  float sums[kSums];
+  multiply_transposed(sums, score_grads, consumer.held_lines(0));
+  add_to_keys<kKeyDim>(to.key, batch, key_head, keys, sums, problem.scale);
   consumer.sync();  // and this keeps the compiler from holding both products at once
-  scatter<kValueDim>(to.value.at(batch, key_head), to.value.row_stride, keys, weights, consumer.held_lines(1), 1);
+  multiply_transposed(sums, weights, consumer.held_lines(1));
+  add_to_keys<kValueDim>(to.value, batch, key_head, keys, sums, 1);
 }
 #else
 __device__ inline bool is_tainted(const Consumer&, const OwnTerms&) { return false; }

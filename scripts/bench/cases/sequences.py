@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 from torch.nn.functional import scaled_dot_product_attention
 
-from csr_attention import Pattern, patterns, sparse_attention
+from csr_attention import patterns, sparse_attention
 
 from ..case import Case, Contestant, Entry, Layout, Maker, Setup, by_autograd
 from ..ours import anew, kept
@@ -131,7 +131,7 @@ def video_blocks(s: Setup) -> Case:
     layout, counts = ranked.argsort(-1) < picks, ranked.new_full((1, 12, side), picks)
 
     def attend(engine: str) -> Contestant:
-        return anew(qkv, lambda: Pattern.from_block_layout(layout, BLOCK), engine)
+        return anew(qkv, lambda: patterns.blocks(ranked[..., :picks], BLOCK, num_keys=n, check=False), engine)
 
     others: dict[str, Maker] = {
         "flex": lambda: flex(qkv, lambda: BlockMask.from_kv_blocks(counts * 0, ranked, counts, ranked)),
@@ -149,9 +149,7 @@ def nsa_blocks(s: Setup) -> Case:
     table = best.indices.masked_fill(best.values < 0, -1)
 
     def attend(engine: str) -> Contestant:
-        return anew(
-            qkv, lambda: Pattern.from_block_layout(patterns.top_k(table, side), (1, 64)), engine, is_causal=True
-        )
+        return anew(qkv, lambda: patterns.blocks(table, (1, 64), num_keys=n, check=False), engine, is_causal=True)
 
     def rule(i: Tensor, j: Tensor) -> Tensor:
         return (table[:, :, i] == (j // 64)[:, None]).any(-1) & (j <= i)
@@ -188,7 +186,7 @@ def decode(s: Setup) -> Case:
     index = table.mT.expand(-1, -1, -1, 128)
 
     def attend(engine: str) -> Contestant:
-        return anew(qkv, lambda: patterns.top_k(table, n), engine)
+        return anew(qkv, lambda: patterns.top_k(table, n, check=False), engine)
 
     def gathered(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return scaled_dot_product_attention(q, k.gather(2, index), v.gather(2, index), enable_gqa=True)

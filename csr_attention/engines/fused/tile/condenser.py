@@ -1,6 +1,10 @@
-"""The planner for any pattern. It orders the lines by counting samples of windows, and condenses their columns."""
+"""The planner for any pattern. It orders the lines by counting samples of windows, and condenses their columns.
+
+A pattern made with `check=False` keeps its order, and its plans get the room that its bounds allow.
+"""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -9,10 +13,13 @@ import numpy as np
 import torch
 
 from ....pattern import Pattern
+from ....pattern.checks import MAX_SIZE
+from ..marks import Grid
 from . import orders, sources
+from .guess import Guess, lines_met
 from .plan import TILE, CondensedPlan, Geometry, Positions, Tiling
 from .positions import count_bits, find_positions
-from .schedule import schedule
+from .schedule import Expected, schedule, schedule_unseen
 from .sources import Candidate, Order, Source
 
 SAMPLE_BANDS = 128
@@ -36,11 +43,13 @@ def survey(pattern: Pattern, geometry: Geometry) -> Layout:
     """The layout for the forward and the query pass. It costs far less than the plan."""
 
     def build() -> Layout:
+        if guess := _guess(pattern):
+            return Layout(Order(), 1, guess.condensed(Grid.of(pattern, geometry.height(1))))
         enough = pattern.nnz * geometry.pack / (WELL_FILLED * TILE * TILE)
         rows = sources.rows_of(pattern)
         return _choose_layout(rows, geometry, enough, orders.by_grid(rows), partial(orders.by_min_hash, rows))
 
-    return pattern.derived(("tile layout", geometry), build)
+    return pattern.derived(("tile layout", geometry[:3]), build)
 
 
 def tiling(pattern: Pattern, geometry: Geometry) -> Tiling:
@@ -48,14 +57,28 @@ def tiling(pattern: Pattern, geometry: Geometry) -> Tiling:
     return Tiling(layout.bands, layout.band_tiles)
 
 
+def refusal(pattern: Pattern, geometry: Geometry) -> str | None:
+    if pattern.is_measured:
+        tiles = survey(pattern, geometry).band_tiles if pattern.nnz > MAX_SIZE else 0
+    else:
+        tiles = _most_tiles(pattern, Grid.of(pattern, geometry.height(1)))
+    if tiles * TILE > MAX_SIZE / 2:
+        return "its plan would list over a billion columns"
+    if pattern.is_measured and forward_plan(pattern, geometry) is None:
+        return "the pattern repeats a column within a row, and a tile's bit cannot count repeats"
+    return None
+
+
 def forward_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan | None:
     def build() -> CondensedPlan | None:
         source, layout = sources.rows_of(pattern), survey(pattern, geometry)
+        if not pattern.is_measured:
+            return _bounded_plan(pattern, source, Grid.of(pattern, geometry.height(1)), geometry.most_splits)
         plan, ascends = allocate_plan(source, geometry, layout)
         source.write_tiles(layout.order, plan)
         return plan if ascends or int(count_bits(plan.bits).sum()) == pattern.nnz else None
 
-    return pattern.derived(("tile plan", geometry), build)
+    return pattern.derived(("tile plan", geometry[:3], _room(pattern, geometry)), build)
 
 
 def transposed_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
@@ -64,31 +87,37 @@ def transposed_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
     def build() -> CondensedPlan:
         (_, _, rows, keys), forward = pattern.shape, _existing_plan(pattern, geometry)
         source, layout, for_keys = sources.keys_of(forward, keys), survey(pattern, geometry), geometry.for_keys
-        same = layout.order if rows == keys else Order()
+        if not pattern.is_measured:
+            return _bounded_plan(pattern, source, Grid.of(pattern, TILE, True), geometry.most_splits)
+        same = layout.order if rows == keys and not geometry.counts_runs else Order()
         layout = layout._replace(order=same, bands=min(layout.bands, for_keys.tall_bands))
         plan = allocate_plan(source, for_keys, layout)[0] if geometry.pack == 1 else None
         if plan is None or len(plan.bits) * plan.bands > TRANSPOSE_SLACK * len(forward.bits) * forward.bands:
-            enough = TRANSPOSE_SLACK * unpacked_tiles(pattern, geometry)
+            enough = math.inf if geometry.counts_runs else TRANSPOSE_SLACK * unpacked_tiles(pattern, geometry)
             layout = _choose_layout(source, for_keys, enough, same, partial(orders.by_middle_slot, source))
             plan, _ = allocate_plan(source, for_keys, layout)
         source.write_tiles(layout.order, plan)
         return plan
 
-    return pattern.derived(("transposed tile plan", geometry), build)
+    return pattern.derived(("transposed tile plan", geometry._replace(most_splits=_room(pattern, geometry))), build)
 
 
 def unpacked_tiles(pattern: Pattern, geometry: Geometry) -> float:
     layout = survey(pattern, geometry)
     if geometry.pack == 1:
         return layout.band_tiles
+    if guess := _guess(pattern):
+        return guess.condensed(Grid.of(pattern, TILE))
     ways = [(layout.order, TILE)]
-    return pattern.derived(("unpacked tiles", geometry), lambda: estimate_tiles(sources.rows_of(pattern), ways)[0])
+    return pattern.derived(("unpacked tiles", geometry[:3]), lambda: estimate_tiles(sources.rows_of(pattern), ways)[0])
 
 
-def positions(pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> Positions:
+def positions(pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> Positions | None:
+    if geometry.counts_runs:
+        return None
     forward = _existing_plan(pattern, geometry)
     plans = (transposed_plan(pattern, geometry), forward) if is_transposed else (forward,)
-    return pattern.derived(("tile positions", geometry, is_transposed), lambda: find_positions(pattern, *plans))
+    return pattern.derived(("tile positions", geometry[:3], is_transposed), lambda: find_positions(pattern, *plans))
 
 
 def estimate_tiles(source: Source, ways: Sequence[tuple[Order, int]]) -> list[float]:
@@ -106,14 +135,42 @@ def allocate_plan(source: Source, geometry: Geometry, layout: Layout) -> tuple[C
     height = geometry.height(layout.bands)
     windows = source.windows(height)
     counts = source.count_tiles([Candidate(layout.order, height, windows)])
-    lines = counts.new_empty(windows, height)
-    work, first_tiles, ascends = schedule(counts)
-    columns, bits = (
-        counts.new_empty(work.tile_count, TILE),
-        counts.new_empty(work.tile_count, height, dtype=torch.int64),
-    )
+    lines, first_tiles = counts.new_empty(windows, height), counts.new_empty(windows + 1)
+    work, tiles, ascends = schedule(counts, first_tiles)
+    columns, bits = counts.new_empty(tiles, TILE), counts.new_empty(tiles, height, dtype=torch.int64)
     plan = CondensedPlan(work, layout.bands, height, windows // source.patterns, lines, first_tiles, columns, bits)
     return plan, ascends
+
+
+def _bounded_plan(pattern: Pattern, source: Source, grid: Grid, most_splits: int) -> CondensedPlan:
+    counts, room = source.count_tiles([Candidate(Order(), grid.height, grid.windows)]), _most_tiles(pattern, grid)
+    lines, first_tiles = counts.new_empty(grid.windows, grid.height), counts.new_empty(grid.windows + 1)
+    expected = Expected(room, None if grid.is_transposed else room / grid.windows)
+    work = schedule_unseen(counts, expected, most_splits, first_tiles)
+    columns, bits = counts.new_empty(room, TILE), counts.new_zeros(room, grid.height, dtype=torch.int64)
+    plan = CondensedPlan(work, 1, grid.height, grid.windows_per_pattern, lines, first_tiles, columns, bits)
+    source.write_tiles(Order(), plan)
+    return plan
+
+
+def _most_tiles(pattern: Pattern, grid: Grid) -> int:
+    """A bound that holds whatever the pattern's table holds."""
+    guess, longest = _guess(pattern), pattern.outline.longest_row
+    assert guess is not None
+    if not grid.is_transposed:
+        lines = min(math.ceil(lines_met(grid.height, guess.height)), grid.lines)
+        return grid.windows * min(-(-lines * longest // TILE), grid.places)
+    windows_of_row = min(-(-longest // guess.width) * math.ceil(lines_met(guess.width, TILE)), longest)
+    return min(grid.patterns * grid.columns * windows_of_row // TILE + grid.windows, grid.windows * grid.places)
+
+
+def _guess(pattern: Pattern) -> Guess | None:
+    return None if pattern.is_measured else Guess.of(pattern)
+
+
+def _room(pattern: Pattern, geometry: Geometry) -> int:
+    """A measured pattern's plans have just the splits that they need, and so serve any batch."""
+    return 0 if pattern.is_measured else geometry.most_splits
 
 
 def _existing_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:

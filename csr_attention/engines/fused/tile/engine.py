@@ -8,17 +8,19 @@ import torch
 
 from ....call.core import Call
 from ....pattern import Pattern
-from ....pattern.checks import MAX_SIZE
 from ....runtime.gpus import kernel_refusal, runs_kernels
 from ...interface import Estimate
 from ..architectures import TileBackEnd, architecture_of
 from ..engine import FusedEngine
 from ..job import Job, heads_per_unit
+from ..runs import is_compact
 from ..variants import Pass, features_of, needs_positions
-from . import condenser, marker
+from . import condenser, lister, marker
 from .plan import TILE, Geometry, Plan, Planner, Positions
 
 MAX_PACK = 32
+SPLIT_BANDS = 1024
+"""Where the host does not see how long the windows are, a launch has room for this many splits of one band."""
 SCALES = (1e-30, 1e30)
 
 QUICK_SECONDS = 100e-6
@@ -61,7 +63,7 @@ class Tile(FusedEngine):
             return Estimate(math.inf, "the call is too small for a tile plan to pay")
         tiles = Tiles.of(call)
         seconds, fill = _seconds(call, tiles), tiles.fill
-        is_wasteful = fill < THIN_FILL and (call.pattern.nnz > SMALL_PATTERN or to_beat <= seconds * THIN_GAIN)
+        is_wasteful = fill < THIN_FILL and (call.pattern.outline.nnz > SMALL_PATTERN or to_beat <= seconds * THIN_GAIN)
         if is_wasteful and seconds < to_beat:
             seconds = math.inf
         if seconds < to_beat:
@@ -69,7 +71,8 @@ class Tile(FusedEngine):
         return Estimate(seconds, "the rows share too few keys to fill tiles", fill)
 
     def plan_refusal(self, call: Call) -> str | None:
-        return Tiles.of(call).refusal()
+        pattern, geometry, planner = Tiles.of(call)
+        return planner.refusal(pattern, geometry)
 
     def add_forward(self, job: Job, extras: Sequence[str]) -> None:
         tiles, problem = Tiles.of(job.call), job.start_forward(extras)
@@ -78,7 +81,10 @@ class Tile(FusedEngine):
     def add_backward(self, job: Job, deterministic: bool) -> None:
         tiles, back_end = Tiles.of(job.call), _back_end(job.call)
         scatter = not deterministic and tiles.scatter_pays
-        problem, grads = job.start_backward(key_pass=not scatter)
+        problem, grads = job.start_backward(by_atomics=scatter)
+        if scatter and lister.suits(job.call):
+            back_end.add_pass(job, Pass.KEY, lister.plan(job.pattern, tiles.geometry.pack), None, problem, grads)
+            return
         back_end.add_pass(job, Pass.QUERY, *tiles.plan_for(job, Pass.QUERY), problem, grads, scatter=scatter)
         if not scatter:
             back_end.add_pass(job, Pass.KEY, *tiles.plan_for(job, Pass.KEY), problem, grads)
@@ -116,14 +122,7 @@ class Tiles(NamedTuple):
     def fill(self) -> float:
         """The share of the tiles' cells that are entries, in the thinner of the call's plans."""
         tiles = self.of_rows if self.scatter_pays else self.of_keys
-        return self.pattern.nnz * self.geometry.pack / (tiles * TILE * TILE)
-
-    def refusal(self) -> str | None:
-        if self.planner is condenser and self.pattern.nnz > MAX_SIZE and self.of_rows * TILE > MAX_SIZE / 2:
-            return "its plan would list over a billion columns"
-        if self.planner.forward_plan(self.pattern, self.geometry) is None:
-            return "the pattern repeats a column within a row, and a tile's bit cannot count repeats"
-        return None
+        return self.pattern.outline.nnz * self.geometry.pack / (tiles * TILE * TILE)
 
     def plan_for(self, job: Job, which: Pass) -> tuple[Plan, Positions | None]:
         is_transposed, (pattern, geometry, planner) = which == Pass.KEY, self
@@ -135,7 +134,10 @@ class Tiles(NamedTuple):
 
 def geometry_of(call: Call) -> Geometry:
     bands = _back_end(call).most_bands(_widest_dim(call), needs_positions=needs_positions(features_of(call.options)))
-    return Geometry(math.gcd(heads_per_unit(call), MAX_PACK), *bands)
+    (batch, heads, _, _), (b, h, _, _), shared = call.query.shape, call.pattern.shape, heads_per_unit(call)
+    batch_heads = batch * heads // (b * h * shared)
+    counts_runs = call.dropout is not None and "bias" not in call.options and is_compact(call.pattern)
+    return Geometry(math.gcd(shared, MAX_PACK), *bands, SPLIT_BANDS >> (batch_heads - 1).bit_length(), counts_runs)
 
 
 def _back_end(call: Call) -> TileBackEnd:

@@ -1,4 +1,4 @@
-"""The two formats of a tile plan, and what a planner is.
+"""The three formats of a tile plan, and what a planner is.
 
 The lines of each pattern (its rows, or its keys in a transposed plan) are cut into windows. A window is `bands` bands
 high, and a band is the 64 rows that one warpgroup computes: 64 lines, or fewer when several heads are packed as rows.
@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ....pattern import Pattern
 from ....runtime.store import tensors_in
+from ..marks import TILE, MarkedTiles
 
-TILE = 64
 TALL_WASTE = 1.15
 """Tall windows load each tile once for all their bands, so the tallest are taken that hold at most this many times
 the cells."""
@@ -26,6 +26,8 @@ class Geometry(NamedTuple):
     pack: int  # heads that become rows of one band
     tall_bands: int  # the most bands in a window
     key_bands: int = 3  # and in a window of the key pass, if fewer
+    most_splits: int = 0  # of one band, where windows are cut without the host's seeing how long they are
+    counts_runs: bool = False  # whether kernels find each cell's entry from the runs, for which keys stay in order
 
     @property
     def for_keys(self) -> "Geometry":
@@ -56,11 +58,10 @@ class Work(NamedTuple):
     """The ranges of tiles that kernels draw. A long window is cut into several, its splits."""
 
     pieces: Tensor  # [piece_count or more, 4] int32: window, first tile, end tile, split; in the order to run them
-    siblings: Tensor  # [split_count or more, 2] int32: the first split of each split's window, and how many it has
-    piece_count: int
+    siblings: Tensor | None  # [split_count or more, 2] int32: the first split of each one's window, and their number
+    piece_count: int  # this and the next may be bounds, and then the spare pieces have a window of -1
     split_count: int
-    tile_count: int
-    longest: int  # the most tiles in a window
+    even_tiles: float = 0  # about how many every window has, if they are even and none is cut
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ class Plan:
     bands: int
     height: int  # the lines in a window
     windows_per_pattern: int
+
+    @property
+    def pack(self) -> int:
+        return TILE * self.bands // self.height
 
     def tensors(self) -> Iterator[Tensor]:
         return tensors_in(tuple(vars(self).values()))
@@ -80,6 +85,7 @@ class CondensedPlan(Plan):
 
     lines: Tensor  # [windows, height] int32; -1 pads a pattern's last window
     first_tiles: Tensor  # [windows + 1] int32
+    # The next two may have spare tiles at the end, without bits.
     columns: Tensor  # [tiles, 64] int32; a window's spare slots repeat its last column, and have no bits
     bits: Tensor  # [tiles, height] int64; bit s says whether the line lists the column in slot s
 
@@ -88,14 +94,26 @@ class CondensedPlan(Plan):
 class MarkedPlan(Plan):
     """For long runs. Lines stand as given, and the tile at place `p` has the columns from `64 p` on.
 
-    Two marks for each place say whether its tile holds an entry, and whether it is full. Only the tiles between, the
-    partial ones, have bits of their own.
+    Two marks for each place say whether its tile holds an entry, and whether it is full. Kernels find the bits of the
+    others from the runs.
     """
 
-    bits: Tensor  # [1 + partial tiles, height] int64, as in a condensed plan; the first serve every full tile
-    marks: Tensor  # [windows, words, 2] int32, for 32 places each; see kernels/plan/marks.cuh
-    before: Tensor  # [windows * words + 1] int32: the tiles of all earlier words
-    first_bits: Tensor  # [windows * words] int32: which `bits` the word's first partial tile has; its others follow
+    tiles: MarkedTiles
+
+
+@dataclass(frozen=True)
+class ListedPlan(Plan):
+    """For the key pass, where rows pick whole tiles of keys. A window is such a tile, and lists the rows that have it.
+
+    Packed heads become columns, so a tile has only a few rows. A window has pieces for each chunk of the rows, and
+    they run chunk by chunk.
+    """
+
+    rows: Tensor  # [tiles, rows in a tile] int32; -1 pads a list's last tile
+
+    @property
+    def pack(self) -> int:
+        return TILE // self.rows.shape[1]
 
 
 class Positions(NamedTuple):
@@ -113,10 +131,13 @@ class Planner(Protocol):
     def unpacked_tiles(self, pattern: Pattern, geometry: Geometry) -> float:
         """An estimate of the transposed plan's tiles. The key pass cannot pack heads, and visits these for each."""
 
+    def refusal(self, pattern: Pattern, geometry: Geometry) -> str | None: ...
+
     def forward_plan(self, pattern: Pattern, geometry: Geometry) -> Plan | None:
-        """For the forward and the query pass. None if a row repeats a column, which one cell cannot count."""
+        """For the forward and the query pass. None if there is a `refusal`."""
 
     def transposed_plan(self, pattern: Pattern, geometry: Geometry) -> Plan:
         """For the key pass."""
 
-    def positions(self, pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> Positions | None: ...
+    def positions(self, pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> Positions | None:
+        """None if kernels find them from the runs."""

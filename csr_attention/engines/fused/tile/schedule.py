@@ -7,30 +7,59 @@ from torch import Tensor
 from ....runtime.launch import Kernel
 from .plan import Work
 
-SCHEDULE = Kernel("plan/schedule.cu", "schedule_windows", {})
 THREADS = 1024
 SHORTEST_PIECE, BUSY_WINDOWS, MOST_MEANS = 16, 64, 4
+EVEN = 1.25
+"""Windows count as even if the longest has at most this many times the mean."""
 
 
-class Scheduled(NamedTuple):
+class Cutting(NamedTuple):
+    shortest_piece: int
+    most_means: int
+    busy_windows: int
+    most_splits: int
+
+
+SCHEDULE = Kernel("plan/schedule.cu", "schedule_windows", {}, (Cutting,))
+
+
+class Expected(NamedTuple):
+    """Tiles, counted or guessed."""
+
+    tiles: float
+    longest: float | None  # in one window, if that is known
+
+
+class Counted(NamedTuple):
     work: Work
-    first_tiles: Tensor
+    tiles: int
     ascends: bool  # whether every line's columns do, strictly
 
 
-def schedule(counts: Tensor, known: tuple[int, int] | None = None) -> Scheduled:
-    """Waits for the device, unless the `known` tiles, of all windows and of the longest, show that none is cut."""
+def schedule(counts: Tensor, first_tiles: Tensor) -> Counted:
+    """Fills in `first_tiles`, and waits for the device."""
     windows = len(counts)
-    most_splits = max(windows, BUSY_WINDOWS)
-    first_tiles, totals = counts.new_empty(windows + 1), counts.new_empty(5)
-    pieces, siblings = counts.new_empty(windows + most_splits, 4), counts.new_empty(most_splits, 2)
+    pieces, siblings, totals = _launch(counts, first_tiles, BUSY_WINDOWS, max(windows, BUSY_WINDOWS))
+    tiles, piece_count, split_count, longest, unsorted = totals.tolist()
+    even_tiles = tiles / windows if not split_count and longest <= EVEN * tiles / windows else 0
+    return Counted(Work(pieces, siblings, piece_count, split_count, even_tiles), tiles, not unsorted)
+
+
+def schedule_unseen(counts: Tensor, expected: Expected, most_splits: int, first_tiles: Tensor | None = None) -> Work:
+    """Does not wait. Unless no window is `expected` to be cut, it leaves room for `most_splits`."""
+    (tiles, longest), windows, busy = expected, len(counts), max(BUSY_WINDOWS, most_splits)
+    is_whole = longest is not None and longest <= max(SHORTEST_PIECE, MOST_MEANS * tiles / max(windows, busy))
+    room = 0 if is_whole else most_splits
+    pieces, siblings, _ = _launch(counts, first_tiles, busy, room)
+    is_even = room == 0 and longest is not None and longest <= EVEN * tiles / windows
+    return Work(pieces, siblings, windows + room, room, tiles / windows if is_even else 0)
+
+
+def _launch(counts: Tensor, first_tiles: Tensor | None, busy: int, room: int) -> tuple[Tensor, Tensor, Tensor]:
+    pieces, siblings, totals = counts.new_empty(len(counts) + room, 4), counts.new_empty(room, 2), counts.new_empty(5)
     SCHEDULE(
         counts.device, 1, THREADS,
-        counts=counts, windows=windows, shortest_piece=SHORTEST_PIECE, busy_windows=BUSY_WINDOWS, most_means=MOST_MEANS,
+        counts=counts, windows=len(counts), cutting=Cutting(SHORTEST_PIECE, MOST_MEANS, busy, room),
         first_tiles=first_tiles, pieces=pieces, siblings=siblings, totals=totals,
     )  # fmt: skip
-    if known and known[1] <= max(SHORTEST_PIECE, MOST_MEANS * known[0] // most_splits):
-        (tiles, longest), piece_count, split_count, unsorted = known, windows, 0, False
-    else:
-        tiles, piece_count, split_count, longest, unsorted = totals.tolist()
-    return Scheduled(Work(pieces, siblings, piece_count, split_count, tiles, longest), first_tiles, not unsorted)
+    return pieces, siblings, totals

@@ -11,9 +11,12 @@ from ....runtime.structs import Pointer
 from ....runtime.tensor_maps import TensorMap
 from ...structs import Gradients, KeySums, Problem, Schedule, SplitBuffers
 from ..job import Job
+from ..marks import MarkedTiles
 from ..runs import NO_RUNS, Runs, runs_of
 from ..variants import Pass, Variant
-from .plan import TILE, CondensedPlan, MarkedPlan, Plan, Positions, Work
+from . import ends
+from .ends import QuerySums
+from .plan import TILE, CondensedPlan, ListedPlan, MarkedPlan, Plan, Positions, Work
 
 MAX_DIM = 128
 SECONDS: Mapping[int, tuple[float, float]] = {32: (10e-9, 14e-9), 64: (11.3e-9, 29e-9), 128: (16e-9, 58e-9)}
@@ -22,8 +25,6 @@ SHARED_BYTES = 227 * 1024
 WARPGROUP, WARPS = 128, 4
 PANEL = 64
 """Wider lines are stored, and copied, this many channels at a time."""
-BOX_LINES = 16
-"""A producer warp's share of a tile, which TMA fetches as one box."""
 
 CACHED_BYTES = 20e6
 """Heads run side by side, so that long windows start early, as long as all that they stream fits in this much L2."""
@@ -32,13 +33,6 @@ TALL_CACHED_BYTES = 300e6
 FEW_ROUNDS = 16
 """With fewer rounds of tasks than this, a last one that leaves most pipelines idle is worth cutting finer."""
 SHORTEST_TAIL_SPLIT, MOST_TAIL_SPLITS = 8, 8
-
-
-class MarkedTiles(NamedTuple):
-    marks: Pointer = None
-    before: Pointer = None
-    first_bits: Pointer = None
-    words: int = 0
 
 
 class TilePlan(NamedTuple):
@@ -54,7 +48,7 @@ class TilePlan(NamedTuple):
     splits: SplitBuffers
     tasks_drawn: Pointer
     schedule: Schedule
-    bits: Pointer
+    bits: Pointer = None
     lines: Pointer = None
     columns: Pointer = None
     first_positions: Pointer = None
@@ -85,19 +79,23 @@ def shape_of(which: Pass, variant: Variant, bands: int, scatter: bool) -> Shape:
     return Shape(4 if which == Pass.FORWARD and not variant.needs_positions else 3, 1)
 
 
+class Layout(NamedTuple):
+    """What a kernel is compiled for, beside its variant."""
+
+    format: type[Plan] = CondensedPlan
+    bands: int = 1
+    pack: int = 1
+    scatter: bool = False
+    positions_from_runs: bool = False
+
+
 @functools.cache
-def kernel(which: Pass, variant: Variant, bands: int, pack: int, scatter: bool) -> tuple[Kernel, int]:
+def kernel(which: Pass, variant: Variant, layout: Layout) -> tuple[Kernel, int]:
     """The kernel, and its pipelines."""
-    shape = shape_of(which, variant, bands, scatter)
-    layout = {
-        "PIPELINES": shape.pipelines,
-        "BANDS": bands,
-        "HELD_STAGES": shape.held_stages,
-        "PACK": pack,
-        "SCATTER": scatter,
-    }
-    defines = {**variant.defines(which), **layout, "LANES": max(variant.vectors, 2)}
-    name, structs = which.name.lower(), (Problem, Gradients, TilePlan, KeySums)
+    shape = shape_of(which, variant, layout.bands, layout.scatter)
+    named = {**layout._asdict(), **shape._asdict(), "format": layout.format.__name__, "lanes": max(variant.vectors, 2)}
+    defines = {**variant.defines(which), **{name.upper(): value for name, value in named.items()}}
+    name, structs = which.name.lower(), (Problem, Gradients, TilePlan, KeySums, *[QuerySums] * (which == Pass.KEY))
     return Kernel(f"tile/sm90/{name}.cu", f"tile_{name}", defines, structs, shared_bytes=SHARED_BYTES), shape.pipelines
 
 
@@ -111,16 +109,34 @@ def add_pass(
     *,
     scatter: bool = False,
 ) -> None:
-    work, pack = plan.work, TILE * plan.bands // plan.height
-    variant = job.variant(which)._replace(reads_runs=isinstance(plan, MarkedPlan))
-    launch, pipelines = kernel(which, variant, plan.bands, pack, scatter)
-    schedule = job.schedule(job.heads_per_unit if which == Pass.KEY else pack)
+    if grads is None:
+        _add_launch(job, which, plan, positions, problem=problem)
+    elif which == Pass.QUERY:
+        key_sums = KeySums(grads.key, grads.value) if scatter else KeySums()
+        _add_launch(job, which, plan, positions, scatter, problem=problem, grads=grads, key_sums=key_sums)
+    elif isinstance(plan, ListedPlan):
+        grads, key_sums = grads._replace(heads_per_unit=plan.pack), KeySums(grads.key, grads.value)
+        with ends.around(job, problem, grads) as sums:
+            _add_launch(job, which, plan, None, True, problem=problem, grads=grads, key_sums=key_sums, query_sums=sums)
+    else:
+        _add_launch(
+            job, which, plan, positions, problem=problem, grads=grads, key_sums=KeySums(), query_sums=QuerySums()
+        )
+
+
+def _add_launch(
+    job: Job, which: Pass, plan: Plan, positions: Positions | None, scatter: bool = False, **structs: Any
+) -> None:
+    work, variant = plan.work, job.variant(which)
+    layout = Layout(type(plan), plan.bands, plan.pack, scatter, variant.needs_positions and positions is None)
+    launch, pipelines = kernel(which, variant, layout)
+    schedule = job.schedule(job.heads_per_unit if which == Pass.KEY and not scatter else plan.pack)
     multiprocessors = gpus.describe(job.recipe.device).multiprocessors
 
     whole_tasks = work.piece_count * schedule.batch_heads
     tail, tail_splits = _tail(work, whole_tasks, multiprocessors * pipelines)
     split_bands = (work.split_count * schedule.batch_heads + tail * tail_splits) * plan.bands
-    maps = _maps(job, which, plan)
+    maps = _maps(job, which, plan, pipelines)
     arguments = TilePlan(
         streamed=maps or (TensorMap(), TensorMap()),
         has_maps=maps is not None,
@@ -134,49 +150,51 @@ def add_pass(
         splits=job.split_buffers(which, work.siblings, lines=TILE * split_bands, counters=WARPS * split_bands),
         tasks_drawn=job.recipe.counters(1),
         schedule=schedule._replace(interleave=_interleave(job, which, plan, schedule)),
-        **_tiles(job, plan, positions),
+        **_tiles(job, plan, positions, layout),
     )
-    structs: dict[str, Any] = {"problem": problem, "plan": arguments}
-    if grads is not None:
-        structs["grads"] = grads
-        if which == Pass.QUERY:
-            structs["key_sums"] = KeySums(grads.key, grads.value) if scatter else KeySums()
-    job.recipe.launch(
-        launch, min(arguments.task_count, multiprocessors), (1 + pipelines * plan.bands) * WARPGROUP, **structs
-    )
+    blocks, threads = min(arguments.task_count, multiprocessors), (1 + pipelines * plan.bands) * WARPGROUP
+    job.recipe.launch(launch, blocks, threads, **structs, plan=arguments)
 
 
-def _tiles(job: Job, plan: Plan, positions: Positions | None) -> dict[str, Any]:
+def _tiles(job: Job, plan: Plan, positions: Positions | None, layout: Layout) -> dict[str, Any]:
     """The fields of a `TilePlan` that depend on the plan's format."""
+    fields: dict[str, Any] = {}
+    if layout.positions_from_runs or not isinstance(plan, CondensedPlan):
+        fields["runs"] = runs_of(job.pattern, with_lengths=layout.positions_from_runs)
+    if positions:
+        fields |= {"first_positions": positions.first, "positions": positions.entries}
     if isinstance(plan, MarkedPlan):
-        marked = MarkedTiles(plan.marks, plan.before, plan.first_bits, plan.marks.shape[1])
-        return {"bits": plan.bits, "runs": runs_of(job.pattern), "marked": marked}
+        return {**fields, "marked": plan.tiles}
+    if isinstance(plan, ListedPlan):
+        return {**fields, "columns": plan.rows}
     assert isinstance(plan, CondensedPlan)
-    arrays = {"lines": plan.lines, "columns": plan.columns, "bits": plan.bits}
-    return {**arrays, "first_positions": positions.first, "positions": positions.entries} if positions else arrays
+    return {**fields, "lines": plan.lines, "columns": plan.columns, "bits": plan.bits}
 
 
-def _maps(job: Job, which: Pass, plan: Plan) -> tuple[TensorMap, TensorMap] | None:
-    """Of the two streamed tensors. Only tall windows use them."""
-    if plan.bands == 1:
+def _maps(job: Job, which: Pass, plan: Plan, pipelines: int) -> tuple[TensorMap, TensorMap] | None:
+    """Of the two streamed tensors, for boxes of a producer warp's share of a tile."""
+    if plan.bands == 1 and not isinstance(plan, MarkedPlan):
         return None
+    lines = TILE // (WARPS // pipelines)
     channels = PANEL if job.variant(which).dim > PANEL // 2 else PANEL // 2
     streamed = (job.query, job.inputs["grad_out"]) if which == Pass.KEY else (job.key, job.value)
-    first, second = (tensor_maps.tensor_map(job.recipe.device, tensor, BOX_LINES, channels) for tensor in streamed)
+    first, second = (tensor_maps.tensor_map(job.recipe.device, tensor, lines, channels) for tensor in streamed)
     return (first, second) if first and second else None
 
 
 def _tail(work: Work, tasks: int, pipelines: int) -> tuple[int, int]:
     """How many of the last tasks to cut, and into how many splits each. Uneven plans already end on short tasks."""
-    last_round, mean = tasks % pipelines, work.tile_count / work.piece_count
-    if work.split_count or last_round == 0 or tasks > FEW_ROUNDS * pipelines or work.longest > 1.25 * mean:
+    last_round = tasks % pipelines
+    if last_round == 0 or tasks > FEW_ROUNDS * pipelines:
         return 0, 1
-    splits = min(pipelines // last_round, int(mean) // SHORTEST_TAIL_SPLIT, MOST_TAIL_SPLITS)
+    splits = min(pipelines // last_round, int(work.even_tiles) // SHORTEST_TAIL_SPLIT, MOST_TAIL_SPLITS)
     return (last_round, splits) if splits > 1 else (0, 1)
 
 
 def _interleave(job: Job, which: Pass, plan: Plan, schedule: Schedule) -> int:
     streamed, heads = (job.query, job.heads_per_unit) if which == Pass.KEY else (job.key, 1)
+    if isinstance(plan, ListedPlan):  # its chunks are sized for one batch-head
+        return 1
     if swaps_heads_and_rows(streamed.layout):
         return schedule.units_per_pattern
     head_bytes = 2 * streamed.shape[2] * (job.key.shape[3] + job.value.shape[3])

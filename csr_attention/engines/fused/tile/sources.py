@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ....pattern import Pattern
 from ....runtime.launch import Kernel
-from ..runs import Runs, runs_of
+from ..runs import Runs, is_compact, runs_of
 from .plan import TILE, CondensedPlan
 
 THREADS = 512
@@ -141,14 +141,13 @@ class Source(NamedTuple):
 
 def rows_of(pattern: Pattern) -> Source:
     b, h, rows, keys = pattern.shape
-    runs = runs_of(pattern)
-    struct = RunSource(runs) if runs else EntrySource(*pattern.indices(), entries=pattern.num_slots)
-    return Source(pattern.device, b * h, rows, keys, pattern.nnz, struct)
+    struct = RunSource(runs_of(pattern)) if is_compact(pattern) else EntrySource(*pattern.indices(), pattern.num_slots)
+    return Source(pattern.device, b * h, rows, keys, pattern.outline.nnz, struct)
 
 
 def keys_of(plan: CondensedPlan, keys: int) -> Source:
     """The transpose of a plan. It sorts the plan's slots, which are far fewer than the pattern's entries."""
-    count, windows, device = plan.work.tile_count, plan.lines.shape[0], plan.lines.device
+    count, windows, device = len(plan.bits), plan.lines.shape[0], plan.lines.device
     patterns, positions = windows // plan.windows_per_pattern, plan.windows_per_pattern * plan.height
     bands = {"bands": plan.bands, "band_lines": plan.height // plan.bands}
     sort_keys, first_positions = plan.columns.new_empty(count * TILE), plan.columns.new_empty(count)

@@ -1,0 +1,155 @@
+"""The `gather` engine: fused kernels that walk a pattern's rows on CUDA cores. See kernels/gather/passes.cu."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ....call.core import Call
+from ....call.layouts import swaps_heads_and_rows
+from ....runtime.gpus import kernel_refusal, runs_kernels
+from ....runtime.launch import Kernel
+from ....runtime.structs import Pointer
+from ...interface import Estimate
+from ...structs import Gradients, Problem, Schedule, SplitBuffers
+from ..architectures import Architecture, architecture_of
+from ..engine import FusedEngine
+from ..job import Job
+from ..runs import NO_RUNS, Runs, is_compact, runs_of
+from ..variants import ELEMENTS, FEATURES, Pass, Variant
+from . import lines
+from .lines import Lines, Reading, Walked
+
+MAX_DIM = 512
+
+LEAST_ENTRY_BYTES = 128
+ROW_ENTRIES = 7
+"""Starting and finishing a row costs as much as this many entries."""
+UNEVEN_COST = 1.15
+"""Rows of uneven length leave lanes idle."""
+LINE_BYTES, BURST_BYTES = 128, 256
+"""With node-major rows, as many heads go at a time as stay in L2, but never less than a cache line of each row; and if
+even that is too much, what memory serves at full speed."""
+
+
+class Shape(NamedTuple):
+    """How a pass is laid out on the GPU."""
+
+    lanes: int  # threads that share a row
+    unroll: int  # entries that they read at once
+    max_threads: int  # in a block
+
+
+class Walk(NamedTuple):
+    lines: Lines
+    untransposed: Runs
+    parts: int
+    cuts: Pointer
+    pieces: Pointer
+    most_splits: int
+    by_length: Pointer
+    splits: SplitBuffers
+    schedule: Schedule
+
+
+class Gather(FusedEngine):
+    name = "gather"
+    options = FEATURES.keys()
+
+    def refusal(self, call: Call) -> str | None:
+        query = call.query
+        if not runs_kernels(query.device):
+            return kernel_refusal(query.device)
+        if query.dtype not in ELEMENTS:
+            return f"it needs float32, float16 or bfloat16, not {query.dtype}"
+        if architecture_of(query.device) is None:
+            return "it needs a GPU of compute capability 8.0 or more"
+        if max(query.shape[3], call.value.shape[3]) > MAX_DIM:
+            return f"it needs head dimensions of at most {MAX_DIM}"
+        return None
+
+    def estimate(self, call: Call, to_beat: float) -> Estimate:
+        batch, heads, rows, dim = call.query.shape
+        b, h, _, _ = call.pattern.shape
+        entries = batch * heads * (call.pattern.outline.nnz / (b * h) + ROW_ENTRIES * rows)
+        entry_bytes = max((dim + call.value.shape[3]) * call.query.itemsize, LEAST_ENTRY_BYTES)
+        seconds = len(Pass) * entries * entry_bytes / _architecture(call).gather_bytes_per_second
+        return Estimate(seconds * (UNEVEN_COST if lines.is_uneven(call.pattern) else 1))
+
+    def extras(self, call: Call) -> Sequence[str]:
+        return (*super().extras(call), "residual") if call.query.itemsize == 2 else ()
+
+    def needs_no_plan(self, call: Call) -> bool:
+        (batch, heads, _, _), (b, h, _, _) = call.query.shape, call.pattern.shape
+        return lines.needs_no_plan(call.pattern, batch * heads // (b * h))
+
+    def add_forward(self, job: Job, extras: Sequence[str]) -> None:
+        _add_pass(job, Pass.FORWARD, lines.rows_of(job.pattern), problem=job.start_forward(extras))
+
+    def add_backward(self, job: Job, deterministic: bool) -> None:
+        problem, grads = job.start_backward()
+        _add_pass(job, Pass.QUERY, lines.rows_of(job.pattern), problem=problem, grads=grads)
+        keys = lines.keys_of(job.pattern, with_order=job.variant(Pass.KEY).needs_positions)
+        _add_pass(job, Pass.KEY, keys, problem=problem, grads=grads)
+
+
+def shape_of(which: Pass, variant: Variant) -> Shape:
+    """Keeps about 128 bytes in flight for each thread, and everything in registers."""
+    vectors = variant.vectors
+    if vectors > 64:
+        return Shape(32, 1, 256)
+    if variant.features & {"edge_key", "edge_value"}:
+        return Shape(min(vectors, 32), 2 if vectors <= 32 else 1, 384)
+    if vectors >= 8:  # two vectors to a lane halve the shuffles and exponentials
+        return Shape(vectors // 2, 2, 384 if which == Pass.KEY and variant.dtype != torch.float32 else 512)
+    return Shape(vectors, 4, 512)
+
+
+@functools.cache
+def kernel(which: Pass, variant: Variant, reading: Reading = "Entries") -> tuple[Kernel, Shape]:
+    shape = shape_of(which, variant)
+    layout = {name.upper(): value for name, value in shape._asdict().items()}
+    defines = {**variant.defines(which), **layout, "READING": f"k{reading}"}
+    return Kernel("gather/passes.cu", f"gather_{which.name.lower()}", defines, (Problem, Gradients, Walk)), shape
+
+
+def _architecture(call: Call) -> Architecture:
+    architecture = architecture_of(call.query.device)
+    assert architecture is not None, "the choice of engine asks for a refusal first"
+    return architecture
+
+
+def _add_pass(job: Job, which: Pass, walked: Walked, **structs: Any) -> None:
+    schedule = job.schedule(job.heads_per_unit if which == Pass.KEY else 1)
+    plan = walked.plan(schedule.batch_heads)
+    splits = plan.most_splits * schedule.batch_heads
+    walk = Walk(
+        lines=walked.lines,
+        untransposed=runs_of(job.pattern) if which == Pass.KEY and is_compact(job.pattern) else NO_RUNS,
+        parts=plan.parts,
+        cuts=plan.cuts,
+        pieces=plan.pieces,
+        most_splits=plan.most_splits,
+        by_length=plan.by_length,
+        splits=job.split_buffers(which, plan.siblings, lines=splits, counters=splits),
+        schedule=schedule._replace(interleave=_interleave(job, which, schedule.units_per_pattern)),
+    )
+    launch, shape = kernel(which, job.variant(which), walked.reading)
+    threads = min(plan.threads, shape.max_threads)
+    subwarps = splits + (0 if plan.parts else walked.lines.patterns * walked.lines.count * schedule.batch_heads)
+    job.recipe.launch(launch, -(-subwarps * shape.lanes // threads), threads, **structs, walk=walk)
+
+
+def _interleave(job: Job, which: Pass, units: int) -> int:
+    """Heads whose rows lie side by side, or are the same rows, go to neighbouring threads."""
+    gathered = job.query if which == Pass.KEY else job.key
+    if not swaps_heads_and_rows(gathered.layout):
+        return 1 if which == Pass.KEY else job.heads_per_unit
+    if job.heads != job.key.shape[1]:
+        return units
+    _, _, length, dim = gathered.shape
+    row_bytes, cache_bytes = dim * job.dtype.itemsize, _architecture(job.call).gather_cache_bytes
+    counts = [count for count in range(1, units + 1) if units % count == 0]
+    cached = [count for count in counts if LINE_BYTES <= count * row_bytes <= cache_bytes / (2 * length)]
+    return cached[-1] if cached else next((count for count in counts if count * row_bytes >= BURST_BYTES), units)

@@ -1,0 +1,159 @@
+"""The lines that a pass walks, and how they are dealt out. Only a compact pattern's transpose waits for the device."""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....pattern import Pattern
+from ....pattern.checks import Summary
+from ....runtime.launch import Kernel
+from ....runtime.structs import Pointer
+from .. import marks
+from ..marks import MarkedTiles
+from ..runs import NO_RUNS, Runs, is_compact, runs_of
+
+Reading = Literal["Entries", "Runs", "Marks"]
+
+SHORTEST_PIECE = 128
+FEW_ENTRIES = 100_000
+"""A pattern this small takes as long as its longest piece, so it is cut finer."""
+SHORTEST_PART = 32
+BUSY_SUBWARPS = 16_384
+"""With far fewer lines than this, over all batch-heads, every line is cut into equal parts."""
+LINES_TO_A_SPLIT, FEWEST_SPLITS = 16, 256
+"""There is room for so many splits, whose sums then take an eighth of the memory of the results."""
+SHORT_LINE = 32
+"""A pattern's transpose is taken to be uneven if its lines are this short, since chance then makes it so."""
+
+THREADS, SORTED_LINES = 1024, 4096
+CUTS_WORDS = 64
+
+
+class Lines(NamedTuple):
+    patterns: int
+    count: int  # type: ignore[assignment]
+    offset: Pointer = None
+    columns: Pointer = None
+    order: Pointer = None
+    slots: int = 0
+    runs: Runs = NO_RUNS
+    marked: MarkedTiles = MarkedTiles()
+
+
+MEASURE_LINES, CUT_LONG_LINES = (
+    Kernel("gather/pieces.cu", name, {}, (Lines,)) for name in ("measure_lines", "cut_long_lines")
+)
+
+
+class Plan(NamedTuple):
+    """Either every line is cut into `parts`, or those that `cuts` says, or none. See kernels/gather/walk.cuh."""
+
+    threads: int  # in a block
+    parts: int = 0
+    most_splits: int = 0
+    cuts: Tensor | None = None
+    pieces: Tensor | None = None
+    siblings: Tensor | None = None
+    by_length: Tensor | None = None
+
+
+class Walked(NamedTuple):
+    """A pattern's rows or its keys, and what the host knows of their lengths."""
+
+    pattern: Pattern
+    is_transposed: bool
+    lines: Lines
+    outline: Summary
+    is_uneven: bool
+    is_bounded: bool  # whether no line is far longer than the outline's mean
+
+    @property
+    def reading(self) -> Reading:
+        return "Entries" if self.lines.offset is not None else "Marks" if self.lines.runs is NO_RUNS else "Runs"
+
+    def plan(self, batch_heads: int) -> Plan:
+        (nnz, longest), count = self.outline, self.lines.patterns * self.lines.count
+        # A block lasts as long as its longest line, so uneven lines want small blocks. Long, even lines that start
+        # together sweep the keys in step, and find each other's in L1.
+        threads = 64 if self.is_uneven else 512 if nnz >= SHORTEST_PIECE * count else 128
+        if not self.is_uneven and not self.is_transposed and (parts := _parts(count * batch_heads, longest)):
+            return Plan(128, parts, count * parts)
+        shortest = SHORTEST_PIECE if nnz > FEW_ENTRIES else SHORTEST_PIECE // 4
+        if (
+            not self.is_uneven
+            and self.is_bounded
+            and (count * batch_heads >= BUSY_SUBWARPS // 4 or longest <= shortest)
+        ):
+            return Plan(threads)
+        to_fill = min(nnz // (2 * SHORTEST_PART), 2 * BUSY_SUBWARPS >> (batch_heads - 1).bit_length())
+        room = min(max(count // LINES_TO_A_SPLIT, FEWEST_SPLITS, to_fill), 2 * nnz // shortest) * (longest > shortest)
+        key = ("gather plan", self.is_transposed, room)
+        return self.pattern.derived(key, lambda: self._planned(threads, shortest, room))
+
+    def _planned(self, threads: int, shortest: int, room: int) -> Plan:
+        lines, device = self.lines, self.pattern.device
+        count = lines.patterns * lines.count
+        is_sorted = count > SORTED_LINES and self.reading != "Marks"
+        if not (is_sorted or room):
+            return Plan(threads)
+        by_length = torch.empty(count, dtype=torch.int16, device=device) if is_sorted else None
+        cuts = torch.zeros(CUTS_WORDS, dtype=torch.int32, device=device)
+        shared = {"lines": lines, "shortest_piece": shortest, "cuts": cuts}
+        MEASURE_LINES(device, -(-count // SORTED_LINES), THREADS, **shared, by_length=by_length)
+        if not room:
+            return Plan(threads, by_length=by_length)
+        pieces, siblings = cuts.new_empty(room, 4), cuts.new_empty(room, 2)
+        CUT_LONG_LINES(
+            device, -(-count // THREADS), THREADS, **shared, most_splits=room, pieces=pieces, siblings=siblings
+        )
+        return Plan(threads, 0, room, cuts, pieces, siblings, by_length)
+
+
+def is_uneven(pattern: Pattern) -> bool:
+    nnz, longest = pattern.outline
+    return longest * math.prod(pattern.shape[:3]) > 2 * nnz
+
+
+def needs_no_plan(pattern: Pattern, batch_heads: int) -> bool:
+    """Whether the rows are so few that each is cut, whatever its length."""
+    rows = math.prod(pattern.shape[:3]) * batch_heads
+    return not is_uneven(pattern) and (_parts(rows, pattern.outline.longest_row) > 0 or _is_short(pattern))
+
+
+def rows_of(pattern: Pattern) -> Walked:
+    return _walked(pattern, pattern, is_transposed=False)
+
+
+def keys_of(pattern: Pattern, *, with_order: bool) -> Walked:
+    b, h, rows, keys = pattern.shape
+    if is_compact(pattern) and pattern.is_measured:
+        return _walked(pattern, pattern.private_runs_transpose(), is_transposed=True)
+    if is_compact(pattern):
+        lines = Lines(b * h, keys, marked=marks.numbered(pattern, marks.Grid.of(pattern, marks.TILE, True)).tiles)
+        return Walked(pattern, True, lines, Summary(b * h * keys * rows, rows), is_uneven=True, is_bounded=False)
+    transpose = pattern.private_transpose(with_order=with_order, may_wait=False)
+    lines = Lines(b * h, keys, *transpose.indices(), transpose.order, transpose.num_slots)
+    uneven = is_uneven(pattern) or not pattern.is_measured or pattern.outline.nnz < SHORT_LINE * b * h * keys
+    return Walked(pattern, True, lines, transpose.outline, uneven, is_bounded=False)
+
+
+def _walked(owner: Pattern, pattern: Pattern, *, is_transposed: bool) -> Walked:
+    b, h, rows, _ = pattern.shape
+    if is_compact(pattern):
+        lines = Lines(b * h, rows, runs=runs_of(pattern))
+    else:
+        lines = Lines(b * h, rows, *pattern.indices(), slots=pattern.num_slots)
+    is_bounded = not marks.has_loose_bounds(pattern) or _is_short(pattern)
+    return Walked(owner, is_transposed, lines, pattern.outline, is_uneven(pattern), is_bounded)
+
+
+def _is_short(pattern: Pattern) -> bool:
+    return pattern.outline.longest_row <= SHORTEST_PIECE // 4
+
+
+def _parts(subwarps: int, longest: int) -> int:
+    """Or 0. A line's last part adds up all the others, so they are no more than each has entries."""
+    parts = min(BUSY_SUBWARPS // subwarps, longest // SHORTEST_PART, 2 * math.isqrt(longest))
+    return parts if parts > 1 else 0

@@ -1,0 +1,128 @@
+"""Marks the tiles of a fixed grid that a compact pattern reaches, without waiting. See kernels/plan/marks.cu."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import pattern as stored
+from ...pattern import Pattern
+from ...runtime.launch import Kernel
+from ...runtime.structs import Pointer
+from .runs import Runs, runs_of
+
+TILE, WORD_TILES = 64, 32
+WARP, WARPS, THREADS = 32, 8, 256
+BUSY_WARPS = 16_384
+"""Windows share their words among warps until there are this many."""
+MOST_WORDS = 1 << 28
+
+
+class MarkedTiles(NamedTuple):
+    marks: Pointer = None  # [windows, words, 2] int32
+    before: Pointer = None  # [windows, words + 1] int32
+    words: int = 0
+
+
+class Marking(NamedTuple):
+    counts: Tensor | None
+    marks: Tensor | None
+    patterns: int
+    windows_per_pattern: int
+    words: int
+
+
+class Squares(NamedTuple):
+    marks: Tensor
+    windows: int
+    words: int
+
+
+MARK_ROWS, MARK_KEYS, NUMBER_TILES = (
+    Kernel("plan/marks.cu", name, {}, (Runs, Marking, Squares)) for name in ("mark_rows", "mark_keys", "number_tiles")
+)
+
+
+class Grid(NamedTuple):
+    """Windows of `height` rows, or of keys, against tiles of the other kind."""
+
+    patterns: int
+    lines: int
+    columns: int
+    height: int
+    is_transposed: bool
+
+    @staticmethod
+    def of(pattern: Pattern, height: int, is_transposed: bool = False) -> "Grid":
+        b, h, rows, keys = pattern.shape
+        lines, columns = (keys, rows) if is_transposed else (rows, keys)
+        return Grid(b * h, lines, columns, height, is_transposed)
+
+    @property
+    def windows_per_pattern(self) -> int:
+        return -(-self.lines // self.height)
+
+    @property
+    def windows(self) -> int:
+        return self.patterns * self.windows_per_pattern
+
+    @property
+    def places(self) -> int:
+        return -(-self.columns // TILE)
+
+    @property
+    def words(self) -> int:
+        return -(-self.places // WORD_TILES)
+
+
+class Numbered(NamedTuple):
+    tiles: MarkedTiles
+    counts: Tensor  # [windows, 3], as in kernels/plan/counts.cuh
+
+
+def has_loose_bounds(pattern: Pattern) -> bool:
+    """Whether it is made of unchecked ranges, which may have any length."""
+    storage = pattern.storage
+    return isinstance(storage, stored.Runs) and storage.bounds is not None and storage.known_width is None
+
+
+def numbered(pattern: Pattern, grid: Grid) -> Numbered:
+    def build() -> Numbered:
+        marks = _marks(pattern, grid, squares_of(pattern) if grid.is_transposed else None)
+        before, counts = marks.new_empty(grid.windows, grid.words + 1), marks.new_empty(grid.windows, 3)
+        NUMBER_TILES(
+            pattern.device, -(-grid.windows // WARPS), THREADS,
+            marks=marks, windows=grid.windows, words=grid.words, before=before, counts=counts,
+        )  # fmt: skip
+        return Numbered(MarkedTiles(marks, before, grid.words), counts)
+
+    return pattern.derived(("marks", grid), build)
+
+
+def squares_of(pattern: Pattern, counts: Tensor | None = None) -> Squares:
+    """The marks of windows of 64 rows."""
+    grid = Grid.of(pattern, TILE)
+    return Squares(_marks(pattern, grid, None, counts), grid.windows_per_pattern, grid.words)
+
+
+def mark(pattern: Pattern, grid: Grid, squares: Squares | None, counts: Tensor | None, marks: Tensor | None) -> None:
+    """Adds to `counts` and `marks`, which are zeros. Windows of keys are marked from the `squares`."""
+    marking = Marking(counts, marks, grid.patterns, grid.windows_per_pattern, grid.words)
+    if grid.is_transposed:
+        blocks = -(-grid.patterns * -(-grid.windows_per_pattern // WARP) * grid.words // WARPS)
+        MARK_KEYS(pattern.device, blocks, THREADS, squares=squares, bands=grid.height // TILE, marking=marking)
+    else:
+        share = min(-(-grid.words * grid.windows // BUSY_WARPS), grid.words)
+        blocks, runs = -(-grid.windows * -(-grid.words // share) // WARPS), runs_of(pattern, with_lengths=False)
+        MARK_ROWS(pattern.device, blocks, THREADS, runs=runs, height=grid.height, share=share, marking=marking)
+
+
+def _marks(pattern: Pattern, grid: Grid, squares: Squares | None, counts: Tensor | None = None) -> Tensor:
+    if grid.windows * grid.words > MOST_WORDS:
+        raise ValueError(
+            f"a pattern of shape {pattern.shape} is too large to plan without a look at its values; "
+            "build it with check=True, or split it by batch or heads"
+        )
+    marks = torch.zeros(grid.windows, grid.words, 2, dtype=torch.int32, device=pattern.device)
+    mark(pattern, grid, squares, counts, marks)
+    return marks
