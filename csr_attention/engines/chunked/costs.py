@@ -27,6 +27,9 @@ CPU = Rates(256, 5 << 19, 700e-6, 3e-9, 3e-9, 1.8e-9, 0.048e-9, 0.6e-9, 2e-9, 5e
 ACCELERATOR = Rates(2048, 1 << 25, 600e-6, 0.05e-9, 0.05e-9, 0.06e-9, 0.0005e-9, 0.02e-9, 0.06e-9, 0.1e-9)
 """Not measured, but worked out for 15 TFLOP/s, 1 TB/s and 8 microseconds a launch."""
 
+SMALL_ROOM = 1 << 20
+"""On the CPU a chunk is no larger than a dense mask, unless that would leave it less room than this."""
+
 DROPOUT_CELLS = 8
 """Hashing a cell costs as much as the softmax of this many."""
 LOOKUP_CELLS = 3
@@ -46,11 +49,13 @@ class Costs(NamedTuple):
 
     @staticmethod
     def of(call: Call) -> "Costs":
-        (batch, heads, _, dim), (b, h, _, _), options = call.query.shape, call.pattern.shape, call.options
+        (batch, heads, _, dim), (b, h, rows, keys), options = call.query.shape, call.pattern.shape, call.options
         unit_heads = math.gcd(heads // h, heads // call.key.shape[1])
         lookups = ("bias" in options) + ("attn_mask" in options)
         cell_work = 1 + DROPOUT_CELLS * ("dropout_p" in options) + LOOKUP_CELLS * lookups
         rates, units = CPU if call.query.is_cpu else ACCELERATOR, batch * heads // (b * h * unit_heads)
+        if call.query.is_cpu:
+            rates = rates._replace(room=min(rates.room, max(rows * keys, SMALL_ROOM)))
         shares_work = bool(options.keys() - {"key_padding_mask"})
         return Costs(rates, units, unit_heads, dim + call.value.shape[3], call.edge_features, cell_work, shares_work)
 
