@@ -151,15 +151,14 @@ def small_builds() -> Iterator[Build]:
         warp_softmax.kernel("softmax_forward", torch.float64, 32, True),
         warp_softmax.kernel("softmax_backward", F32, 32, False),
         warp_softmax.kernel("softmax_backward", torch.float64, 8, False),
-        *(indices.index_kernel("copy_checked", *pair) for pair in itertools.product(index_types, repeat=2)),
-        *(indices.index_kernel("start_transpose", key_dtype=dtype) for dtype in (torch.int16, torch.int32)),
-        *(indices.index_kernel("finish_transpose", key_dtype=dtype) for dtype in (torch.int16, torch.int32)),
+        *(indices.check_kernel(*pair) for pair in itertools.product(index_types, repeat=2)),
+        *(indices.COUNT_DIGITS, indices.MOVE_ENTRIES, indices.FINISH_TRANSPOSE),
         *(tables.kernel(name, kind, dtype) for name in ("sort_lines", "pack_lines") for kind, dtype in table_types),
         *(row_products.kernel(name, dtype) for name in ("sample", "combine") for dtype in (F32, torch.float64)),
         *(lines.MEASURE_LINES, lines.CUT_LONG_LINES, lister.LIST_ROWS),
         *(*sources.COUNT_TILES.values(), *sources.WRITE_TILES.values(), sources.TRANSPOSE_BITS, sources.FIND_STARTS),
         *(*orders.FIND_GRID.values(), *orders.MIN_HASH.values(), schedule.SCHEDULE),
-        *(marks.MARK_ROWS, marks.MARK_KEYS, marks.NUMBER_TILES),
+        *(marks.MARK_ROWS, marks.MARK_FEW_LINES, marks.MARK_KEYS, marks.NUMBER_TILES),
     ]
     return itertools.starmap(Build, itertools.product(portable, (HOPPER, AMPERE)))
 

@@ -11,7 +11,7 @@ from .captures import is_capturing
 from .gpus import enter_context
 from .launch import Kernel, Launcher
 from .private import current_device, empty_strided, stream_handle
-from .structs import SLOT_BYTES, Placeholder, Pointer, slots_of
+from .structs import SLOT_BYTES, Placeholder, Pointer, address_of, slots_of
 from .workspace import Workspace, workspace_for
 
 _SCRATCH_ALIGNMENT = 256
@@ -41,7 +41,7 @@ class Recipe:
             for place, (name, tensor) in enumerate(inputs.items(), len(numbers))
         }
         self._input_places = {id(tensor): place for place, tensor in enumerate(inputs.values(), len(numbers))}
-        self._held: list[Tensor] = []
+        self._held: list[Any] = []
         self._given = len(numbers) + len(inputs)
         self._outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype]] = []
         self._zeroed: list[int] = []
@@ -126,9 +126,8 @@ class Recipe:
 
     def _append(self, slots: list[Any]) -> int:
         start = len(self._template)
-        for place, slot in enumerate(slots):
-            if type(slot) is int:
-                continue
+        for place in [place for place, slot in enumerate(slots) if type(slot) is not int]:
+            slot = slots[place]
             if type(slot) is Placeholder:
                 self._blanks.append((start + place, slot.source))
                 slots[place] = slot.offset
@@ -137,6 +136,6 @@ class Recipe:
                 slots[place] = 0
             else:
                 self._held.append(slot)
-                slots[place] = slot.data_ptr()
+                slots[place] = address_of(slot)
         self._template.fromlist(slots)
         return SLOT_BYTES * start

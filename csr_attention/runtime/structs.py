@@ -5,8 +5,10 @@ Every scalar field takes one 8-byte slot. A field may also be another struct, or
 
 import array
 import functools
+import itertools
+import operator
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from struct import pack, unpack
 from typing import Annotated, Any, NamedTuple
 
@@ -49,18 +51,22 @@ def double_bits(value: float) -> int:
 
 
 def slots_of(struct: tuple[Any, ...]) -> list[Any]:
-    """The struct's numbers, tensors and placeholders in order, and padding."""
-    slots: list[Any] = []
-    _flatten(struct, slots)
+    """The struct's numbers, tensors, placeholders and Nones in order, and padding."""
+    slots = _flattened(struct)
     if len(slots) != _slot_count(type(struct)):
         raise TypeError(f"{struct} does not have the layout of its type")
     return slots + [0] * (-len(slots) % _PADDED_SLOTS)
 
 
+def address_of(slot: Tensor | int | None) -> int:
+    """Or the number itself."""
+    return slot.data_ptr() if isinstance(slot, Tensor) else slot or 0
+
+
 def by_value(struct: tuple[Any, ...]) -> np.ndarray:
     """A struct without placeholders, as CuPy passes it to a kernel."""
-    packed = array.array("q", [slot if type(slot) is int else slot.data_ptr() for slot in slots_of(struct)])
-    return np.frombuffer(packed, _opaque_dtype(len(packed)))
+    slots = [slot if type(slot) is int else address_of(slot) for slot in slots_of(struct)]
+    return np.frombuffer(array.array("q", slots), _opaque_dtype(len(slots)))
 
 
 @functools.cache
@@ -74,14 +80,22 @@ def layout_assertions(struct: type) -> str:
     return "".join(f"\nstatic_assert({claim}, {complaint});" for claim in claims)
 
 
-def _flatten(fields: tuple[Any, ...], slots: list[Any]) -> None:
-    for field in fields:
-        if type(field) is int or type(field) is Placeholder:
-            slots.append(field)
-        elif isinstance(field, tuple):
-            _flatten(field, slots)
-        else:
-            slots.append(field if isinstance(field, Tensor) else int(field or 0))
+def _flattened(struct: tuple[Any, ...]) -> list[Any]:
+    read, arrays = _reader(type(struct))
+    slots = list(read(struct))
+    for place in arrays:
+        items = slots[place]
+        slots[place : place + 1] = itertools.chain(*map(_flattened, items)) if isinstance(items[0], tuple) else items
+    return slots
+
+
+@functools.cache
+def _reader(struct: type) -> tuple[Callable[[Any], Iterable[Any]], list[int]]:
+    """What reads all the fields in one call, at any depth but that of arrays; and the arrays' places, last first."""
+    paths = list(_paths(struct, ""))
+    fields = list(dict.fromkeys(path[1:].partition("[")[0] for path in paths))
+    arrays = [place for place, field in enumerate(fields) if f".{field}" not in paths]
+    return operator.attrgetter(*fields) if len(fields) > 1 else tuple, arrays[::-1]
 
 
 def _paths(kind: Any, path: str) -> Iterator[str]:

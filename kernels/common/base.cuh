@@ -44,13 +44,13 @@ __device__ inline Real lane_max(Real x) {
   return x;
 }
 
-// How many of `count` ascending values are less than `bound`.
-template <typename Integer>
-__device__ inline int count_below(const Integer* values, int count, int bound) {
+// How many of `count` ascending values, kStride apart, are less than `bound`.
+template <u32 kStride = 1>
+__device__ inline int count_below(const int* values, int count, int bound) {
   int low = 0;
   while (count > 0) {
     const int half = count / 2;
-    const bool below = __ldg(values + low + half) < bound;
+    const bool below = __ldg(values + kStride * (low + half)) < bound;
     low += below ? half + 1 : 0;
     count = below ? count - half - 1 : half;
   }

@@ -3,7 +3,7 @@
 #include "common/sort.cuh"
 #include "gather/lines.cuh"
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = kSortedLines / kSortedPerThread;
 constexpr int kLongestSorted = (1 << 18) - 1;  // longer lines count as equally long
 
 __device__ inline int limit_at(i64 shortest_piece, int level) { return min(shortest_piece << level, 0x7fffffffll); }
@@ -12,7 +12,7 @@ __device__ inline int limit_at(i64 shortest_piece, int level) { return min(short
 // sorts them from long to short if they are uneven, so that a warp's lines end together.
 extern "C" __global__ void __launch_bounds__(kThreads)
     measure_lines(const __grid_constant__ Lines lines, i64 shortest_piece, Cuts* cuts, short* by_length) {
-  __shared__ u32 order[kSortedLines];
+  __shared__ __align__(16) u32 order[kSortedLines];
   const u32 first = blockIdx.x * kSortedLines, count = min(lines.patterns * lines.count - first, kSortedLines);
   int own_total = 0, own_longest = 0;
   for (u32 i = threadIdx.x; i < kSortedLines; i += kThreads) {
@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }
   if (!by_length) return;
   const int total = block_sum<kThreads>(own_total);
-  if (__syncthreads_or(i64(own_longest) * count > 2ll * total)) sort_spans<kThreads>(order, kSortedLines, kSortedLines);
+  if (__syncthreads_or(i64(own_longest) * count > 2ll * total)) sort_spans(order, kSortedLines, kSortedLines);
   for (u32 i = threadIdx.x; i < count; i += kThreads) by_length[first + i] = order[i] % kSortedLines;
 }
 

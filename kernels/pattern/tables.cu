@@ -11,7 +11,7 @@
 enum Kind { kKeys, kBlocks, kRanges };
 constexpr bool kMakesRuns = TABLE != kKeys;
 
-constexpr int kThreads = 1024, kItemsPerThread = 4, kBatchItems = kThreads * kItemsPerThread;
+constexpr int kThreads = 1024, kItemsPerThread = kSortedPerThread, kBatchItems = kThreads * kItemsPerThread;
 constexpr u32 kNone = ~0u;  // sorts last
 
 struct Table {
@@ -61,13 +61,15 @@ __device__ inline uint2 read_item(const Table& table, u32 pattern, u32 line, u32
 }
 
 // Pairing a line's starts and stops anew, in order, covers the same keys. Those that overlap or touch are one run.
-struct Batch {
+struct alignas(16) Batch {
   u32 starts[kBatchItems], stops[kMakesRuns ? kBatchItems : 1];
 
   __device__ bool is_after_gap(int i) const { return starts[i] > (kMakesRuns ? stops : starts)[i - 1]; }
-  __device__ bool begins(int i, int span) const { return starts[i] != kNone && (i % span == 0 || is_after_gap(i)); }
+  __device__ bool begins(int i, int span) const {
+    return starts[i] != kNone && ((i & span - 1) == 0 || is_after_gap(i));
+  }
   __device__ bool ends(int i, int span) const {
-    return starts[i] != kNone && ((i + 1) % span == 0 || is_after_gap(i + 1));
+    return starts[i] != kNone && ((i + 1 & span - 1) == 0 || is_after_gap(i + 1));
   }
 };
 
@@ -78,28 +80,28 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   __shared__ Batch batch;
   const Share share(table);
   const i64 first_slot = share.first_slot + i64(share.first_line) * table.width;
-  const u32 span = table.span, batch_lines = kBatchItems / span;
+  const u32 span = table.span, shift = __ffs(span) - 1, batch_lines = kBatchItems >> shift;
   Report report = {};
   int found = 0;
   for (u32 first_line = share.first_line; first_line < share.end_line; first_line += batch_lines) {
     const int count = min(batch_lines, share.end_line - first_line) * span;
     __syncthreads();
     for (int i = threadIdx.x; i < count; i += kThreads) {
-      const u32 line = first_line + i / span, item = i % span;
+      const u32 line = first_line + (i >> shift), item = i & span - 1;
       const uint2 keys = item < table.width ? read_item(table, share.pattern, line, item, report) : uint2{kNone, kNone};
       batch.starts[i] = keys.x;
       if (kMakesRuns) batch.stops[i] = keys.y;
       else if (item < table.width) extras.copy[share.first_slot + i64(line) * table.width + item] = keys.x;
     }
-    sort_spans<kThreads>(batch.starts, count, span);
-    if (kMakesRuns) sort_spans<kThreads>(batch.stops, count, span);
+    sort_spans(batch.starts, count, span);
+    if (kMakesRuns) sort_spans(batch.stops, count, span);
 
     const int first = threadIdx.x * kItemsPerThread, end = min(first + kItemsPerThread, count);
     int own = 0;
     for (int i = first; i < end; i++) own += batch.begins(i, span);
     int rank = exclusive_scan<kThreads>(own, found);
     for (int i = first; i < end; i++) {
-      if (i % span == 0) loose.offset[share.first_offset + first_line + i / span] = rank;
+      if ((i & span - 1) == 0) loose.offset[share.first_offset + first_line + (i >> shift)] = rank;
       if (batch.begins(i, span)) loose.starts[first_slot + rank++] = batch.starts[i];
       if (kMakesRuns && batch.ends(i, span)) loose.stops[first_slot + rank - 1] = batch.stops[i];
     }

@@ -1,4 +1,4 @@
-// The planner for long runs. It visits only the words of marks that hold a tile, so its work follows the runs.
+// Marks the tiles of a fixed grid that a compact pattern's runs reach.
 #include "plan/marks.cuh"
 
 #include "common/runs.cuh"
@@ -26,37 +26,71 @@ struct Marking {
 
 __device__ inline u32 own_warp() { return blockIdx.x * (kThreads / kWarpSize) + threadIdx.x / kWarpSize; }
 
-// One word for the rows from `first_row` up to `end_row`, and the next word that they reach. Lanes share their lines.
-__device__ inline Marks mark_word(const Runs& runs, int pattern, u32 first_row, u32 end_row, u32 word, u32& next_word) {
-  Marks marks = {0, ~0u};
-  u32 next_key = ~0u;
-  for (u32 line = first_row / runs.height + lane_in_warp(); line <= (end_row - 1) / runs.height; line += kWarpSize) {
-    const RowRuns row(runs, pattern, line * runs.height);
-    u32 full = 0;
-    row.for_each_run(word * kWordKeys, kWordKeys, [&](int start, int stop) {
-      marks.listed |= bits_between(start / kTileSize, ceil_div(stop, kTileSize));
-      full |= bits_between(ceil_div(start, kTileSize), stop / kTileSize);
-    });
-    marks.full &= full;
-    const int run = row.run_from(min((word + 1) * kWordKeys, u32(runs.keys)));
-    if (run < row.end) next_key = min(next_key, u32(__ldg(runs.starts + run)));
-  }
-  next_word = max(word + 1, __reduce_min_sync(kWholeWarp, next_key) / kWordKeys);
-  return {__reduce_or_sync(kWholeWarp, marks.listed), __reduce_and_sync(kWholeWarp, marks.full)};
-}
+// A window of rows, whose lines are shared out among kLanes threads.
+template <int kLanes>
+struct RowWindow {
+  const Runs& runs;
+  const u32 pattern, own_window, first_row, end_row;
+  const bool is_padded;
 
-// For windows of `height` rows. A warp takes `share` words of one window.
+  __device__ RowWindow(const Runs& runs, const Marking& marking, u32 height, u32 window)
+      : runs(runs),
+        pattern(window / marking.windows_per_pattern),
+        own_window(window % marking.windows_per_pattern),
+        first_row(own_window * height),
+        end_row(min(first_row + height, u32(runs.rows))),
+        is_padded(end_row - first_row < height) {}
+
+  template <typename Visit>
+  __device__ void for_own_lines(Visit visit) const {
+    for (u32 line = first_row / runs.height + threadIdx.x % kLanes; line <= (end_row - 1) / runs.height; line += kLanes)
+      visit(RowRuns(runs, pattern, line * runs.height));
+  }
+
+  // As far as this thread's lines tell.
+  __device__ Marks own_marks(u32 word) const {
+    Marks marks = {0, is_padded ? 0 : ~0u};
+    for_own_lines([&](const RowRuns& row) {
+      u32 full = 0;
+      row.for_each_run(word * kWordKeys, kWordKeys, [&](int start, int stop) {
+        marks.listed |= bits_between(start / kTileSize, ceil_div(stop, kTileSize));
+        full |= bits_between(ceil_div(start, kTileSize), stop / kTileSize);
+      });
+      marks.full &= full;
+    });
+    return marks;
+  }
+
+  // The first word after this one that those lines reach.
+  __device__ u32 own_next_word(u32 word) const {
+    u32 next_key = ~0u;
+    for_own_lines([&](const RowRuns& row) {
+      const int run = row.run_from(min((word + 1) * kWordKeys, u32(runs.keys)));
+      if (run < row.end) next_key = min(next_key, u32(__ldg(runs.starts + run)));
+    });
+    return max(word + 1, next_key / kWordKeys);
+  }
+};
+
+// For windows of `height` rows. A warp takes `share` words of one window, and visits only those that hold a tile.
 extern "C" __global__ void __launch_bounds__(kThreads)
     mark_rows(const __grid_constant__ Runs runs, i64 height, i64 share, const __grid_constant__ Marking marking) {
-  const u32 windows = marking.patterns * marking.windows_per_pattern, window = own_warp() % windows;
-  const u32 pattern = window / marking.windows_per_pattern, own_window = window % marking.windows_per_pattern;
-  const u32 first_row = own_window * height, end_row = min(first_row + u32(height), u32(runs.rows));
+  const u32 windows = marking.patterns * marking.windows_per_pattern;
+  const RowWindow<kWarpSize> window(runs, marking, height, own_warp() % windows);
   const u32 first_word = own_warp() / windows * share, end_word = min(first_word + u32(share), marking.words);
-  for (u32 word = first_word, next_word; word < end_word; word = next_word) {
-    Marks marks = mark_word(runs, pattern, first_row, end_row, word, next_word);
-    if (end_row - first_row < height) marks.full = 0;  // padding lists nothing
-    if (lane_in_warp() == 0) marking.store(pattern, own_window, word, marks);
+  for (u32 word = first_word; word < end_word; word = __reduce_min_sync(kWholeWarp, window.own_next_word(word))) {
+    const Marks own = window.own_marks(word);
+    const Marks marks = {__reduce_or_sync(kWholeWarp, own.listed), __reduce_and_sync(kWholeWarp, own.full)};
+    if (lane_in_warp() == 0) marking.store(window.pattern, window.own_window, word, marks);
   }
+}
+
+// The same for windows that have only a few lines. A thread takes one word.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    mark_few_lines(const __grid_constant__ Runs runs, i64 height, const __grid_constant__ Marking marking) {
+  const u32 number = blockIdx.x * kThreads + threadIdx.x, word = number % marking.words;
+  const RowWindow<1> window(runs, marking, height, number / marking.words);
+  if (window.pattern < marking.patterns) marking.store(window.pattern, window.own_window, word, window.own_marks(word));
 }
 
 // The marks of windows of 64 rows, whose tiles are squares.

@@ -4,6 +4,7 @@
 #include "plan/sources.cuh"
 
 constexpr int kThreads = 256;
+constexpr int kMostHashed = 256;  // by one lane, so that a hub cannot hold up the launch
 
 constexpr int kGridThreads = 1024;
 constexpr int kSamples = 4096;
@@ -45,21 +46,20 @@ extern "C" __global__ void __launch_bounds__(kGridThreads)
 
 // A sort key for each row. Under a random hash, two rows have the same lowest column about as often as they share
 // columns. The key is made of the columns themselves, so that groups stay in the order of the memory that they read.
+// `lanes` threads share a row.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    min_hash(const __grid_constant__ SOURCE source, i64 patterns, i64 rows, i64* keys) {
-  const i64 id = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize;
-  if (id >= patterns * rows) return;
-
-  u32 lowest[2] = {~0u, ~0u}, chosen[2] = {0, 0};
-  source.for_each_column(u32(id) / u32(rows), rows, u32(id) % u32(rows), [&](u32 column) {
+    min_hash(const __grid_constant__ SOURCE source, i64 patterns, i64 rows, i64 lanes, i64* keys) {
+  const u32 id = blockIdx.x * (kThreads / u32(lanes)) + threadIdx.x / u32(lanes), lane = threadIdx.x % u32(lanes);
+  const bool exists = id < patterns * rows;
+  u64 lowest[2] = {~0ull << 32, ~0ull << 32};  // a hash, then its column
+  const auto hash_column = [&](u32 column) {
     const u32 hash = mix_bits(column + 1);
-    const u32 hashes[2] = {hash, hash << 16 | hash >> 16};
-    for (int i = 0; i < 2; i++)
-      if (hashes[i] < lowest[i]) lowest[i] = hashes[i], chosen[i] = column;
-  });
-  for (int i = 0; i < 2; i++) {
-    const bool wins = lowest[i] == __reduce_min_sync(kWholeWarp, lowest[i]);
-    chosen[i] = __reduce_max_sync(kWholeWarp, wins ? chosen[i] : 0u);
-  }
-  if (lane_in_warp() == 0) keys[id] = i64(chosen[0]) << 32 | chosen[1];
+    lowest[0] = min(lowest[0], u64(hash) << 32 | column);
+    lowest[1] = min(lowest[1], u64(hash << 16 | hash >> 16) << 32 | column);
+  };
+  if (exists)
+    source.for_each_column(id / u32(rows), rows, id % u32(rows), lane, lanes, lanes * kMostHashed, hash_column);
+  for (int step = lanes / 2; step > 0; step /= 2)
+    for (u64& each : lowest) each = min(each, __shfl_xor_sync(kWholeWarp, each, step));
+  if (exists && lane == 0) keys[id] = lowest[0] << 32 | u32(lowest[1]);
 }

@@ -13,9 +13,10 @@ struct Totals {
   int tiles, pieces, splits, longest, unsorted;
 };
 
+// Starting a task costs a few tiles.
 __device__ inline int class_of(int tiles, float mean) {
-  const float ratio = (tiles + 4) / (mean + 4);  // starting a task costs a few tiles
-  return (ratio < 2.0f) + (ratio < 1.35f) + (ratio < 0.7f) + (ratio < 0.4f);
+  const float cost = tiles + 4, usual = mean + 4;
+  return (cost < 2.0f * usual) + (cost < 1.35f * usual) + (cost < 0.7f * usual) + (cost < 0.4f * usual);
 }
 
 // A window is cut if it is longer than `shortest_piece` and than `most_means` times the mean. Fewer than `busy_windows`
@@ -34,10 +35,16 @@ struct OwnWindows {
     first = min(int(threadIdx.x) * share, windows), end = min(first + share, windows);
   }
 
+  template <typename Visit>
+  __device__ void for_each(Visit visit) const {
+#pragma unroll 4
+    for (int window = first; window < end; window++) visit(window, __ldg(&counts[window].tiles));
+  }
+
   template <typename Size>
-  __device__ auto sum(Size size) const {
-    decltype(size(0)) own = 0;
-    for (int window = first; window < end; window++) own += size(__ldg(&counts[window].tiles));
+  __device__ int sum(Size size) const {
+    int own = 0;
+    for_each([&](int, int tiles) { own += size(tiles); });
     return own;
   }
 
@@ -45,11 +52,7 @@ struct OwnWindows {
   template <typename Size, typename Visit>
   __device__ void lay_out(int& running, Size size, Visit visit) const {
     int place = exclusive_scan<kThreads>(sum(size), running);
-    for (int window = first; window < end; window++) {
-      const int tiles = __ldg(&counts[window].tiles);
-      visit(window, tiles, place);
-      place += size(tiles);
-    }
+    for_each([&](int window, int tiles) { visit(window, tiles, place), place += size(tiles); });
   }
 };
 
@@ -63,10 +66,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   __syncthreads();
   const OwnWindows own(counts, windows);
   int own_longest = 0, unsorted = 0, numbered = 0;
-  for (int window = own.first; window < own.end; window++)
-    own_longest = max(own_longest, counts[window].tiles), unsorted |= counts[window].unsorted;
-  own_longest = __reduce_max_sync(kWholeWarp, own_longest);
-  const u64 warp_tiles = lane_sum<kWarpSize>(own.sum([](int tiles) { return u64(tiles); }));
+  u64 warp_tiles = 0;
+  own.for_each([&](int window, int tiles) {
+    own_longest = max(own_longest, tiles), warp_tiles += tiles, unsorted |= __ldg(&counts[window].unsorted);
+  });
+  own_longest = __reduce_max_sync(kWholeWarp, own_longest), warp_tiles = lane_sum<kWarpSize>(warp_tiles);
   if (lane_in_warp() == 0) atomicMax(&longest, own_longest), atomicAdd(&all_tiles, warp_tiles);
   unsorted = __syncthreads_or(unsorted);
   if (first_tiles)
@@ -86,14 +90,21 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       cut(pieces, siblings, whole(window, tiles), {first, splits_of(tiles)});
     });
 
-  int listed = splits;
-  for (int wanted = 0; wanted < kClasses; wanted++) {
-    const float mean = float(all_tiles) / windows;
-    const auto belongs = [&](int tiles) { return int(tiles <= limit && class_of(tiles, mean) == wanted); };
-    own.lay_out(listed, belongs, [&](int window, int tiles, int place) {
-      if (belongs(tiles)) pieces[place] = whole(window, tiles);
-    });
-  }
+  const float mean = float(all_tiles) / windows;
+  int places[kClasses] = {}, listed = splits;
+  const auto take_place = [&](int tiles) {
+    const int wanted = tiles <= limit ? class_of(tiles, mean) : kClasses;
+    int place = -1;
+#pragma unroll
+    for (int each = 0; each < kClasses; each++) place = each == wanted ? places[each]++ : place;
+    return place;
+  };
+  own.for_each([&](int, int tiles) { take_place(tiles); });
+#pragma unroll
+  for (int& place : places) place = exclusive_scan<kThreads>(place, listed);
+  own.for_each([&](int window, int tiles) {
+    if (const int place = take_place(tiles); place >= 0) pieces[place] = whole(window, tiles);
+  });
   for (int spare = listed + threadIdx.x; spare < windows + cutting.most_splits; spare += kThreads)
     pieces[spare] = {kNoSegment};
   if (threadIdx.x != 0) return;

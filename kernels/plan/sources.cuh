@@ -76,13 +76,14 @@ struct EntrySource {
     return offset[rows] > 0 ? abs(columns[entry] - segment_of(offset, rows, entry)) : 0;
   }
 
-  // The lanes of a warp share a row's columns.
+  // Visits every `step`-th of a row's columns from number `first` on, but none from number `most` on.
   template <typename Visit>
-  __device__ void for_each_column(int pattern, int rows, int row, Visit visit) const {
+  __device__ void for_each_column(int pattern, int rows, int row, int first, int step, int most, Visit visit) const {
     const int* own = range(pattern, rows, row);
+    const int* from = columns + pattern * entries + own[0];
+    const int count = min(own[1] - own[0], most);
 #pragma unroll 4
-    for (int entry = own[0] + lane_in_warp(); entry < own[1]; entry += kWarpSize)
-      visit(columns[pattern * entries + entry]);
+    for (int rank = first; rank < count; rank += step) visit(from[rank]);
   }
 };
 
@@ -114,9 +115,9 @@ struct RunSource {
   }
 
   template <typename Visit>
-  __device__ void for_each_column(int pattern, int, int row, Visit visit) const {
+  __device__ void for_each_column(int pattern, int, int row, int first, int step, int most, Visit visit) const {
     const RowRuns own(runs, pattern, row);
-    for (u32 rank = lane_in_warp(); rank < own.length(); rank += kWarpSize) visit(own.key_at(rank));
+    for (int rank = first; rank < min(own.length(), most); rank += step) visit(own.key_at(rank));
   }
 };
 

@@ -7,9 +7,10 @@
 
 constexpr int kThreads = 512;
 constexpr int kTallestWindow = kMostBands * kTileSize;
-constexpr int kFewestLanes = 8;    // that read one line
-constexpr int kSweepWords = 2048;  // the bitmap; a wider window takes several sweeps
-constexpr int kLongLine = 4096;    // lines longer than this are read by the whole block
+constexpr int kFewestLanes = 8;     // that read one line
+constexpr int kSweepWords = 2048;   // the bitmap; a wider window takes several sweeps
+constexpr int kLongLine = 4096;     // lines longer than this are read by the whole block
+constexpr int kFewItems = 1 << 14;  // so few, hashed into one sweep, seldom collide
 constexpr int kMostCandidates = 6;
 constexpr int kNoWord = 0x7fffffff;
 
@@ -54,6 +55,7 @@ class Window {
   const int pattern;
   int first_word = 0, words = 0;  // of the current sweep
   int columns = 0;                // in the sweeps so far
+  bool folds = false;             // all words into one sweep, which gives only an estimate
   bool ascends = true;            // what this thread has seen
 
   __device__ Window(const Source& source, const Windows& all, Scratch& scratch, int index)
@@ -128,6 +130,7 @@ class Window {
     __syncthreads();
     int next = kNoWord;
     for_each_mask([&](int, int word, u64 mask) {
+      if (folds) word = mix_bits(word) % kSweepWords;
       if (word >= words) next = min(next, first_word + word);
       if (word < 0 || word >= words) return;
       if (u32(mask)) atomicOr(&scratch.bitmap[2 * word], u32(mask));
@@ -168,8 +171,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
     return;
   }
   Window window(source, all, scratch, (2 * number + 1) * all.total / (2 * all.sample));
-  window.for_each_sweep([] {});
   const int items = block_sum<kThreads>(threadIdx.x < all.height ? window.items(threadIdx.x) : 0);
+  window.folds = all.sample < all.total && all.words > kSweepWords && items <= kFewItems;
+  window.for_each_sweep([] {});
   const bool unsorted = __syncthreads_or(!window.ascends);
   if (threadIdx.x == 0) counts[blockIdx.x] = {ceil_div(window.columns, kTileSize), items, unsorted};
 }

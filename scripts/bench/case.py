@@ -75,6 +75,7 @@ class Contestant(NamedTuple):
     inputs: Sequence[Tensor]  # the case's own, or copies in another layout
     formula: Formula | None = None  # if it computes something other than the case, as dense attention does
     engine: str | None = None
+    pattern_bytes: int | None = None  # with its plans, after a step
 
 
 Maker = Callable[[], Contestant]

@@ -26,3 +26,10 @@ def anew(qkv: Sequence[Tensor], build: Callable[[], Pattern], engine: str = "aut
     """Every step builds, checks and plans its pattern."""
     contestant = by_autograd(lambda q, k, v: sparse_attention(q, k, v, build(), engine=engine, **options), qkv)
     return contestant._replace(engine=explain(qkv[0], qkv[1], qkv[2], build(), engine=engine, **options).engine)
+
+
+def weighed(qkv: Sequence[Tensor], build: Callable[[], Pattern], engine: str) -> Contestant:
+    """As `anew`, with the size of the pattern."""
+    pattern = build()
+    kept(qkv, pattern, engine).step()
+    return anew(qkv, build, engine)._replace(pattern_bytes=pattern.nbytes)

@@ -111,11 +111,11 @@ def _summary(found: list[Standing]) -> str:
 
     lines = [
         [s.name, s.ours.get("engine") or "", number(s.ours["step_ms"]), *beside(s, s.yardstick)]
-        + [*beside(s, s.specialist), _mebibytes(s.ours), _mebibytes(s.yardstick)]
+        + [*beside(s, s.specialist), _mebibytes(s.ours), _mebibytes(s.yardstick), _mebibytes(s.ours, "pattern_bytes")]
         for s in found
     ]
     peers = ["Yardstick", "Its step", "Speed-up", "Specialist", "Its step", "Speed-up"]
-    return table(["Case", "Engine", "Step", *peers, "Peak MiB", "Yardstick's peak"], lines)
+    return table(["Case", "Engine", "Step", *peers, "Peak MiB", "Yardstick's peak", "Pattern MiB"], lines)
 
 
 def _means(found: list[Standing]) -> str:
@@ -139,8 +139,8 @@ def _all_times(results: Results, names: list[str]) -> str:
     return table(["Every step", *contestants], lines)
 
 
-def _mebibytes(row: Row | None) -> str:
-    return number(row["peak_bytes"] / 2**20) if row and "peak_bytes" in row else ""
+def _mebibytes(row: Row | None, field: str = "peak_bytes") -> str:
+    return number(row[field] / 2**20) if row and row.get(field) is not None else ""
 
 
 def _trouble(row: Row) -> str:

@@ -64,5 +64,6 @@ class Trials:
             "errors": errors,
             "tolerance": tolerance,
             "peak_bytes": uncopied + preparing.kept + stepping.peak,
+            "pattern_bytes": contestant.pattern_bytes,
             "step_ms": measure.step_ms(contestant.step, device, seconds),
         }

@@ -59,10 +59,10 @@ def test_copy_checked_finds_one_fault_anywhere(head):
 
 
 def assert_transposes(offset, columns, keys):
-    found = indices.transposed(offset.to(CUDA), columns.to(CUDA), keys)
-    entries = max(columns.shape[2], 1)
-    within_heads = [(o, c, source % entries) for o, c, source in (found, csr.transposed(offset, columns, keys))]
-    torch.testing.assert_close(*within_heads, rtol=0, atol=0, check_device=False)
+    for with_order in (False, True):
+        found = indices.transposed(offset.to(CUDA), columns.to(CUDA), keys, with_order)
+        expected = csr.transposed(offset, columns, keys, with_order)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize("spare", [0, 5])
@@ -72,13 +72,16 @@ def test_transposed(case, spare):
     assert_transposes(*to_csr(counts, shuffle=True, spare=spare), counts.shape[3])
 
 
-@pytest.mark.parametrize("large_sort", [1, indices.LARGE_SORT])
-@pytest.mark.parametrize("heads, keys", [(1, 2**16 - 1), (1, 2**16), (2, 2**15 - 1), (2, 2**15), (5, 30_000)])
-def test_transposed_where_sort_keys_outgrow_16_bits(monkeypatch, heads, keys, large_sort):
-    monkeypatch.setattr(indices, "LARGE_SORT", large_sort)
-    counts = make_counts("thin", 60, keys, 1, heads)
-    counts[:, :, 20:23, [0, -1]] = 1
-    assert_transposes(*to_csr(counts, shuffle=True, spare=2), keys)
+@pytest.mark.parametrize("blocks", [1, 6, indices.SORT_BLOCKS])
+@pytest.mark.parametrize("heads, keys", [(1, 256), (3, 257), (1, 2**16), (2, 2**16 + 1), (1, 2**24 + 1)])
+def test_transposed_with_one_to_four_digits(monkeypatch, heads, keys, blocks):
+    monkeypatch.setattr(indices, "SORT_BLOCKS", blocks)
+    lengths = torch.randint(12, (1, heads, 5000)) * (torch.rand(1, heads, 5000) < 0.7)
+    lengths[..., 1000:3000], lengths[..., 77] = 0, 9000
+    offset = torch.nn.functional.pad(lengths.cumsum(2), (1, 0)).int()
+    columns = torch.randint(keys, (1, heads, int(offset.max()) + 3), dtype=I32)
+    columns[..., :200] = keys - 1
+    assert_transposes(offset, columns, keys)
 
 
 @pytest.mark.parametrize("dtype", [I32, I64], ids=str)

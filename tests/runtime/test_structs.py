@@ -8,7 +8,7 @@ import torch
 from csr_attention.engines.fused.gather import engine as gather
 from csr_attention.engines.fused.tile import sm90
 from csr_attention.engines.fused.variants import Pass, Variant
-from csr_attention.pattern.storage.cuda import Csr, index_kernel
+from csr_attention.pattern.storage.cuda import Csr, check_kernel
 from csr_attention.runtime.launch import Kernel
 from csr_attention.runtime.structs import by_value
 
@@ -21,7 +21,7 @@ def nvrtc():
 
 
 def with_fields(fields):
-    kernel = index_kernel("copy_checked")
+    kernel = check_kernel()
     return Kernel(kernel.source, kernel.name, kernel.defines, [NamedTuple("Csr", [(name, int) for name in fields])])
 
 
@@ -34,9 +34,9 @@ def test_a_struct_that_matches_compiles():
 @pytest.mark.parametrize(
     "fields, message",
     [
-        ("rows patterns entries keys group", "Csr differs from its class"),
-        ("patterns rows entries keys", "Csr differs from its class"),
-        ("patterns rows entries keys group more", 'no member "more"'),
+        ("rows patterns entries keys", "Csr differs from its class"),
+        ("patterns rows entries", "Csr differs from its class"),
+        ("patterns rows entries keys more", 'no member "more"'),
     ],
     ids=["swapped", "short", "long"],
 )
@@ -63,18 +63,19 @@ def test_a_shape_that_a_kernel_cannot_serve_does_not_compile(kernel, reason):
 
 
 def test_arguments_follow_the_source_whatever_their_order():
-    kernel, csr = index_kernel("start_transpose"), Csr(1, 2, 3, 4)
-    assert kernel.in_order({"rows": 4, "sort_keys": 3, "columns": 2, "offset": 1, "csr": csr}) == [csr, 1, 2, 3, 4]
+    kernel, csr = check_kernel(), Csr(1, 2, 3, 4)
+    arguments = {"reports": 5, "own_columns": 4, "own_offset": 3, "columns": 2, "offset": 1, "csr": csr}
+    assert kernel.in_order(arguments) == [csr, 1, 2, 3, 4, 5]
 
 
-@pytest.mark.parametrize("change", [{"row": 4}, {"csr": (1, 2, 3, 4, 1)}, {"csr": 0}], ids=str)
+@pytest.mark.parametrize("change", [{"row": 4}, {"csr": (1, 2, 3, 4)}, {"csr": 0}], ids=str)
 def test_an_argument_of_another_name_or_kind_is_refused(change):
-    arguments = {"csr": Csr(1, 2, 3, 4), "offset": 1, "columns": 2, "sort_keys": 3, "rows": 4}
-    with pytest.raises(TypeError, match="start_transpose takes"):
-        index_kernel("start_transpose").in_order({**arguments, **change})
+    arguments = {"csr": Csr(1, 2, 3, 4), "offset": 1, "columns": 2, "own_offset": 3, "own_columns": 4, "reports": 5}
+    with pytest.raises(TypeError, match="copy_checked takes"):
+        check_kernel().in_order({**arguments, **change})
 
 
 def test_fields_become_slots():
     tensor = torch.zeros(1)
     slots = by_value(Csr(patterns=tensor, rows=None, entries=True, keys=-5)).view("i8").tolist()
-    assert slots == [tensor.data_ptr(), 0, 1, -5, 1, 0, 0, 0]
+    assert slots == [tensor.data_ptr(), 0, 1, -5, 0, 0, 0, 0]

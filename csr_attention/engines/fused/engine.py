@@ -17,6 +17,7 @@ from .job import NUMBERS, Job
 from .runs import indices_of
 from .variants import ELEMENTS
 
+PREPARES_BACKWARD = True
 _NO_OPTIONS: tuple[Mapping[str, Tensor], Sequence[int]] = ({}, (0, 0, 0))
 
 
@@ -40,7 +41,7 @@ class FusedEngine:
         """The fields of the `Problem` that a forward fills only for its backward."""
         return ("ungained",) if "dropout_p" in call.options and call.query.itemsize == 2 else ()
 
-    def add_forward(self, job: Job, extras: Sequence[str]) -> None:
+    def add_forward(self, job: Job, extras: Sequence[str], training: bool) -> None:
         raise NotImplementedError
 
     def add_backward(self, job: Job, deterministic: bool) -> None:
@@ -54,20 +55,29 @@ class FusedEngine:
         return None
 
     def forward(self, call: Call, *, training: bool) -> Forward:
-        prepared, (out, stats, *extras) = self._run(call, (), training)
+        prepared, values, inputs = self._find(call, (), training)
+        out, stats, *extras = _run(prepared, values, inputs)
         if prepared.copied and out.shape[3] != (dim := call.value.shape[3]):
             out, *extras = (_without_padding(rows, call.query, dim) for rows in (out, *extras))
+        if training and PREPARES_BACKWARD and ("trained", self) not in call.pattern.store:
+            self._prepare_backward(call, (out, stats, out, *extras))
         return Forward(out, stats, extras)
 
     def backward(self, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         out, stats, extras = saved
-        deterministic = torch.are_deterministic_algorithms_enabled()
         more = (out, stats, grad_out, *extras) if grad_lse is None else (out, stats, grad_out, *extras, grad_lse)
-        prepared, gradients = self._run(call, more, deterministic)
+        prepared, values, inputs = self._find(call, more, torch.are_deterministic_algorithms_enabled())
+        gradients = _run(prepared, values, inputs)
         return gradients if prepared.fits else list(map(_fitted, gradients, call.operands.values()))
 
-    def _run(self, call: Call, more: Sequence[Tensor], mode: bool) -> tuple[_Prepared, list[Tensor]]:
-        """The forward, where `mode` is whether it trains; or, given `more` tensors, the backward.
+    def _prepare_backward(self, call: Call, more: Sequence[Tensor]) -> None:
+        """For a new pattern, while its forward runs: autograd's own thread is several times slower at Python."""
+        if not is_capturing(stream_handle(call.query.get_device())):
+            self._find(call._replace(memo=None), more, torch.are_deterministic_algorithms_enabled())
+            call.pattern.derived(("trained", self), tuple)
+
+    def _find(self, call: Call, more: Sequence[Tensor], mode: bool) -> tuple[_Prepared, list[int], list[Tensor]]:
+        """The forward, where `mode` is whether it trains; or, given `more` tensors, the backward. Also what it runs on.
 
         The recipe depends on the layout of every tensor. A call's memo already stands for those of the first three.
         """
@@ -94,10 +104,7 @@ class FusedEngine:
                 memo[in_memo] = prepared
         if prepared.takes_indices:
             values += [tensor.data_ptr() for tensor in indices_of(pattern)]
-        for place in prepared.copied:
-            inputs[place] = _aligned(inputs[place])
-            values[len(NUMBERS) + place] = inputs[place].data_ptr()
-        return prepared, prepared.recipe.run(values)
+        return prepared, values, inputs
 
     def _prepare(
         self, call: Call, names: Collection[str], tensors: Sequence[Tensor], mode: bool, takes_indices: bool
@@ -111,8 +118,15 @@ class FusedEngine:
         if "grad_out" in inputs:
             self.add_backward(job, mode)
         else:
-            self.add_forward(job, self.extras(call) if mode else ())
+            self.add_forward(job, self.extras(call) if mode else (), mode)
         return _Prepared(job.recipe.finished(), copied, job.recipe.makes_like(call.operands.values()), takes_indices)
+
+
+def _run(prepared: _Prepared, values: list[int], inputs: list[Tensor]) -> list[Tensor]:
+    for place in prepared.copied:
+        inputs[place] = _aligned(inputs[place])
+        values[len(NUMBERS) + place] = inputs[place].data_ptr()
+    return prepared.recipe.run(values)
 
 
 def _tensors_and_numbers(call: Call) -> tuple[Mapping[str, Tensor], Sequence[int]]:

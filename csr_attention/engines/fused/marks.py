@@ -15,6 +15,7 @@ TILE, WORD_TILES = 64, 32
 WARP, WARPS, THREADS = 32, 8, 256
 BUSY_WARPS = 16_384
 """Windows share their words among warps until there are this many."""
+FEW_LINES = 4
 MOST_WORDS = 1 << 28
 
 
@@ -38,8 +39,9 @@ class Squares(NamedTuple):
     words: int
 
 
-MARK_ROWS, MARK_KEYS, NUMBER_TILES = (
-    Kernel("plan/marks.cu", name, {}, (Runs, Marking, Squares)) for name in ("mark_rows", "mark_keys", "number_tiles")
+MARK_ROWS, MARK_FEW_LINES, MARK_KEYS, NUMBER_TILES = (
+    Kernel("plan/marks.cu", name, {}, (Runs, Marking, Squares))
+    for name in ("mark_rows", "mark_few_lines", "mark_keys", "number_tiles")
 )
 
 
@@ -111,9 +113,14 @@ def mark(pattern: Pattern, grid: Grid, squares: Squares | None, counts: Tensor |
     if grid.is_transposed:
         blocks = -(-grid.patterns * -(-grid.windows_per_pattern // WARP) * grid.words // WARPS)
         MARK_KEYS(pattern.device, blocks, THREADS, squares=squares, bands=grid.height // TILE, marking=marking)
+        return
+    runs = runs_of(pattern, with_lengths=False)
+    if min(grid.height, grid.lines) <= FEW_LINES * runs.height:
+        blocks = -(-grid.windows * grid.words // THREADS)
+        MARK_FEW_LINES(pattern.device, blocks, THREADS, runs=runs, height=grid.height, marking=marking)
     else:
         share = min(-(-grid.words * grid.windows // BUSY_WARPS), grid.words)
-        blocks, runs = -(-grid.windows * -(-grid.words // share) // WARPS), runs_of(pattern, with_lengths=False)
+        blocks = -(-grid.windows * -(-grid.words // share) // WARPS)
         MARK_ROWS(pattern.device, blocks, THREADS, runs=runs, height=grid.height, share=share, marking=marking)
 
 

@@ -21,8 +21,10 @@ def rows_of(offset: Tensor, entries: int) -> Tensor:
     return labels.repeat(b * h).index_select(0, segment).view(b, h, entries)
 
 
-def transposed(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The transpose's offsets and columns, and each of its entries' place in the flattened source.
+def transposed(
+    offset: Tensor, columns: Tensor, num_keys: int, with_order: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The transpose's offsets and columns, and if asked for, each of its entries' slot in the source's head.
 
     One stable sort serves all heads, so the result is the same on every run. Padding stays at the end of its head.
     """
@@ -35,7 +37,8 @@ def transposed(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, 
     every_key = torch.arange(b * h * (num_keys + 1), dtype=torch.int32, device=offset.device)
     starts = torch.searchsorted(keys, every_key, out_int32=True).view(b, h, num_keys + 1) - heads * entries
     new_columns = rows_of(offset, entries).flatten()[source].view(b, h, entries)
-    return starts, new_columns, source
+    order = source.view(b, h, entries).sub_(heads * entries) if with_order else None
+    return starts, new_columns, order
 
 
 def per_head(tensor: Tensor, heads: int) -> Tensor:

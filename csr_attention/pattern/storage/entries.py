@@ -82,8 +82,9 @@ class Entries:
         """Each key's rows, ascending, and if asked for, the `order` of `Pattern`. It does not wait for the device."""
         check_total("keys", self.shape[0] * self.shape[1] * (self.num_keys + 1))
         transpose = cuda.transposed if runs_kernels(self.offset.device) else csr.transposed
-        offset, columns, source = transpose(self.offset, self.columns, self.num_keys)
-        entries = Entries(offset, columns, self.shape[2])
-        if not with_order:
-            return entries, None
-        return entries, source if self.shape[:2] == (1, 1) else source.view_as(columns) % max(columns.shape[2], 1)
+        offset, columns, order = transpose(
+            self.offset.contiguous(), self.columns.contiguous(), self.num_keys, with_order
+        )
+        if order is not None and self.shape[:2] == (1, 1):
+            order = order.flatten()
+        return Entries(offset, columns, self.shape[2]), order

@@ -1,13 +1,14 @@
 """Every case, by name."""
 
 from ..case import Entry, Setup
-from . import blocks, cpu, graphs, sequences, workloads
+from . import blocks, cpu, graphs, largest, sequences, workloads
 
-GROUPS = ("workloads", "jobs", "layers", "blocks", "cpu")
+GROUPS = ("workloads", "jobs", "largest", "layers", "blocks", "cpu")
 BY_DEFAULT = {"cuda": ["workloads", "jobs"], "cpu": ["workloads"]}
 
 
 def catalogue(setup: Setup) -> dict[str, Entry]:
     files = {path: workloads.file_entry(path, setup.file_layout) for path in setup.files}
     jobs = sequences.ENTRIES | graphs.ENTRIES
-    return workloads.ENTRIES | jobs | graphs.layer_entries(setup.edge_dims) | blocks.ENTRIES | cpu.ENTRIES | files
+    layers = graphs.layer_entries(setup.edge_dims)
+    return workloads.ENTRIES | jobs | largest.ENTRIES | layers | blocks.ENTRIES | cpu.ENTRIES | files

@@ -20,7 +20,7 @@ SHORTEST_PIECE = 128
 FEW_ENTRIES = 100_000
 """A pattern this small takes as long as its longest piece, so it is cut finer."""
 SHORTEST_PART = 32
-BUSY_SUBWARPS = 16_384
+BUSY_SUBWARPS = 8192
 """With far fewer lines than this, over all batch-heads, every line is cut into equal parts."""
 LINES_TO_A_SPLIT, FEWEST_SPLITS = 16, 256
 """There is room for so many splits, whose sums then take an eighth of the memory of the results."""
@@ -84,10 +84,10 @@ class Walked(NamedTuple):
         if (
             not self.is_uneven
             and self.is_bounded
-            and (count * batch_heads >= BUSY_SUBWARPS // 4 or longest <= shortest)
+            and (count * batch_heads >= BUSY_SUBWARPS // 2 or longest <= shortest)
         ):
             return Plan(threads)
-        to_fill = min(nnz // (2 * SHORTEST_PART), 2 * BUSY_SUBWARPS >> (batch_heads - 1).bit_length())
+        to_fill = min(nnz // (2 * SHORTEST_PART), 4 * BUSY_SUBWARPS >> (batch_heads - 1).bit_length())
         room = min(max(count // LINES_TO_A_SPLIT, FEWEST_SPLITS, to_fill), 2 * nnz // shortest) * (longest > shortest)
         key = ("gather plan", self.is_transposed, room)
         return self.pattern.derived(key, lambda: self._planned(threads, shortest, room))

@@ -16,7 +16,7 @@ from .plan import TILE, ListedPlan, Work
 
 OPTIONS = frozenset({"key_padding_mask", "is_causal", "query_start"})
 THREADS = 1024
-CHUNK_ROWS = 32_768
+CHUNK_ROWS = 16_384
 """Over all the packed heads. So many queries, gradients and float32 sums stay in L2 while their tiles run."""
 SHORTEST_LIST = 8
 """A list ends by adding to its keys' sums, so chunks grow until the mean list has this many tiles."""

@@ -11,14 +11,16 @@ MIN_HASH, FIND_GRID = (
     for name in ("min_hash", "find_grid")
 )
 THREADS, GRID_THREADS = 256, 1024
+SHORT_ROW = 64
 
 
 def by_min_hash(rows: Source) -> Order:
     """Groups rows that share columns, wherever they are."""
     keys = torch.empty(rows.patterns, rows.lines, dtype=torch.int64, device=rows.device)
+    lanes = 4 if rows.items < SHORT_ROW * keys.numel() else 32
     MIN_HASH[type(rows.struct)](
-        rows.device, -(-keys.numel() * 32 // THREADS), THREADS,
-        source=rows.struct, patterns=rows.patterns, rows=rows.lines, keys=keys,
+        rows.device, -(-keys.numel() * lanes // THREADS), THREADS,
+        source=rows.struct, patterns=rows.patterns, rows=rows.lines, lanes=lanes, keys=keys,
     )  # fmt: skip
     return Order("by min-hash", keys.argsort(dim=1, stable=True))
 

@@ -1,0 +1,156 @@
+// Transposes CSR indices by a stable radix sort of each pattern's entries, lowest digit first.
+//
+// A block takes a share of one pattern. For each digit, `count_digits` counts the share's, and `move_entries` puts
+// them after those of lower digits and earlier shares. Padding is left out, and ends up where it was.
+#include "common/scan.cuh"
+
+constexpr int kThreads = 512, kWarps = kThreads / kWarpSize;
+constexpr int kPerThread = 8, kBatch = kThreads * kPerThread;
+constexpr int kMostBits = 8, kBins = 1 << kMostBits;
+
+// Entries on their way: a key and a row, and the slot that each came from, if that is wanted.
+struct Moving {
+  int2* cells;
+  int* slots;
+};
+
+struct Sorting {
+  const int* offset;   // [pattern, rows + 1]
+  const int* columns;  // [pattern, slots]
+  int* counts;         // [pattern, shares, kBins]
+  alignas(8) int rows;
+  alignas(8) int keys;
+  alignas(8) int slots;
+  alignas(8) int shares;
+  alignas(8) int share;  // slots for a block, in whole batches
+  alignas(8) int bits;   // in a digit
+};
+
+struct Share {
+  const Sorting& sorting;
+  const int pattern, number;
+  const int* const offset;
+  const i64 first_slot;  // of the pattern
+  const int entries;     // in the pattern
+  const u32 begin, end;
+
+  __device__ explicit Share(const Sorting& sorting)
+      : sorting(sorting),
+        pattern(blockIdx.x / sorting.shares),
+        number(blockIdx.x % sorting.shares),
+        offset(sorting.offset + i64(pattern) * (sorting.rows + 1)),
+        first_slot(i64(pattern) * sorting.slots),
+        entries(__ldg(offset + sorting.rows)),
+        begin(number * sorting.share),
+        end(min(begin + sorting.share, u32(entries))) {}
+
+  __device__ int digit(int key, int round) const { return key >> round * sorting.bits & (1 << sorting.bits) - 1; }
+
+  // The row that holds a slot, given one that starts no later. It is usually close.
+  __device__ int row_of(int slot, int row) const {
+    int step = 1;
+    for (; row + step < sorting.rows && __ldg(offset + row + step) <= slot; step *= 2) row += step;
+    return row + count_below(offset + row + 1, min(step, sorting.rows - row) - 1, slot + 1);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    count_digits(const __grid_constant__ Sorting sorting, const __grid_constant__ Moving source, i64 round) {
+  __shared__ int counts[kBins];
+  const Share share(sorting);
+  if (threadIdx.x < kBins) counts[threadIdx.x] = 0;
+  __syncthreads();
+  const int* keys = round ? &source.cells[share.first_slot].x : sorting.columns + share.first_slot;
+#pragma unroll 8
+  for (u32 slot = share.begin + threadIdx.x; slot < share.end; slot += kThreads)
+    atomicAdd(&counts[share.digit(__ldg(keys + (round ? 2 * slot : slot)), round)], 1);
+  __syncthreads();
+  if (threadIdx.x < kBins) sorting.counts[i64(blockIdx.x) * kBins + threadIdx.x] = counts[threadIdx.x];
+}
+
+// Where the share's first entry with this thread's digit goes.
+__device__ inline int first_place(const Share& share) {
+  const int* counts = share.sorting.counts + i64(share.pattern) * share.sorting.shares * kBins + threadIdx.x;
+  int all = 0, earlier = 0, total = 0;
+  const int shares = threadIdx.x < 1 << share.sorting.bits ? share.sorting.shares : 0;
+#pragma unroll 16
+  for (int other = 0; other < shares; other++) {
+    const int count = __ldg(counts + other * kBins);
+    all += count, earlier += other < share.number ? count : 0;
+  }
+  return exclusive_scan<kThreads>(all, total) + earlier;
+}
+
+// How many of the warp's earlier entries have the same digit. `counts` then includes these too.
+__device__ inline int rank_in_warp(int* counts, int digit, bool exists) {
+  u32 peers = __ballot_sync(kWholeWarp, exists);
+#pragma unroll
+  for (int bit = 0; bit < kMostBits; bit++) {
+    const u32 ones = __ballot_sync(kWholeWarp, digit >> bit & 1);
+    peers &= digit >> bit & 1 ? ones : ~ones;
+  }
+  const int before = counts[digit], rank = __popc(peers & ((1u << lane_in_warp()) - 1));
+  __syncwarp();
+  if (exists && rank == 0) counts[digit] = before + __popc(peers);
+  __syncwarp();
+  return before + rank;
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
+    move_entries(const __grid_constant__ Sorting sorting, const __grid_constant__ Moving source, i64 round,
+                 const __grid_constant__ Moving target) {
+  __shared__ int places[kWarps][kBins];
+  const Share share(sorting);
+  int* const own_places = places[threadIdx.x / kWarpSize];
+  int next_place = first_place(share), row = 0;
+  for (u32 batch = share.begin; batch < share.end; batch += kBatch) {
+    const u32 first = batch + threadIdx.x / kWarpSize * kWarpSize * kPerThread + lane_in_warp();
+    const auto slot = [&](int i) { return min(first + i * kWarpSize, share.end - 1); };
+    const auto exists = [&](int i) { return first + i * kWarpSize < share.end; };
+    int2 cells[kPerThread];
+    int ranks[kPerThread];
+#pragma unroll
+    for (int i = 0; i < kPerThread; i++) {
+      if (round) cells[i] = __ldg(source.cells + share.first_slot + slot(i));
+      else cells[i].x = __ldg(sorting.columns + share.first_slot + slot(i));
+    }
+    for (int bin = lane_in_warp(); bin < kBins; bin += kWarpSize) own_places[bin] = 0;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kPerThread; i++) {
+      if (round == 0) cells[i].y = row = share.row_of(slot(i), row);
+      ranks[i] = rank_in_warp(own_places, share.digit(cells[i].x, round), exists(i));
+    }
+    __syncthreads();
+    for (int warp = 0; threadIdx.x < kBins && warp < kWarps; warp++) {
+      const int count = places[warp][threadIdx.x];
+      places[warp][threadIdx.x] = next_place, next_place += count;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kPerThread; i++) {
+      const i64 place = share.first_slot + own_places[share.digit(cells[i].x, round)] + ranks[i];
+      if (exists(i)) target.cells[place] = cells[i];
+      if (exists(i) && target.slots)
+        target.slots[place] = round ? __ldg(source.slots + share.first_slot + slot(i)) : slot(i);
+    }
+    __syncwarp();
+  }
+}
+
+// Writes the transpose's offsets and columns, and its `order` unless that is null.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    finish_transpose(const __grid_constant__ Sorting sorting, const __grid_constant__ Moving source,
+                     int* __restrict__ offset, int* __restrict__ columns, i64* __restrict__ order) {
+  const Share share(sorting);
+  const int2* const cells = source.cells + share.first_slot;
+  const u32 first = share.number * kThreads + threadIdx.x, step = sorting.shares * kThreads;
+#pragma unroll 4
+  for (u32 slot = first; slot < sorting.slots; slot += step) {
+    columns[share.first_slot + slot] = slot < share.entries ? __ldg(cells + slot).y : 0;
+    if (order)
+      order[share.first_slot + slot] = slot < share.entries ? __ldg(source.slots + share.first_slot + slot) : slot;
+  }
+  for (u32 key = first; key <= sorting.keys; key += step)
+    offset[i64(share.pattern) * (sorting.keys + 1) + key] = count_below<2>(&cells->x, share.entries, key);
+}
