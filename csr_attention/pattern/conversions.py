@@ -137,7 +137,7 @@ def to_block_layout(storage: Storage, block_size: Any, unit: str = "blocks") -> 
 
 
 def check_block_size(block_size: Any) -> tuple[int, int]:
-    sides = block_size if isinstance(block_size, tuple | list) else (block_size, block_size)
+    sides = block_size if isinstance(block_size, (tuple, list)) else (block_size, block_size)
     if len(sides) != 2 or any(check_count("block_size", side) == 0 for side in sides):
         raise ValueError(f"block_size must be a positive integer or a pair of them, got {block_size!r}")
     return int(sides[0]), int(sides[1])

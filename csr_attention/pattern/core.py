@@ -126,7 +126,9 @@ class Pattern(Movable):
         check_total("entries", b * h * (self.num_slots + added * m))
         form = unmeasured.Form(m, n, bounds.longest_row + added, edges=origin.count if origin else 0)
         with unseen():
-            return unmeasured.make(type(self), maker, [*self._traceable_indices(), *(origin or ())[:1]], form)
+            return unmeasured.make(
+                type(self), maker, [*self._traceable_indices(), *([origin.places] if origin else [])], form
+            )
 
     @classmethod
     @index_work

@@ -28,11 +28,12 @@ def explained(pattern, heads=8):
         (lambda: patterns.window(4096, 255), 8, "chunked"),
         (lambda: patterns.window(262_144, 511), 1, "chunked"),
         (lambda: patterns.documents([1024] * 4, causal=True), 8, "chunked"),
+        (lambda: patterns.random(1024, 400), 64, "chunked"),
         (lambda: patterns.random(4096, 16), 8, "staged"),
         (lambda: patterns.window(4096, 3), 8, "staged"),
         (lambda: patterns.full(32), 8, "staged"),
     ],
-    ids=["window", "long window", "documents", "random", "narrow", "tiny"],
+    ids=["window", "long window", "documents", "larger than a mask", "random", "narrow", "tiny"],
 )
 def test_the_cpu_chooses_by_cost_without_a_plan(monkeypatch, build, heads, engine):
     monkeypatch.setattr(plan, "_chunks", lambda *_: pytest.fail("planned"))

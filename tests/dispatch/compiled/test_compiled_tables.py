@@ -54,8 +54,10 @@ def test_loops_weights_and_alignment(target, sample):
 
 @each_builder
 def test_new_sizes_compile_nothing(sample):
+    builder, heads, _, _, *others = sample
+
     def attend(query, key, value, table):
-        sized = sample._replace(rows=query.shape[2], keys=key.shape[2])
+        sized = type(sample)(builder, heads, query.shape[2], key.shape[2], *others)
         return sparse_attention(query, key, value, sized.build(table))
 
     compiled = compile_whole(attend, dynamic=True)
