@@ -179,7 +179,7 @@ class PatternBase:
 
     def _traced_member(self, storage: Runs, member: str) -> Tensor:
         sizes = storage.height, storage.num_rows, storage.num_keys, self.num_slots
-        return traced.spelled_out(storage.offset, storage.starts, storage.stops, *sizes, member)
+        return traced.spelled_out(storage.offset, storage.starts, storage.stops, *sizes, member, self._ticket)
 
     def _traceable_indices(self) -> tuple[Tensor, Tensor]:
         """As `indices`, for torch's own operators. In a trace, unchecked indices are checked when the graph runs."""

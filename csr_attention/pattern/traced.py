@@ -1,5 +1,7 @@
 """Spells a compact pattern out in compiled code, which cannot reach what the pattern keeps."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,9 +12,20 @@ from .storage.stored import checked_runs, with_slots
 
 @torch.library.custom_op("csr_attention::spelled_out", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def spelled_out(
-    offset: Tensor, starts: Tensor, stops: Tensor, height: int, rows: int, keys: int, slots: int, member: str
+    offset: Tensor,
+    starts: Tensor,
+    stops: Tensor,
+    height: int,
+    rows: int,
+    keys: int,
+    slots: int,
+    member: str,
+    ticket: Tensor | None = None,
 ) -> Tensor:
-    """The `offset`, `columns` or `order` of the pattern with these runs. A copy, since a graph may overwrite it."""
+    """The `offset`, `columns` or `order` of the pattern with these runs. A copy, since a graph may overwrite it.
+
+    The `ticket` of a pattern that the graph has made keeps that pattern alive until now.
+    """
     pattern = owners.owner_of(offset, starts, keys)
     if pattern is not None:
         check_sizes(pattern.shape[2], pattern.num_slots, rows, slots)
@@ -24,7 +37,7 @@ def spelled_out(
 
 @spelled_out.register_fake
 def blank(
-    offset: Tensor, starts: Tensor, stops: Tensor, height: int, rows: int, keys: int, slots: int, member: str
+    offset: Tensor, starts: Tensor, stops: Tensor, height: int, rows: int, keys: int, slots: int, member: str, *_: Any
 ) -> Tensor:
     b, h, _ = offset.shape
     if member == "order":

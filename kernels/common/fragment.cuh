@@ -124,9 +124,9 @@ struct Fragment : Spread<kDim> {
             pack_pair<Scalar>(x[0], x[1]), pack_pair<Scalar>(x[2], x[3]), pack_pair<Scalar>(x[4], x[5]),
             pack_pair<Scalar>(x[6], x[7])};
       } else {
+        Scalar* const own = kVector > 4 ? opaque(row + Layout::start(v)) : row + Layout::start(v);
 #pragma unroll
-        for (int i = 0; i < kVector; i += 4)
-          *reinterpret_cast<float4*>(row + Layout::start(v) + i) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+        for (int i = 0; i < kVector; i += 4) *reinterpret_cast<float4*>(own + i) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
       }
     }
   }
@@ -134,10 +134,11 @@ struct Fragment : Spread<kDim> {
   // Reads what `store` wrote as float, perhaps on another multiprocessor and so bypassing L1.
   __device__ static Fragment load_floats(const float* row) {
     Fragment fragment;
+    const float* own = opaque(row + Layout::start(0));  // or the compiler keeps a register for each offset
 #pragma unroll
     for (int i = 0; i < Layout::kValues; i += 4) {
       if (!Layout::has(i / kVector)) continue;
-      const float4 x = __ldcg(reinterpret_cast<const float4*>(row + Layout::start(i / kVector) + i % kVector));
+      const float4 x = __ldcg(reinterpret_cast<const float4*>(own + i / kVector * kLanes * kVector + i % kVector));
       fragment.values[i] = x.x, fragment.values[i + 1] = x.y, fragment.values[i + 2] = x.z,
       fragment.values[i + 3] = x.w;
     }

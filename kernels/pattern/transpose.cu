@@ -5,7 +5,7 @@
 #include "common/scan.cuh"
 
 constexpr int kThreads = 512, kWarps = kThreads / kWarpSize;
-constexpr int kPerThread = 8, kBatch = kThreads * kPerThread;
+constexpr int kPerThread = 6, kBatch = kThreads * kPerThread;
 constexpr int kMostBits = 8, kBins = 1 << kMostBits;
 
 // Entries on their way: a key and a row, and the slot that each came from, if that is wanted.
@@ -96,17 +96,41 @@ __device__ inline int rank_in_warp(int* counts, int digit, bool exists) {
   return before + rank;
 }
 
+// A batch is first sorted in shared memory, so that each digit's entries leave together.
+struct Sorter {
+  int places[kWarps][kBins];  // in the batch, of a warp's first entry with each digit
+  int shifts[kBins];          // from there to the pattern
+  int2 cells[kBatch];
+  unsigned short sources[kBatch];
+
+  // From each warp's counts. `next_place` is that of this thread's digit in the pattern.
+  __device__ void find_places(int& next_place) {
+    const bool has_bin = threadIdx.x < kBins;
+    int count = 0, total = 0;
+    __syncthreads();
+    for (int warp = 0; has_bin && warp < kWarps; warp++) count += places[warp][threadIdx.x];
+    int place = exclusive_scan<kThreads>(count, total);
+    if (has_bin) shifts[threadIdx.x] = next_place - place, next_place += count;
+    for (int warp = 0; has_bin && warp < kWarps; warp++) {
+      const int own = places[warp][threadIdx.x];
+      places[warp][threadIdx.x] = place, place += own;
+    }
+    __syncthreads();
+  }
+};
+
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     move_entries(const __grid_constant__ Sorting sorting, const __grid_constant__ Moving source, i64 round,
                  const __grid_constant__ Moving target) {
-  __shared__ int places[kWarps][kBins];
+  __shared__ Sorter sorter;
   const Share share(sorting);
-  int* const own_places = places[threadIdx.x / kWarpSize];
+  int* const own_places = sorter.places[threadIdx.x / kWarpSize];
+  const int first = threadIdx.x / kWarpSize * kWarpSize * kPerThread + lane_in_warp();
   int next_place = first_place(share), row = 0;
   for (u32 batch = share.begin; batch < share.end; batch += kBatch) {
-    const u32 first = batch + threadIdx.x / kWarpSize * kWarpSize * kPerThread + lane_in_warp();
-    const auto slot = [&](int i) { return min(first + i * kWarpSize, share.end - 1); };
-    const auto exists = [&](int i) { return first + i * kWarpSize < share.end; };
+    const int count = min(share.end - batch, u32(kBatch));
+    const auto own = [&](int i) { return first + i * kWarpSize; };
+    const auto slot = [&](int i) { return batch + min(own(i), count - 1); };
     int2 cells[kPerThread];
     int ranks[kPerThread];
 #pragma unroll
@@ -119,22 +143,21 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int i = 0; i < kPerThread; i++) {
       if (round == 0) cells[i].y = row = share.row_of(slot(i), row);
-      ranks[i] = rank_in_warp(own_places, share.digit(cells[i].x, round), exists(i));
+      ranks[i] = rank_in_warp(own_places, share.digit(cells[i].x, round), own(i) < count);
     }
-    __syncthreads();
-    for (int warp = 0; threadIdx.x < kBins && warp < kWarps; warp++) {
-      const int count = places[warp][threadIdx.x];
-      places[warp][threadIdx.x] = next_place, next_place += count;
-    }
-    __syncthreads();
+    sorter.find_places(next_place);
 #pragma unroll
     for (int i = 0; i < kPerThread; i++) {
-      const i64 place = share.first_slot + own_places[share.digit(cells[i].x, round)] + ranks[i];
-      if (exists(i)) target.cells[place] = cells[i];
-      if (exists(i) && target.slots)
-        target.slots[place] = round ? __ldg(source.slots + share.first_slot + slot(i)) : slot(i);
+      const int place = own_places[share.digit(cells[i].x, round)] + ranks[i];
+      if (own(i) < count) sorter.cells[place] = cells[i], sorter.sources[place] = own(i);
     }
-    __syncwarp();
+    __syncthreads();
+    for (int i = threadIdx.x; i < count; i += kThreads) {
+      const i64 place = share.first_slot + (i + sorter.shifts[share.digit(sorter.cells[i].x, round)]);
+      const int from = batch + sorter.sources[i];
+      target.cells[place] = sorter.cells[i];
+      if (target.slots) target.slots[place] = round ? __ldg(source.slots + share.first_slot + from) : from;
+    }
   }
 }
 

@@ -10,7 +10,7 @@ constexpr int kWordKeys = kWordTiles * kTileSize;
 
 // Where the results go. Either array may be null, and both start as zeros.
 struct Marking {
-  Count* counts;  // [window]
+  Count* counts;  // [window]; its items are the partial tiles
   Marks* marks;   // [window, words]
   alignas(8) u32 patterns;
   alignas(8) u32 windows_per_pattern;
@@ -20,6 +20,7 @@ struct Marking {
     if (!found.listed) return;
     const u32 window = pattern * windows_per_pattern + own_window;
     if (counts) atomicAdd(&counts[window].tiles, __popc(found.listed));
+    if (counts && found.partial()) atomicAdd(&counts[window].items, __popc(found.partial()));
     if (marks) marks[window * words + word] = found;
   }
 };
@@ -128,16 +129,53 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                 {transpose_square(listed), ~transpose_square(has_gaps)});
 }
 
+struct Partial {
+  int window, place;
+};
+
+// Partial tiles are numbered from 1 in no fixed order, on which no result depends. Those below `room` get their bits.
+struct Numbering {
+  const Marks* marks;  // [window, words]
+  int* before;
+  int* first_bits;
+  Count* counts;       // [window]
+  Partial* partials;   // [room]
+  u64* partial_count;  // starts as 0
+  alignas(8) u32 windows;
+  alignas(8) int words;
+  alignas(8) u32 room;
+};
+
 // A warp numbers one window's tiles.
-extern "C" __global__ void __launch_bounds__(kThreads)
-    number_tiles(const Marks* marks, i64 windows, i64 words, int* before, Count* counts) {
-  const i64 window = own_warp();
-  if (window >= windows) return;
+extern "C" __global__ void __launch_bounds__(kThreads) number_tiles(const __grid_constant__ Numbering all) {
+  const int window = own_warp();
+  if (window >= all.windows) return;
   int tiles = 0;
-  for (int word = lane_in_warp(); word - lane_in_warp() <= words; word += kWarpSize) {
-    const int own = word < words ? __popc(marks[window * words + word].listed) : 0, through = inclusive_warp_scan(own);
-    if (word <= words) before[window * (words + 1) + word] = tiles + through - own;
+  for (int word = lane_in_warp(); word - lane_in_warp() <= all.words; word += kWarpSize) {
+    const Marks marks = word < all.words ? all.marks[window * all.words + word] : Marks{};
+    const int own = __popc(marks.listed), through = inclusive_warp_scan(own);
+    if (word <= all.words) all.before[window * (all.words + 1) + word] = tiles + through - own;
     tiles += __shfl_sync(kWholeWarp, through, kWarpSize - 1);
+    if (!marks.partial()) continue;
+    u32 number = all.room > 1 ? min(1 + atomicAdd(all.partial_count, u64(__popc(marks.partial()))), u64(all.room)) : 1;
+    all.first_bits[window * all.words + word] = number;
+    for (u32 left = marks.partial(); left && number < all.room; left &= left - 1)
+      all.partials[number++] = {window, word * kWordTiles + __ffs(left) - 1};
   }
-  if (lane_in_warp() == 0) counts[window] = {tiles};
+  if (lane_in_warp() == 0) all.counts[window] = {tiles};
+}
+
+// A block writes one tile's bits, with a thread for each line: the first a full tile's, the others a partial one's.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    write_bits(const __grid_constant__ Runs runs, const __grid_constant__ Numbering all, i64 windows_per_pattern,
+               i64 height, i64 is_transposed, u64* bits) {
+  if (threadIdx.x >= height || blockIdx.x > *all.partial_count) return;
+  bits += blockIdx.x * height;
+  if (blockIdx.x == 0) {
+    bits[threadIdx.x] = ~0ull;
+    return;
+  }
+  const auto [window, place] = all.partials[blockIdx.x];
+  const int pattern = window / int(windows_per_pattern), first_line = window % int(windows_per_pattern) * height;
+  find_bits(bits, runs, pattern, first_line, place, threadIdx.x, is_transposed);
 }

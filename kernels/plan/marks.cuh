@@ -1,18 +1,21 @@
 // The tiles of a plan that is marked on a grid. engines/fused/tile/plan.py has the format.
 #pragma once
-#include "common/base.cuh"
+#include "common/runs.cuh"
 
 constexpr int kWordTiles = 32;
 
 // For 32 consecutive places of a window: whether the tile there holds an entry, and whether it holds nothing else.
 struct alignas(8) Marks {
   u32 listed, full;
+
+  __device__ u32 partial() const { return listed & ~full; }
 };
 
 // A window's tiles are numbered from 0.
 struct MarkedTiles {
-  const Marks* marks;  // [window, words]
-  const int* before;   // [window, words + 1]: the tiles of the window's earlier words
+  const Marks* marks;     // [window, words]
+  const int* before;      // [window, words + 1]: the tiles of the window's earlier words
+  const int* first_bits;  // [window, words]: the number of the word's first partial tile, counting from 1
   alignas(8) int words;
 
   __device__ Marks at(int window, int place) const {
@@ -21,6 +24,14 @@ struct MarkedTiles {
   }
 
   __device__ bool is_full(int window, int place) const { return at(window, place).full >> u32(place) % kWordTiles & 1; }
+
+  // Which bits a tile has. Full tiles share the first.
+  __device__ u32 bits_of(int window, int place) const {
+    const u32 partial = at(window, place).partial(), bit = 1u << u32(place) % kWordTiles;
+    const int word = window * words + u32(place) / kWordTiles;
+    return partial & bit ? __ldg(first_bits + word) + __popc(partial & (bit - 1)) : 0;
+  }
+
   __device__ int tiles_before(int window, int word) const { return __ldg(before + (window * (words + 1) + word)); }
 
   __device__ int place_of(int window, int tile) const {
@@ -44,3 +55,17 @@ struct MarkedTiles {
     return tiles_before(window, place / kWordTiles) + __popc(earlier);
   }
 };
+
+// Writes the bits of line `i` in the tile at `place`, for the window that starts at `first_line`. Runs lie along rows,
+// so in a transposed window a warp finds half of a band's columns, and transposes them.
+__device__ inline void find_bits(u64* bits, const Runs& runs, int pattern, int first_line, int place, u32 i,
+                                 bool is_transposed) {
+  if (!is_transposed) {
+    bits[i] = RowRuns(runs, pattern, first_line + i).word(64 * place);
+    return;
+  }
+  const u32 slot = i % 64, band_start = i - slot;
+  const u64 keys = RowRuns(runs, pattern, 64 * place + slot).word(first_line + band_start);
+  u32* half = reinterpret_cast<u32*>(bits + band_start + slot % kWarpSize) + slot / kWarpSize;
+  half[0] = transpose_square(keys), half[2 * kWarpSize] = transpose_square(keys >> 32);
+}

@@ -127,6 +127,13 @@ def test_a_nan_with_dropout_on_short_runs():
     torch.testing.assert_close(found, expected, rtol=4e-3, atol=4e-3, equal_nan=True)
 
 
+@pytest.mark.parametrize("room", [0, 7])
+def test_partial_tiles_without_room_get_their_bits_from_the_runs(monkeypatch, room):
+    numbered = marks.numbered
+    monkeypatch.setattr(marks, "numbered", lambda pattern, grid, _: numbered(pattern, grid, room))
+    check(TILES, *problem_on(LONG_RUNS["documents"](), Variant(F16)))
+
+
 def decoded(plan, columns):
     """Whether each tile is listed, and whether it is full, as `[windows, places]`."""
     bits = (plan.tiles.marks.cpu()[..., None] >> torch.arange(32) & 1).bool()
@@ -148,6 +155,7 @@ def test_marks_are_the_tiles_that_hold_entries(monkeypatch, geometry, busy_warps
         listed, full = decoded(plan, columns)
         assert torch.equal(listed, counts > 0) and torch.equal(full & listed, counts == TILE * plan.height)
         assert torch.equal(plan.tiles.before[:, -1].cpu(), listed.sum(1).int())
+        assert len(plan.bits) == 1 + (listed & ~full).sum()
 
 
 def test_a_step_on_more_than_four_billion_entries():

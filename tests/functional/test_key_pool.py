@@ -34,8 +34,8 @@ def test_a_page_table(target, check, dim):
 
 @pytest.mark.parametrize("check", [True, False])
 def test_a_pool_counts_once_and_is_never_copied_for_each_sequence(target, check):
-    """A copy for each sequence would take 340 GB or more."""
-    batch, keys, dim = 20_000, 1 << 20, 4
+    """A copy for each sequence would take 150 GB or more."""
+    batch, keys, dim = 2100, 1 << 20, 17
     starts = torch.randint(keys - 3, (batch, 1, 1, 1), device=target.device)
     query = torch.randn(batch, 1, 1, dim, dtype=target.dtype, device=target.device)
     key, value = torch.randn(2, 1, 1, keys, dim, dtype=target.dtype, device=target.device)

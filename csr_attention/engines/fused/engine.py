@@ -17,7 +17,6 @@ from .job import NUMBERS, Job
 from .runs import indices_of
 from .variants import ELEMENTS
 
-PREPARES_BACKWARD = True
 _NO_OPTIONS: tuple[Mapping[str, Tensor], Sequence[int]] = ({}, (0, 0, 0))
 
 
@@ -41,7 +40,7 @@ class FusedEngine:
         """The fields of the `Problem` that a forward fills only for its backward."""
         return ("ungained",) if "dropout_p" in call.options and call.query.itemsize == 2 else ()
 
-    def add_forward(self, job: Job, extras: Sequence[str], training: bool) -> None:
+    def add_forward(self, job: Job, extras: Sequence[str]) -> None:
         raise NotImplementedError
 
     def add_backward(self, job: Job, deterministic: bool) -> None:
@@ -59,7 +58,7 @@ class FusedEngine:
         out, stats, *extras = _run(prepared, values, inputs)
         if prepared.copied and out.shape[3] != (dim := call.value.shape[3]):
             out, *extras = (_without_padding(rows, call.query, dim) for rows in (out, *extras))
-        if training and PREPARES_BACKWARD and ("trained", self) not in call.pattern.store:
+        if training and ("trained", self) not in call.pattern.store:
             self._prepare_backward(call, (out, stats, out, *extras))
         return Forward(out, stats, extras)
 
@@ -118,7 +117,7 @@ class FusedEngine:
         if "grad_out" in inputs:
             self.add_backward(job, mode)
         else:
-            self.add_forward(job, self.extras(call) if mode else (), mode)
+            self.add_forward(job, self.extras(call) if mode else ())
         return _Prepared(job.recipe.finished(), copied, job.recipe.makes_like(call.operands.values()), takes_indices)
 
 

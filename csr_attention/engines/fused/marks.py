@@ -22,6 +22,7 @@ MOST_WORDS = 1 << 28
 class MarkedTiles(NamedTuple):
     marks: Pointer = None  # [windows, words, 2] int32
     before: Pointer = None  # [windows, words + 1] int32
+    first_bits: Pointer = None  # [windows, words] int32
     words: int = 0
 
 
@@ -39,9 +40,21 @@ class Squares(NamedTuple):
     words: int
 
 
-MARK_ROWS, MARK_FEW_LINES, MARK_KEYS, NUMBER_TILES = (
-    Kernel("plan/marks.cu", name, {}, (Runs, Marking, Squares))
-    for name in ("mark_rows", "mark_few_lines", "mark_keys", "number_tiles")
+class Numbering(NamedTuple):
+    marks: Tensor
+    before: Tensor
+    first_bits: Tensor
+    counts: Tensor
+    partials: Tensor
+    partial_count: Tensor
+    windows: int
+    words: int
+    room: int
+
+
+MARK_ROWS, MARK_FEW_LINES, MARK_KEYS, NUMBER_TILES, WRITE_BITS = (
+    Kernel("plan/marks.cu", name, {}, (Runs, Marking, Squares, Numbering))
+    for name in ("mark_rows", "mark_few_lines", "mark_keys", "number_tiles", "write_bits")
 )
 
 
@@ -80,6 +93,7 @@ class Grid(NamedTuple):
 class Numbered(NamedTuple):
     tiles: MarkedTiles
     counts: Tensor  # [windows, 3], as in kernels/plan/counts.cuh
+    bits: Tensor  # [1 + partial tiles, height] int64: those of a full tile, then of the partial ones that had room
 
 
 def has_loose_bounds(pattern: Pattern) -> bool:
@@ -88,17 +102,26 @@ def has_loose_bounds(pattern: Pattern) -> bool:
     return isinstance(storage, stored.Runs) and storage.bounds is not None and storage.known_width is None
 
 
-def numbered(pattern: Pattern, grid: Grid) -> Numbered:
-    def build() -> Numbered:
-        marks = _marks(pattern, grid, squares_of(pattern) if grid.is_transposed else None)
-        before, counts = marks.new_empty(grid.windows, grid.words + 1), marks.new_empty(grid.windows, 3)
-        NUMBER_TILES(
-            pattern.device, -(-grid.windows // WARPS), THREADS,
-            marks=marks, windows=grid.windows, words=grid.words, before=before, counts=counts,
-        )  # fmt: skip
-        return Numbered(MarkedTiles(marks, before, grid.words), counts)
+def numbered(pattern: Pattern, grid: Grid, partial_tiles: int = 0) -> Numbered:
+    """With room for the bits of so many `partial_tiles`."""
 
-    return pattern.derived(("marks", grid), build)
+    def build() -> Numbered:
+        marks, room = _marks(pattern, grid, squares_of(pattern) if grid.is_transposed else None), partial_tiles + 1
+        before, first_bits, counts = (marks.new_empty(grid.windows, size) for size in (grid.words + 1, grid.words, 3))
+        numbering = Numbering(
+            marks=marks, before=before, first_bits=first_bits, counts=counts, partials=marks.new_empty(room, 2),
+            partial_count=marks.new_zeros(1, dtype=torch.int64), windows=grid.windows, words=grid.words, room=room,
+        )  # fmt: skip
+        NUMBER_TILES(pattern.device, -(-grid.windows // WARPS), THREADS, all=numbering)
+        bits = marks.new_empty(room, grid.height, dtype=torch.int64)
+        WRITE_BITS(
+            pattern.device, room, grid.height + -grid.height % WARP,
+            runs=runs_of(pattern, with_lengths=False), all=numbering, windows_per_pattern=grid.windows_per_pattern,
+            height=grid.height, is_transposed=int(grid.is_transposed), bits=bits,
+        )  # fmt: skip
+        return Numbered(MarkedTiles(marks, before, first_bits, grid.words), counts, bits)
+
+    return pattern.derived(("marks", grid, partial_tiles), build)
 
 
 def squares_of(pattern: Pattern, counts: Tensor | None = None) -> Squares:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...runtime.launch import Kernel
 
 THREADS, MOST_BLOCKS = 1024, 256
-SORT_THREADS, SORT_BATCH, SORT_BLOCKS, DIGIT_BITS = 512, 4096, 264, 8
+SORT_THREADS, SORT_BATCH, SORT_BLOCKS, DIGIT_BITS = 512, 3072, 264, 8
 
 TYPES = {torch.int32: "int", torch.int64: "i64"}
 

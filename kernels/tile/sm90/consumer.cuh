@@ -21,10 +21,12 @@ class Consumer {
 
   __device__ explicit Consumer(int number) : number(number), pipeline(number / kBands), band(number % kBands) {}
 
-  __device__ const Task& task() const { return state_of(pipeline).tasks[task_slot.slot]; }
-  __device__ const Lines& held_lines(int which) const { return matrices_of(pipeline).held[held.slot][band][which]; }
-  __device__ const Lines& streamed_lines(int which) const { return matrices_of(pipeline).streamed[stage.slot][which]; }
-  __device__ const StageMetadata& metadata() const { return state_of(pipeline).stages[stage.slot]; }
+  __device__ const Task& task() const { return state_of(pipeline).tasks[task_slot.slot()]; }
+  __device__ const Lines& held_lines(int which) const { return matrices_of(pipeline).held[held.slot()][band][which]; }
+  __device__ const Lines& streamed_lines(int which) const {
+    return matrices_of(pipeline).streamed[stage.slot()][which];
+  }
+  __device__ const StageMetadata& metadata() const { return state_of(pipeline).stages[stage.slot()]; }
 
   // A row of this band: its place in the window, and in the tensors. A line of -1 is padding.
   __device__ int window_line(int row) const { return band * kBandLines + row / kPack; }
@@ -95,7 +97,7 @@ class Consumer {
   __device__ void for_each_task(Body body) {
     if (band == kBands - 1) pass_turn();
     for (;; held.advance(), task_slot.advance()) {
-      state_of(pipeline).held_ring.full[held.slot].wait(held.parity);
+      state_of(pipeline).held_ring.full[held.slot()].wait(held.parity());
       if (uniform(task().piece.segment) == kNoSegment) break;
       body();
     }
@@ -126,16 +128,16 @@ class Consumer {
   }
 
   __device__ void wait_for_stage() const {
-    state_of(pipeline).stage_ring.full[stage.slot].wait(stage.parity);
+    state_of(pipeline).stage_ring.full[stage.slot()].wait(stage.parity());
     fence_for_tensor_cores();
   }
 
   __device__ void release_stage() {
-    state_of(pipeline).stage_ring.empty[stage.slot].arrive();
+    state_of(pipeline).stage_ring.empty[stage.slot()].arrive();
     stage.advance();
   }
 
-  __device__ void release_held() const { state_of(pipeline).held_ring.empty[held.slot].arrive(); }
+  __device__ void release_held() const { state_of(pipeline).held_ring.empty[held.slot()].arrive(); }
 
   __device__ void skip(const Tile& tile) {
     take_turn(), pass_turn();

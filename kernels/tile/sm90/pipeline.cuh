@@ -82,6 +82,7 @@ struct TilePlan {
   // A compact pattern, and its marked plan.
   Runs runs;
   MarkedTiles marked;
+  alignas(8) u32 kept_bits;  // `bits` has so many tiles' by their number; the producer finds any others' from the runs
 };
 
 struct alignas(16) Task {
@@ -118,14 +119,14 @@ struct Ring {
   Mbarrier full[kSlots], empty[kSlots];
 };
 
-// One side's place in a ring.
+// One side's place in a ring. As one number it stays in a uniform register, where a parity by itself would not.
 template <int kSlots>
 struct Cursor {
-  u32 slot = 0, parity = 0;
+  u32 state = 0;
 
-  __device__ void advance() {
-    if (++slot == kSlots) slot = 0, parity ^= 1;
-  }
+  __device__ u32 slot() const { return state / 2; }
+  __device__ u32 parity() const { return state % 2; }
+  __device__ void advance() { state = slot() == kSlots - 1 ? parity() ^ 1 : state + 2; }
 };
 
 constexpr int kHeldMatrices = PASS == FORWARD_PASS ? 1 : 2;

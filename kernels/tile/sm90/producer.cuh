@@ -40,7 +40,7 @@ class Producer : Copier {
       sync_threads(kFirstProducerBarrier + pipeline, kProducerThreads);
       task = kPipelines * gridDim.x + uniform(mailbox);
     }
-    if (is_leader()) state_of(pipeline).tasks[task_slot.slot].piece.segment = kNoSegment;
+    if (is_leader()) state_of(pipeline).tasks[task_slot.slot()].piece.segment = kNoSegment;
     open_held();
     close_held();
     wait_for_own_copies();
@@ -70,7 +70,7 @@ class Producer : Copier {
     if (kIsMarked && kHasMasks && problem.masks.is_causal)
       piece = window().within_reach(piece, problem.masks.reach(site.batch));
     if (!is_leader()) return true;
-    Task& task = state_of(pipeline).tasks[task_slot.slot];
+    Task& task = state_of(pipeline).tasks[task_slot.slot()];
     task.piece = piece, task.batch = site.batch, task.unit = site.unit, task.batch_head = batch_head,
     task.repeats = repeats();
     return true;
@@ -100,13 +100,13 @@ class Producer : Copier {
   }
 
   __device__ void open_held() {
-    state_of(pipeline).held_ring.empty[held.slot].wait(held.parity ^ 1);
-    if (is_leader()) state_of(pipeline).held_ring.full[held.slot].arrive();
+    state_of(pipeline).held_ring.empty[held.slot()].wait(held.parity() ^ 1);
+    if (is_leader()) state_of(pipeline).held_ring.full[held.slot()].arrive();
   }
 
   __device__ void close_held() {
-    state_of(pipeline).held_ring.full[held.slot].arrive_after_copies();
-    if (!kIsCondensed) arrive_after_stores(state_of(pipeline).held_ring.full[held.slot]);
+    state_of(pipeline).held_ring.full[held.slot()].arrive_after_copies();
+    if (!kIsCondensed) arrive_after_stores(state_of(pipeline).held_ring.full[held.slot()]);
     held.advance(), task_slot.advance();
   }
 
@@ -114,7 +114,7 @@ class Producer : Copier {
     Indices next = lines_of(0);
     open_held();
     for (int line = thread(); line < kWindowLines; line += kProducerThreads) {
-      int* to = &state_of(pipeline).tasks[task_slot.slot].lines[line];
+      int* to = &state_of(pipeline).tasks[task_slot.slot()].lines[line];
       if (kIsCondensed) copy_word_async(shared_address(to), plan.lines + i64(piece.segment) * kWindowLines + line);
       else *to = window().line(line);
     }
@@ -122,7 +122,7 @@ class Producer : Copier {
     for (int band = 0; band < kBands; band++) {
       const Indices lines = next;
       if (band + 1 < kBands) next = lines_of(band + 1);
-      Lines* to = matrices_of(pipeline).held[held.slot][band];
+      Lines* to = matrices_of(pipeline).held[held.slot()][band];
       if constexpr (kIsKeyPass) {
         copy_keys_and_values(to, lines);
       } else {
@@ -135,13 +135,13 @@ class Producer : Copier {
   }
 
   __device__ StageMetadata& open_stage() const {
-    state_of(pipeline).stage_ring.empty[stage.slot].wait(stage.parity ^ 1);
-    return state_of(pipeline).stages[stage.slot];
+    state_of(pipeline).stage_ring.empty[stage.slot()].wait(stage.parity() ^ 1);
+    return state_of(pipeline).stages[stage.slot()];
   }
 
   __device__ void close_stage() {
-    state_of(pipeline).stage_ring.full[stage.slot].arrive_after_copies();
-    if (kDescribesTiles) arrive_after_stores(state_of(pipeline).stage_ring.full[stage.slot]);
+    state_of(pipeline).stage_ring.full[stage.slot()].arrive_after_copies();
+    if (kDescribesTiles) arrive_after_stores(state_of(pipeline).stage_ring.full[stage.slot()]);
     stage.advance();
   }
 
@@ -149,7 +149,7 @@ class Producer : Copier {
 #if PASS == QUERY_PASS
     const Indices lines = lines_of(band);
     StageMetadata& metadata = open_stage();
-    Lines& to = matrices_of(pipeline).streamed[stage.slot][0];
+    Lines& to = matrices_of(pipeline).streamed[stage.slot()][0];
     copy(lines, transfer<kValueDim, kPack>(to, problem.saved_out(), site.batch, head_of(site.unit, 0)));
     for_own_lines(lines, [&](int line, int row) {
       const RowStats* stats = problem.stats.at(site.batch, head_of(site.unit, line), row);
@@ -163,7 +163,7 @@ class Producer : Copier {
   __device__ void send_tile(int repeat, const Found& found) {
     StageMetadata& metadata = open_stage();
     const Indices columns = kIsMarked ? columns_at(found.place) : found.columns;
-    Lines* to = matrices_of(pipeline).streamed[stage.slot];
+    Lines* to = matrices_of(pipeline).streamed[stage.slot()];
 #if PASS == KEY_PASS
     const int head = site.unit * grads.heads_per_unit + repeat;
     if (!load_by_tma(to, columns, head))
@@ -188,8 +188,10 @@ class Producer : Copier {
       if (kNeedsColumns)
         copy_vectors<sizeof(metadata.columns)>(metadata.columns, plan.columns + i64(place) * kTileSize);
     } else {
-      if (kIsMarked) window().mark_bits(metadata, place, thread());
-      else window().list_bits(metadata, place, thread(), problem.masks, site.batch);
+      const u32 bits = kIsMarked ? uniform(plan.marked.bits_of(piece.segment, place)) : 0;
+      if (kIsListed) window().list_bits(metadata, place, thread(), problem.masks, site.batch);
+      else if (bits >= plan.kept_bits) window().mark_bits(metadata, place, thread());
+      else copy_vectors<sizeof(metadata.bits)>(metadata.bits, plan.bits + i64(bits) * kWindowLines);
       if (kNeedsColumns) window().write_columns(metadata, place, thread());
     }
     window().find_positions(metadata, place, thread());
@@ -202,7 +204,7 @@ class Producer : Copier {
     const int first_row = uniform(indices.rows[0]);
     if (!kIsMarked && !__all_sync(kWholeWarp, indices.rows[0] - first_row == own_line(0) - first_line)) return false;
     if (is_elected()) {
-      Mbarrier& full = state_of(pipeline).stage_ring.full[stage.slot];
+      Mbarrier& full = state_of(pipeline).stage_ring.full[stage.slot()];
       full.expect_bytes(2 * kWarpLines * kWidth * sizeof(Element));
 #pragma unroll
       for (int which = 0; which < 2; which++) {

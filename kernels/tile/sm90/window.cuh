@@ -36,19 +36,8 @@ struct Window {
 
   // The producer's threads call these together, to fill in what the consumers need to know of a tile.
   __device__ void mark_bits(StageMetadata& metadata, int place, int thread) const {
-    const bool is_full = uniform(plan.marked.is_full(window, place));
-    share_out<kWindowLines>(thread, [&](u32 i) {
-      if (is_full) {
-        metadata.bits[i] = ~0ull;
-      } else if (!kIsKeyPass) {
-        metadata.bits[i] = row_runs(place, i).word(first_key(place, i));
-      } else {  // runs lie along rows, so a warp finds half of a band's columns, and transposes them
-        const u64 keys = row_runs(place, i).word(first_key(place, i));
-        u32* half = reinterpret_cast<u32*>(metadata.bits + i / kTileSize * kTileSize + i % kWarpSize);
-        half += i / kWarpSize % 2;
-        half[0] = transpose_square(keys), half[2 * kWarpSize] = transpose_square(keys >> 32);
-      }
-    });
+    share_out<kWindowLines>(
+        thread, [&](u32 i) { find_bits(metadata.bits, plan.runs, pattern(), first_line(), place, i, kIsKeyPass); });
   }
 
   // A listed row has every key of the window, but for those that the masks hide.

@@ -84,7 +84,7 @@ class Gather(FusedEngine):
         (batch, heads, _, _), (b, h, _, _) = call.query.shape, call.pattern.shape
         return lines.needs_no_plan(call.pattern, batch * heads // (b * h))
 
-    def add_forward(self, job: Job, extras: Sequence[str], training: bool) -> None:
+    def add_forward(self, job: Job, extras: Sequence[str]) -> None:
         _add_pass(job, Pass.FORWARD, lines.rows_of(job.pattern), problem=job.start_forward(extras))
 
     def add_backward(self, job: Job, deterministic: bool) -> None:

@@ -18,7 +18,6 @@ from ..variants import Pass, features_of, needs_positions
 from . import condenser, lister, marker
 from .plan import TILE, Geometry, Plan, Planner, Positions
 
-PLANS_AHEAD = True
 MAX_PACK = 32
 SPLIT_BANDS = 1024
 """Where the host does not see how long the windows are, a launch has room for this many splits of one band."""
@@ -75,17 +74,9 @@ class Tile(FusedEngine):
         pattern, geometry, planner = Tiles.of(call)
         return planner.refusal(pattern, geometry)
 
-    def add_forward(self, job: Job, extras: Sequence[str], training: bool) -> None:
+    def add_forward(self, job: Job, extras: Sequence[str]) -> None:
         tiles, problem = Tiles.of(job.call), job.start_forward(extras)
         _back_end(job.call).add_pass(job, Pass.FORWARD, *tiles.plan_for(job, Pass.FORWARD), problem)
-        if (
-            training
-            and PLANS_AHEAD
-            and tiles.planner is condenser
-            and job.pattern.is_measured
-            and not tiles.scatter_pays
-        ):
-            tiles.plan_for(job, Pass.KEY)  # it waits for the device, which later would mean for the whole forward
 
     def add_backward(self, job: Job, deterministic: bool) -> None:
         tiles, back_end = Tiles.of(job.call), _back_end(job.call)

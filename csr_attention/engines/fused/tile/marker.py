@@ -109,10 +109,12 @@ def _survey(pattern: Pattern, geometry: Geometry) -> _Survey:
 
 def _guessed(pattern: Pattern, guess: Guess, grid: Grid) -> Expected:
     tiles = guess.on_grid(grid)
-    if guess.is_loose or (grid.is_transposed and not guess.is_band):
-        return Expected(tiles, None)
-    longest = min((pattern.outline.longest_row + grid.height) / TILE + 1, grid.places)
-    return Expected(tiles, longest if guess.is_band else tiles / grid.windows)
+    if not guess.is_band:
+        return Expected(tiles, None if guess.is_loose or grid.is_transposed else tiles / grid.windows)
+    longest = None if guess.is_loose else min((pattern.outline.longest_row + grid.height) / TILE + 1, grid.places)
+    # Both edges of the band cross each window. Where it jumps, as between documents, a window has only partial tiles.
+    partial = 2 * grid.windows * (grid.height // TILE + 2) + 3 * grid.patterns * grid.places
+    return Expected(tiles, longest, partial if grid.lines > marks.FEW_LINES else 0)
 
 
 def _count(pattern: Pattern, grids: Sequence[Grid]) -> list[Expected]:
@@ -123,17 +125,18 @@ def _count(pattern: Pattern, grids: Sequence[Grid]) -> list[Expected]:
     squares = marks.squares_of(pattern, parts[0])
     for grid, part in zip(grids[1:], parts[1:]):
         marks.mark(pattern, grid, squares, part, None)
-    found, starts = counts.cpu().numpy()[:, 0], [0, *itertools.accumulate(sizes[:-1])]
-    tiles, longest = np.add.reduceat(found, starts, dtype=np.int64), np.maximum.reduceat(found, starts)
-    return list(map(Expected, tiles.tolist(), longest.tolist()))
+    found, starts = counts.cpu().numpy(), [0, *itertools.accumulate(sizes[:-1])]
+    tiles, partial, _ = np.add.reduceat(found, starts, dtype=np.int64).T.tolist()
+    longest = np.maximum.reduceat(found[:, 0], starts).tolist()
+    return list(map(Expected, tiles, longest, [0] * len(grids) if has_whole_tiles(pattern) else partial))
 
 
 def _plan(pattern: Pattern, geometry: Geometry, windows: _Windows, bands: int) -> MarkedPlan:
     grid = windows.grid
 
     def build() -> MarkedPlan:
-        tiles, counts = marks.numbered(pattern, grid)
+        tiles, counts, bits = marks.numbered(pattern, grid, windows.expected.partial)
         work = schedule_unseen(counts, windows.expected, geometry.most_splits // bands)
-        return MarkedPlan(work, bands, grid.height, grid.windows_per_pattern, tiles)
+        return MarkedPlan(work, bands, grid.height, grid.windows_per_pattern, tiles, bits)
 
     return pattern.derived(("marked plan", grid, bands, geometry.most_splits), build)

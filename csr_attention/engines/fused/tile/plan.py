@@ -94,11 +94,12 @@ class CondensedPlan(Plan):
 class MarkedPlan(Plan):
     """For long runs. Lines stand as given, and the tile at place `p` has the columns from `64 p` on.
 
-    Two marks for each place say whether its tile holds an entry, and whether it is full. Kernels find the bits of the
-    others from the runs.
+    Two marks for each place say whether its tile holds an entry, and whether it is full. The tiles between, the
+    partial ones, have bits of their own as far as there is room, and kernels find the others' from the runs.
     """
 
     tiles: MarkedTiles
+    bits: Tensor  # [1 + room, height] int64, as in a condensed plan; the first serve every full tile
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Expected(NamedTuple):
 
     tiles: float
     longest: float | None  # in one window, if that is known
+    partial: int = 0  # those of a marked plan whose bits are worth keeping
 
 
 class Counted(NamedTuple):
@@ -47,7 +48,7 @@ def schedule(counts: Tensor, first_tiles: Tensor) -> Counted:
 
 def schedule_unseen(counts: Tensor, expected: Expected, most_splits: int, first_tiles: Tensor | None = None) -> Work:
     """Does not wait. Unless no window is `expected` to be cut, it leaves room for `most_splits`."""
-    (tiles, longest), windows, busy = expected, len(counts), max(BUSY_WINDOWS, most_splits)
+    (tiles, longest, _), windows, busy = expected, len(counts), max(BUSY_WINDOWS, most_splits)
     is_whole = longest is not None and longest <= max(SHORTEST_PIECE, MOST_MEANS * tiles / max(windows, busy))
     room = 0 if is_whole else most_splits
     pieces, siblings, _ = _launch(counts, first_tiles, busy, room)

@@ -55,6 +55,7 @@ class TilePlan(NamedTuple):
     positions: Pointer = None
     runs: Runs = NO_RUNS
     marked: MarkedTiles = MarkedTiles()
+    kept_bits: int = 0
 
 
 class Shape(NamedTuple):
@@ -164,7 +165,7 @@ def _tiles(job: Job, plan: Plan, positions: Positions | None, layout: Layout) ->
     if positions:
         fields |= {"first_positions": positions.first, "positions": positions.entries}
     if isinstance(plan, MarkedPlan):
-        return {**fields, "marked": plan.tiles}
+        return {**fields, "marked": plan.tiles, "bits": plan.bits, "kept_bits": len(plan.bits)}
     if isinstance(plan, ListedPlan):
         return {**fields, "columns": plan.rows}
     assert isinstance(plan, CondensedPlan)
