@@ -26,46 +26,65 @@ _HEADER_BYTES = 1 << 16  # of a shared library, which hold its build id
 
 
 class Compiled(NamedTuple):
-    cubin: bytes
-    log: str  # with the registers and spills of each kernel
+    code: bytes  # a cubin, or PTX
+    log: str  # for a cubin, with the registers and spills of each kernel
+
+
+def target_for(capability: tuple[int, int], *, is_pretended: bool = False) -> str:
+    """Machine code for just that GPU, or else the newest PTX that it runs, which the driver then compiles."""
+    number, known = 10 * capability[0] + capability[1], known_architectures()
+    if number in known and not is_pretended:
+        return "sm_90a" if number == 90 else f"sm_{number}"  # `wgmma` needs the suffix
+    return f"compute_{max(each for each in known if each <= number)}"
+
+
+@functools.cache
+def known_architectures() -> Sequence[int]:
+    _library()
+    return require("cuda.bindings.nvrtc").nvrtcGetSupportedArchs()[1]
 
 
 def compile_source(source: str, defines: Defines, target: str, appendix: str = "") -> Compiled:
-    """Compiles one `.cu` file, followed by `appendix`, for a target such as "sm_90a"."""
+    """Compiles one `.cu` file, followed by `appendix`, for a target such as "sm_90a" or "compute_80"."""
     headers = {name.encode(): text for name, text in sources().items()}
     options = [option.encode() for option in _options(defines, target)]
-    library = _library()
+    library, text = _library(), sources()[source] + appendix.encode()
     folders = [os.path.dirname(library), os.environ.get("LD_LIBRARY_PATH")]  # NVRTC opens its builtins by name
     answer = subprocess.run(
         [sys.executable, "-I", "-S", nvrtc.__file__],
-        input=pickle.dumps((library, source.encode(), sources()[source] + appendix.encode(), headers, options)),
+        input=pickle.dumps((library, source.encode(), text, headers, options, _form(target))),
         env={**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))},
         capture_output=True,
         start_new_session=True,  # what a terminal's Ctrl-C means is for the caller to decide
     )
-    cubin, log = pickle.loads(answer.stdout) if answer.returncode == 0 else (None, repr(answer))
-    if cubin is None:
+    code, log = pickle.loads(answer.stdout) if answer.returncode == 0 else (None, repr(answer))
+    if code is None:
         raise RuntimeError(f"could not compile {source} with {dict(defines)}:\n{log}")
-    return Compiled(cubin, log)
+    return Compiled(code, log)
 
 
-def cubin_file(source: str, defines: Defines, target: str, appendix: str = "") -> Path:
+def compiled_file(source: str, defines: Defines, target: str, appendix: str = "") -> Path:
     """A file with the compiled source, from the cache if that holds an undamaged one."""
     key = repr((source, appendix, _options(defines, target), _toolchain_digest()))
-    name = f"{source.removesuffix('.cu').replace('/', '-')}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.cubin"
+    stem = source.removesuffix(".cu").replace("/", "-")
+    name = f"{stem}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.{_form(target).lower()}"
     shared = cache_directory() / name
     if _is_intact(shared):
         return shared
-    cubin = compile_source(source, defines, target, appendix).cubin
+    code = compile_source(source, defines, target, appendix).code
     try:
-        return _write(shared, cubin)
+        return _write(shared, code)
     except OSError as error:
-        return _write(_stand_in(shared.parent, error.strerror) / name, cubin)
+        return _write(_stand_in(shared.parent, error.strerror) / name, code)
 
 
 def cache_directory() -> Path:
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "csr_attention")
     return Path(os.path.expanduser(os.path.expandvars(os.environ.get("CSR_ATTENTION_CACHE") or usual))).absolute()
+
+
+def _form(target: str) -> str:
+    return "CUBIN" if target.startswith("sm_") else "PTX"
 
 
 def _options(defines: Defines, target: str) -> list[str]:
@@ -104,12 +123,12 @@ def _is_intact(path: Path) -> bool:
     return hashlib.sha256(contents[:-_DIGEST_SIZE]).digest() == contents[-_DIGEST_SIZE:]
 
 
-def _write(path: Path, cubin: bytes) -> Path:
+def _write(path: Path, code: bytes) -> Path:
     """Appends a checksum, which the driver ignores, and renames into place so that no reader sees half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch) / path.name
-        draft.write_bytes(cubin + hashlib.sha256(cubin).digest())
+        draft.write_bytes(code + hashlib.sha256(code).digest())
         draft.replace(path)
     return path
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 import warnings
 from typing import Any, NamedTuple
@@ -10,11 +11,14 @@ import torch
 
 from . import private
 from .cache import Cache
+from .compiler import target_for
 from .dependencies import missing_extra, require
 
 STREAMS_KEPT = 256
 OLDEST_CAPABILITY = (7, 5)
 """Of the GPUs that the kernels serve."""
+PRETENDED = {"75": (7, 5), "80": (8, 0), "86": (8, 6)}
+"""The values of CSR_ATTENTION_ARCH, with which a newer GPU runs the code for these."""
 
 _NO_CHANGE = contextlib.nullcontext()
 _cupy_streams: Cache[Any] = Cache(STREAMS_KEPT)
@@ -23,18 +27,36 @@ _cupy_streams: Cache[Any] = Cache(STREAMS_KEPT)
 class Gpu(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
+    cache_bytes: int  # of L2
+    is_pretended: bool = False
 
     @property
     def target(self) -> str:
-        """What NVRTC compiles for. Hopper's `wgmma` needs the suffix."""
-        major, minor = self.capability
-        return "sm_90a" if self.capability == (9, 0) else f"sm_{major}{minor}"
+        """What NVRTC compiles for."""
+        return target_for(self.capability, is_pretended=self.is_pretended)
 
 
 @functools.cache
 def describe(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
-    return Gpu((properties.major, properties.minor), properties.multi_processor_count)
+    gpu = Gpu((properties.major, properties.minor), properties.multi_processor_count, properties.L2_cache_size)
+    if not (name := os.environ.get("CSR_ATTENTION_ARCH")):
+        return gpu
+    if name not in PRETENDED:
+        raise ValueError(f"CSR_ATTENTION_ARCH must be one of {', '.join(PRETENDED)}, or unset; got {name!r}")
+    if PRETENDED[name] > gpu.capability:
+        raise ValueError(f"CSR_ATTENTION_ARCH={name} is newer than {properties.name}; unset it, or name an older one")
+    return gpu._replace(capability=PRETENDED[name], is_pretended=PRETENDED[name] != gpu.capability)
+
+
+if hasattr(torch.backends.cuda.matmul, "fp32_precision"):  # from torch 2.9, where the older flag may refuse to answer
+
+    def allows_tf32() -> bool:
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+else:
+
+    def allows_tf32() -> bool:
+        return torch.backends.cuda.matmul.allow_tf32
 
 
 @functools.cache

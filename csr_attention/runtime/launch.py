@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from .compiler import Compiled, Defines, compile_source, cubin_file, sources
+from .compiler import Compiled, Defines, compile_source, compiled_file, sources
 from .dependencies import require
 from .gpus import cupy_stream, describe, enter_context, on_device
 from .structs import by_value, layout_assertions
@@ -78,7 +78,7 @@ class Kernel:
     def _load(self, device: torch.device) -> Any:
         cupy = require("cupy")
         enter_context(device.index)
-        path = cubin_file(self.source, self.defines, describe(device).target, self._assertions())
+        path = compiled_file(self.source, self.defines, describe(device).target, self._assertions())
         kernel = cupy.RawModule(path=str(path)).get_function(self.name)
         if self.shared_bytes:
             kernel.max_dynamic_shared_size_bytes = self.shared_bytes

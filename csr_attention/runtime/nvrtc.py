@@ -12,9 +12,9 @@ from typing import Any
 
 
 def compile_program(
-    library: str, name: bytes, text: bytes, headers: dict[bytes, bytes], options: Sequence[bytes]
+    library: str, name: bytes, text: bytes, headers: dict[bytes, bytes], options: Sequence[bytes], form: str
 ) -> tuple[bytes | None, str]:
-    """The cubin, or None if the text does not compile; and the compiler's log."""
+    """The code as "CUBIN" or "PTX", or None if the text does not compile; and the compiler's log."""
     nvrtc, program = ctypes.CDLL(library), ctypes.c_void_p()
 
     def fetch(what: str) -> bytes:
@@ -27,7 +27,7 @@ def compile_program(
     texts, names = _strings(list(headers.values())), _strings(list(headers))
     _check(nvrtc.nvrtcCreateProgram(ctypes.byref(program), text, name, len(headers), texts, names))
     has_failed = nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
-    return None if has_failed else fetch("CUBIN"), fetch("ProgramLog")[:-1].decode()
+    return None if has_failed else fetch(form), fetch("ProgramLog")[:-1].decode()
 
 
 def _strings(values: Sequence[bytes]) -> Any:

@@ -44,6 +44,30 @@ __device__ inline Real lane_max(Real x) {
   return x;
 }
 
+// Reductions of 32-bit integers over the whole warp. From compute capability 8.0 on, each is one instruction.
+#if __CUDA_ARCH__ >= 800
+#define WARP_REDUCTION(name, instruction, joined) \
+  template <typename Int>                         \
+  __device__ inline Int name(Int x) {             \
+    return instruction(kWholeWarp, x);            \
+  }
+#else
+#define WARP_REDUCTION(name, instruction, joined)         \
+  template <typename Int>                                 \
+  __device__ inline Int name(Int x) {                     \
+    for (int step = kWarpSize / 2; step > 0; step /= 2) { \
+      const Int y = __shfl_xor_sync(kWholeWarp, x, step); \
+      x = joined;                                         \
+    }                                                     \
+    return x;                                             \
+  }
+#endif
+WARP_REDUCTION(warp_sum, __reduce_add_sync, x + y)
+WARP_REDUCTION(warp_min, __reduce_min_sync, min(x, y))
+WARP_REDUCTION(warp_max, __reduce_max_sync, max(x, y))
+WARP_REDUCTION(warp_or, __reduce_or_sync, x | y)
+WARP_REDUCTION(warp_and, __reduce_and_sync, (x & y))
+
 // How many of `count` ascending values, kStride apart, are less than `bound`.
 template <u32 kStride = 1>
 __device__ inline int count_below(const int* values, int count, int bound) {

@@ -20,8 +20,8 @@ __device__ inline int exclusive_scan(int own, int& running) {
   if (lane_in_warp() == kWarpSize - 1) warp_totals[warp] = through;
   __syncthreads();
   const int total = lane_in_warp() < kThreads / kWarpSize ? warp_totals[lane_in_warp()] : 0;
-  const int before = running + __reduce_add_sync(kWholeWarp, lane_in_warp() < warp ? total : 0) + through - own;
-  running += __reduce_add_sync(kWholeWarp, total);
+  const int before = running + warp_sum(lane_in_warp() < warp ? total : 0) + through - own;
+  running += warp_sum(total);
   return before;
 }
 

@@ -5,7 +5,7 @@
 #include "gather/walk.cuh"
 
 constexpr int kMaxThreads = MAX_THREADS;
-static_assert(kKeyDim <= 512 && kValueDim <= 512, "wider rows do not fit a warp's registers");
+static_assert(kKeyDim <= 576 && kValueDim <= 576, "wider rows do not fit a warp's registers");
 
 template <typename Row>
 __device__ inline void run(Row& row, const Problem& problem, const Gradients& grads, const Walk& walk,

@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const Piece whole = i < count ? lines.whole(lines.reading(), first + i) : Piece{};
     const int length = whole.end - whole.begin, capped = min(length, kLongestSorted);
     for (int level = 0; __any_sync(kWholeWarp, length > limit_at(shortest_piece, level)); level++) {
-      const u32 splits = __reduce_add_sync(kWholeWarp, splits_needed(length, limit_at(shortest_piece, level)));
+      const u32 splits = warp_sum(splits_needed(length, limit_at(shortest_piece, level)));
       if (lane_in_warp() == 0) atomicAdd(&cuts->splits_at[level], u64(splits));
     }
     order[i] = (kLongestSorted - capped) * kSortedLines + i;

@@ -136,7 +136,7 @@ __device__ inline void walk_entries(Row& row, const Walk& walk, const Task& task
 
   Entry next[kUnroll];
   reader.read(next, 0, length);
-  const int longest = __reduce_max_sync(kWholeWarp, length);
+  const int longest = warp_max(length);
 #pragma unroll 1
   for (int done = 0; done < longest; done += kUnroll) {
     Entry entries[kUnroll];

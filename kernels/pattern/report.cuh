@@ -10,7 +10,7 @@ struct Report {
     __shared__ Report block;
     if (threadIdx.x == 0) block = {0, 0, 0};
     __syncthreads();
-    const int longest = __reduce_max_sync(kWholeWarp, longest_row);
+    const int longest = warp_max(longest_row);
     if (lane_in_warp() == 0) atomicMax(&block.longest_row, longest);
     if (entries) atomicAdd(&block.entries, entries);
     if (faults) block.faults = 1;

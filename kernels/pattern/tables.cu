@@ -130,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     longest = max(longest, (line + 1 < share.end_line ? starts[line + 1] : count) - starts[line]);
   }
   if (threadIdx.x == 0 && share.number == 0) packed.offset[share.first_offset + table.lines] = total;
-  longest = __reduce_max_sync(kWholeWarp, longest);
+  longest = warp_max(longest);
   if (lane_in_warp() == 0 && longest) atomicMax(&reports[share.number].longest_row, longest);
 
   const int own_slot = share.first_line * table.width;

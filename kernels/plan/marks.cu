@@ -79,9 +79,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const u32 windows = marking.patterns * marking.windows_per_pattern;
   const RowWindow<kWarpSize> window(runs, marking, height, own_warp() % windows);
   const u32 first_word = own_warp() / windows * share, end_word = min(first_word + u32(share), marking.words);
-  for (u32 word = first_word; word < end_word; word = __reduce_min_sync(kWholeWarp, window.own_next_word(word))) {
+  for (u32 word = first_word; word < end_word; word = warp_min(window.own_next_word(word))) {
     const Marks own = window.own_marks(word);
-    const Marks marks = {__reduce_or_sync(kWholeWarp, own.listed), __reduce_and_sync(kWholeWarp, own.full)};
+    const Marks marks = {warp_or(own.listed), warp_and(own.full)};
     if (lane_in_warp() == 0) marking.store(window.pattern, window.own_window, word, marks);
   }
 }

@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   own.for_each([&](int window, int tiles) {
     own_longest = max(own_longest, tiles), warp_tiles += tiles, unsorted |= __ldg(&counts[window].unsorted);
   });
-  own_longest = __reduce_max_sync(kWholeWarp, own_longest), warp_tiles = lane_sum<kWarpSize>(warp_tiles);
+  own_longest = warp_max(own_longest), warp_tiles = lane_sum<kWarpSize>(warp_tiles);
   if (lane_in_warp() == 0) atomicMax(&longest, own_longest), atomicAdd(&all_tiles, warp_tiles);
   unsorted = __syncthreads_or(unsorted);
   if (first_tiles)

@@ -136,7 +136,7 @@ class Window {
       if (u32(mask)) atomicOr(&scratch.bitmap[2 * word], u32(mask));
       if (mask >> 32) atomicOr(&scratch.bitmap[2 * word + 1], u32(mask >> 32));
     });
-    next = __reduce_min_sync(kWholeWarp, next);
+    next = warp_min(next);
     if (lane_in_warp() == 0) atomicMin(&scratch.next_word, next);
     __syncthreads();
   }

@@ -55,6 +55,7 @@ __device__ u32 pack_pair(float first, float second);
 template <typename Half>
 __device__ float2 unpack_pair(u32 pair);
 
+#if __CUDA_ARCH__ >= 800
 template <>
 __device__ inline u32 pack_pair<bf16>(float first, float second) {
   u32 pair;
@@ -68,6 +69,25 @@ __device__ inline u32 pack_pair<f16>(float first, float second) {
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   return pair;
 }
+
+#else
+template <>
+__device__ inline u32 pack_pair<bf16>(float first, float second) {
+  const auto to_nearest_even = [](float x) {
+    const u32 bits = __float_as_uint(x);
+    return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+  };
+  return to_nearest_even(first) | to_nearest_even(second) << 16;
+}
+
+template <>
+__device__ inline u32 pack_pair<f16>(float first, float second) {
+  unsigned short halves[2];
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(halves[0]) : "f"(first));
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(halves[1]) : "f"(second));
+  return halves[0] | u32(halves[1]) << 16;
+}
+#endif
 
 template <>
 __device__ inline float2 unpack_pair<bf16>(u32 pair) {

@@ -107,7 +107,7 @@ def test_a_tiny_problem_is_not_even_surveyed():
         (F32, 32, None, "gather", "float16 or bfloat16, not torch.float32"),
         (F16, 136, None, "gather", "at most 128"),
         (F16, 32, -1.0, "gather", "positive scale"),
-        (F16, 520, None, "staged", "at most 512"),
+        (F16, 584, None, "staged", "at most 576"),
         (F64, 32, None, "staged", "not torch.float64"),
     ],
 )
@@ -120,10 +120,9 @@ def test_what_tile_cannot_serve_goes_to_the_next_engine(dtype, dim, scale, engin
 @pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 9), (10, 0), (12, 0)], ids=str)
 def test_other_gpus_do_not_get_tile(monkeypatch, capability):
     arguments = inputs(well_filled())
-    monkeypatch.setattr(gpus, "describe", lambda device: gpus.Gpu(capability, 100))
+    monkeypatch.setattr(gpus, "describe", lambda device: gpus.Gpu(capability, 100, 1 << 22))
     found = explain(*arguments)
-    engine, reason = ("gather", "Hopper") if capability >= (8, 0) else ("staged", "8.0 or more")
-    assert found.engine == engine and reason in found.reason
+    assert found.engine == "gather" and "Hopper" in found.reason
     with pytest.raises(ValueError, match="Hopper"):
         sparse_attention(*arguments, engine="tile")
 

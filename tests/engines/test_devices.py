@@ -65,7 +65,7 @@ def forget_devices():
 )
 def test_which_hardware_runs_kernels(monkeypatch, forget_devices, name, cuda, capability, refusal):
     monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setattr(gpus, "describe", lambda device: gpus.Gpu(capability, 100))
+    monkeypatch.setattr(gpus, "describe", lambda device: gpus.Gpu(capability, 100, 1 << 22))
     monkeypatch.setattr(gpus, "missing_extra", lambda: None)
     found = gpus.kernel_refusal(torch.device(name))
     assert gpus.runs_kernels(torch.device(name)) == (refusal is None)

@@ -54,7 +54,8 @@ def use_multiprocessors(monkeypatch):
 
     def use(count):
         if count is not None:
-            monkeypatch.setattr(gpus, "describe", lambda device: gpus.Gpu((9, 0), count))
+            part = gpus.describe(torch.device("cuda", 0))._replace(multiprocessors=count)
+            monkeypatch.setattr(gpus, "describe", lambda device: part)
 
     return use
 
@@ -253,6 +254,6 @@ def test_new_lengths_and_entry_counts_compile_nothing(monkeypatch, engine):
         target.check(make_problem(Variant(F16), counts, target.device, **sizes))
 
     check(300, 20)
-    monkeypatch.setattr(launch, "cubin_file", lambda *args: pytest.fail(f"asked for another kernel: {args}"))
+    monkeypatch.setattr(launch, "compiled_file", lambda *args: pytest.fail(f"asked for another kernel: {args}"))
     check(129, 9, heads=3)
     check(1025, 31, batch=2, spare=5)

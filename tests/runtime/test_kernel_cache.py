@@ -59,9 +59,9 @@ def holds_the_kernel(path):
 
 
 def test_a_kernel_is_compiled_once(cache, compiled):
-    path = compiler.cubin_file(*KERNEL)
+    path = compiler.compiled_file(*KERNEL)
     forget()
-    assert compiler.cubin_file(*KERNEL) == path and holds_the_kernel(path)
+    assert compiler.compiled_file(*KERNEL) == path and holds_the_kernel(path)
     assert compiled == [(*KERNEL, "")] and list(cache.iterdir()) == [path]
 
 
@@ -71,7 +71,7 @@ def test_each_source_variant_and_architecture_has_its_own_file(cache):
         (KERNEL[0], {}, "sm_90a"),
         *((KERNEL[0], {"X": x}, "sm_80") for x in (0, 1)),
     ]
-    assert len({compiler.cubin_file(*kernel) for kernel in [KERNEL, *others]}) == 5
+    assert len({compiler.compiled_file(*kernel) for kernel in [KERNEL, *others]}) == 5
 
 
 def test_processes_that_compile_at_once_share_the_cache(cache):
@@ -80,7 +80,7 @@ from csr_attention.runtime import compiler
 print("ready", flush=True)
 input()
 for variant in range(4):
-    path = compiler.cubin_file("gather/pieces.cu", {"VARIANT": variant}, "sm_80")
+    path = compiler.compiled_file("gather/pieces.cu", {"VARIANT": variant}, "sm_80")
     assert all(compiler._is_intact(path) for _ in range(200))
     print(path)
 """
@@ -108,37 +108,37 @@ DAMAGES = {
 
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_file_is_compiled_again(cache, compiled, damage):
-    path = compiler.cubin_file(*KERNEL)
+    path = compiler.compiled_file(*KERNEL)
     path.write_bytes(DAMAGES[damage](path.read_bytes()))
-    assert compiler.cubin_file(*KERNEL) == path and holds_the_kernel(path) and len(compiled) == 2
+    assert compiler.compiled_file(*KERNEL) == path and holds_the_kernel(path) and len(compiled) == 2
 
 
 def test_an_unwritable_cache_is_survived(cache, monkeypatch):
     cache.write_text("a regular file, under which not even root can write")
     monkeypatch.setenv("CSR_ATTENTION_CACHE", str(cache / "kernels"))
     with pytest.warns(UserWarning, match="cannot write to its kernel cache.*CSR_ATTENTION_CACHE") as caught:
-        assert all(holds_the_kernel(compiler.cubin_file(KERNEL[0], {"X": x}, "sm_80")) for x in (0, 1))
+        assert all(holds_the_kernel(compiler.compiled_file(KERNEL[0], {"X": x}, "sm_80")) for x in (0, 1))
     assert len(caught) == 1 and cache.read_text().startswith("a regular file")
 
 
 def test_a_directory_in_a_files_place_is_survived(cache):
-    path = compiler.cubin_file(*KERNEL)
+    path = compiler.compiled_file(*KERNEL)
     path.unlink()
     path.mkdir()
     with pytest.warns(UserWarning, match="cannot write"):
-        assert holds_the_kernel(compiler.cubin_file(*KERNEL)) and list(cache.iterdir()) == [path]
+        assert holds_the_kernel(compiler.compiled_file(*KERNEL)) and list(cache.iterdir()) == [path]
 
 
 def test_the_key_follows_the_text_of_headers_and_not_their_place(cache, tmp_path, monkeypatch):
-    before = compiler.cubin_file(*KERNEL)
+    before = compiler.compiled_file(*KERNEL)
     monkeypatch.setattr(compiler, "SOURCES", shutil.copytree(compiler.SOURCES, tmp_path / "kernels"))
     forget()
-    assert compiler.cubin_file(*KERNEL) == before
+    assert compiler.compiled_file(*KERNEL) == before
 
     header = compiler.SOURCES / "common/base.cuh"  # which the kernel includes through another header
     header.write_text(header.read_text() + 'extern "C" __global__ void newly_added() {}\n')
     forget()
-    after = compiler.cubin_file(*KERNEL)
+    after = compiler.compiled_file(*KERNEL)
     assert after != before and b"newly_added" in after.read_bytes()
 
 
@@ -162,15 +162,15 @@ def test_a_signal_during_a_compilation_reaches_python_and_leaves_the_compiler_wo
             with pytest.raises(KeyboardInterrupt):
                 threading.Timer(delay, os.kill, (os.getpid(), number)).start()
                 for variant in itertools.count():
-                    compiler.cubin_file(KERNEL[0], {"VARIANT": variant}, "sm_80")
+                    compiler.compiled_file(KERNEL[0], {"VARIANT": variant}, "sm_80")
     finally:
         signal.signal(number, previous)
-    assert holds_the_kernel(compiler.cubin_file(*KERNEL))
+    assert holds_the_kernel(compiler.compiled_file(*KERNEL))
 
 
 def test_a_compile_error_shows_the_log_and_leaves_no_file(cache):
     with pytest.raises(RuntimeError, match="(?s)could not compile pattern/top_k.cu.*no_such_type"):
-        compiler.cubin_file("pattern/top_k.cu", {"INDEX_TYPE": "no_such_type"}, "sm_80")
+        compiler.compiled_file("pattern/top_k.cu", {"INDEX_TYPE": "no_such_type"}, "sm_80")
     assert not list(cache.glob("*"))
 
 
@@ -200,4 +200,4 @@ def test_without_cupy_the_error_says_what_to_install(monkeypatch, cupy, cuda, ex
 def test_without_nvrtc_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
     with pytest.raises(ImportError, match="nvrtc.*pip install"):
-        compiler.cubin_file(*KERNEL)
+        compiler.compiled_file(*KERNEL)

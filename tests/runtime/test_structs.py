@@ -27,7 +27,7 @@ def with_fields(fields):
 
 @needs_nvrtc
 def test_a_struct_that_matches_compiles():
-    assert with_fields(Csr._fields).compile("sm_80").cubin.startswith(b"\x7fELF")
+    assert with_fields(Csr._fields).compile("sm_80").code.startswith(b"\x7fELF")
 
 
 @needs_nvrtc

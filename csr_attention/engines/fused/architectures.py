@@ -49,7 +49,5 @@ SM80 = SM90._replace(tiles=None)
 """Any other GPU from compute capability 8.0 on. No rates were measured on one, so it has Hopper's."""
 
 
-def architecture_of(device: torch.device) -> Architecture | None:
-    """None for a GPU that is too old for the fused kernels."""
-    capability = gpus.describe(device).capability
-    return SM90 if capability == (9, 0) else SM80 if capability >= (8, 0) else None
+def architecture_of(device: torch.device) -> Architecture:
+    return SM90 if gpus.describe(device).capability == (9, 0) else SM80

@@ -13,7 +13,7 @@ from ....runtime.launch import Kernel
 from ....runtime.structs import Pointer
 from ...interface import Estimate
 from ...structs import Gradients, Problem, Schedule, SplitBuffers
-from ..architectures import Architecture, architecture_of
+from ..architectures import architecture_of
 from ..engine import FusedEngine
 from ..job import Job
 from ..runs import NO_RUNS, Runs, is_compact, runs_of
@@ -21,7 +21,7 @@ from ..variants import ELEMENTS, FEATURES, Pass, Variant
 from . import lines
 from .lines import Lines, Reading, Walked
 
-MAX_DIM = 512
+MAX_DIM = 576
 
 LEAST_ENTRY_BYTES = 128
 ROW_ENTRIES = 7
@@ -63,8 +63,6 @@ class Gather(FusedEngine):
             return kernel_refusal(query.device)
         if query.dtype not in ELEMENTS:
             return f"it needs float32, float16 or bfloat16, not {query.dtype}"
-        if architecture_of(query.device) is None:
-            return "it needs a GPU of compute capability 8.0 or more"
         if max(query.shape[3], call.value.shape[3]) > MAX_DIM:
             return f"it needs head dimensions of at most {MAX_DIM}"
         return None
@@ -74,7 +72,7 @@ class Gather(FusedEngine):
         b, h, _, _ = call.pattern.shape
         entries = batch * heads * (call.pattern.outline.nnz / (b * h) + ROW_ENTRIES * rows)
         entry_bytes = max((dim + call.value.shape[3]) * call.query.itemsize, LEAST_ENTRY_BYTES)
-        seconds = len(Pass) * entries * entry_bytes / _architecture(call).gather_bytes_per_second
+        seconds = len(Pass) * entries * entry_bytes / architecture_of(call.query.device).gather_bytes_per_second
         return Estimate(seconds * (UNEVEN_COST if lines.is_uneven(call.pattern) else 1))
 
     def extras(self, call: Call) -> Sequence[str]:
@@ -114,12 +112,6 @@ def kernel(which: Pass, variant: Variant, reading: Reading = "Entries") -> tuple
     return Kernel("gather/passes.cu", f"gather_{which.name.lower()}", defines, (Problem, Gradients, Walk)), shape
 
 
-def _architecture(call: Call) -> Architecture:
-    architecture = architecture_of(call.query.device)
-    assert architecture is not None, "the choice of engine asks for a refusal first"
-    return architecture
-
-
 def _add_pass(job: Job, which: Pass, walked: Walked, **structs: Any) -> None:
     schedule = job.schedule(job.heads_per_unit if which == Pass.KEY else 1)
     plan = walked.plan(schedule.batch_heads)
@@ -149,7 +141,7 @@ def _interleave(job: Job, which: Pass, units: int) -> int:
     if job.heads != job.key.shape[1]:
         return units
     _, _, length, dim = gathered.shape
-    row_bytes, cache_bytes = dim * job.dtype.itemsize, _architecture(job.call).gather_cache_bytes
+    row_bytes, cache_bytes = dim * job.dtype.itemsize, architecture_of(job.recipe.device).gather_cache_bytes
     counts = [count for count in range(1, units + 1) if units % count == 0]
     cached = [count for count in counts if LINE_BYTES <= count * row_bytes <= cache_bytes / (2 * length)]
     return cached[-1] if cached else next((count for count in counts if count * row_bytes >= BURST_BYTES), units)

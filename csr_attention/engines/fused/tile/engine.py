@@ -50,7 +50,7 @@ class Tile(FusedEngine):
         if query.dtype not in (torch.float16, torch.bfloat16):
             return f"it needs float16 or bfloat16, not {query.dtype}"
         architecture = architecture_of(query.device)
-        if architecture is None or architecture.tiles is None:
+        if architecture.tiles is None:
             return "it needs a Hopper GPU (compute capability 9.0)"
         if _widest_dim(call) > architecture.tiles.MAX_DIM:
             return f"it needs head dimensions of at most {architecture.tiles.MAX_DIM}"
@@ -142,7 +142,7 @@ def geometry_of(call: Call) -> Geometry:
 
 def _back_end(call: Call) -> TileBackEnd:
     architecture = architecture_of(call.query.device)
-    assert architecture is not None and architecture.tiles is not None, "the choice of engine asks for a refusal first"
+    assert architecture.tiles is not None, "the choice of engine asks for a refusal first"
     return architecture.tiles
 
 
