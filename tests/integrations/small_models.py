@@ -16,13 +16,33 @@ DECODER = COMMON | LAYERS | {"intermediate_size": 32, "num_key_value_heads": 2, 
 MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 SEQ2SEQ = COMMON | {"d_model": 64, "decoder_start_token_id": 1, "eos_token_id": 2, "forced_eos_token_id": None}
 BART = {"layers": 1, "attention_heads": 4, "ffn_dim": 32}
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
+# So many heads that no two keys tie at a score of zero, after the indexer's ReLU.
+INDEXER = {"index_topk": 4, "index_n_heads": 32, "index_head_dim": 16}
+TOP_K = DECODER | LATENT | INDEXER | {"num_key_value_heads": 4, "head_dim": 8}
+TOP_BLOCKS = {"index_n_heads": 2, "index_head_dim": 16, "index_block_size": 2, "index_topk_blocks": 2, "rotary_dim": 8}
 MODELS = {
     "bert": ("BertForMaskedLM", COMMON | LAYERS | {"intermediate_size": 32}),
     "gpt2": ("GPT2LMHeadModel", COMMON | LAYERS),
     "llama": ("LlamaForCausalLM", DECODER),
     "mistral": ("MistralForCausalLM", DECODER | {"sliding_window": 4}),
     "qwen2": ("Qwen2ForCausalLM", DECODER | MIXED | {"use_sliding_window": True}),
-    "gemma2": ("Gemma2ForCausalLM", DECODER),
+    "qwen3": ("Qwen3ForCausalLM", DECODER | MIXED | {"use_sliding_window": True}),
+    "gemma2": ("Gemma2ForCausalLM", DECODER | MIXED | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4}),
+    "gemma3": ("Gemma3ForCausalLM", DECODER | MIXED),
+    "llama4": (
+        "Llama4ForCausalLM",
+        DECODER | {"attention_chunk_size": 3, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 32},
+    ),
+    "deepseek": ("DeepseekV32ForCausalLM", TOP_K),
+    "glm": ("GlmMoeDsaForCausalLM", TOP_K | {"indexer_types": ["full", "shared"]}),
+    "minimax": (
+        "MiniMaxM3VLForCausalLM",
+        DECODER
+        | TOP_BLOCKS
+        | {"layer_types": ["minimax_m3_sparse", "full_attention"]}
+        | {"mlp_layer_types": ["dense"] * 2, "dense_intermediate_size": 32},
+    ),
     "gpt_oss": (
         "GptOssForCausalLM",
         DECODER | MIXED | {"experts_implementation": "eager", "num_local_experts": 2, "num_experts_per_tok": 2},
@@ -55,7 +75,8 @@ def build(kind, implementation, **options):
     """Every call with one `kind` gives the same parameters."""
     name, settings = MODELS[kind]
     model_class = getattr(transformers, name)
-    config = model_class.config_class(**copy.deepcopy(settings) | options, attn_implementation=implementation)
+    config_class = transformers.MiniMaxM3VLTextConfig if kind == "minimax" else model_class.config_class
+    config = config_class(**copy.deepcopy(settings) | options, attn_implementation=implementation)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(1)
         return model_class(config).eval()
@@ -64,6 +85,12 @@ def build(kind, implementation, **options):
 def sparse(kind, device, make_pattern=full, **options):
     register("tested", make_pattern)
     return build(kind, "tested", **options).to(device)
+
+
+def own(kind, device="cpu", **options):
+    """With no pattern but the model's."""
+    register()
+    return build(kind, "csr", **options).to(device)
 
 
 def reference(kind):
@@ -97,7 +124,9 @@ def assert_same_step(ours, theirs, inputs, their_inputs=None, where=None):
     logits.backward(grad)
     expected.backward(grad.to(expected.dtype))
     for found, wanted in zip(ours.parameters(), theirs.parameters(), strict=True):
-        close(found.grad, wanted.grad)
+        assert (found.grad is None) == (wanted.grad is None)
+        if wanted.grad is not None:  # an indexer gets none
+            close(found.grad, wanted.grad)
 
 
 def generate(model, inputs, **options):

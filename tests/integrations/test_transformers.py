@@ -89,12 +89,11 @@ def test_packed_sequences_do_not_see_each_other(device, kind):
     close(logits[1, 9:], reference(kind)(ids[1:, 9:]).logits[0])
 
 
-def test_flash_style_lengths_are_honoured_or_refused(device):
+@pytest.mark.parametrize("extras", [{}, {"position_ids": torch.arange(6).repeat(1, 2)}], ids=list)
+def test_flash_style_lengths_are_honoured(device, extras):
     model, ids = sparse("llama", device), tokens()["input_ids"][:1]
     packed = {"input_ids": ids, "cu_seq_lens_q": torch.tensor([0, 6, 12]), "use_cache": False}
-    with pytest.raises(NotImplementedError, match="position_ids"):
-        model(**on(device, packed))
-    logits = model(**on(device, packed | {"position_ids": torch.arange(6).repeat(1, 2)})).logits
+    logits = model(**on(device, packed | extras)).logits
     close(logits.view(2, 6, -1), reference("llama")(ids.view(2, 6)).logits)
 
 
@@ -239,7 +238,7 @@ def test_a_mask_of_the_wrong_length_is_refused():
 
 def test_bad_builders_are_explained():
     with pytest.raises(TypeError, match="must return a Pattern"):
-        sparse("llama", "cpu", lambda context: None)(**tokens())
+        sparse("llama", "cpu", lambda context: torch.eye(LENGTH))(**tokens())
     with pytest.raises(ValueError, match="num_keys=context.num_keys"):
         generate(sparse("llama", "cpu", lambda context: patterns.causal(context.num_queries)), tokens())
     with pytest.raises(TypeError, match="make_pattern must be a function"):

@@ -9,11 +9,15 @@ import re
 import sys
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ...runtime.cache import Cache
 
-HONOURED = {"is_causal", "sliding_window", "position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"}
+HONOURED = {
+    *("is_causal", "sliding_window", "indices", "block_indices"),
+    *("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"),
+}
 """Beside the attention function's named arguments."""
 
 UNSUPPORTED = {
@@ -22,8 +26,6 @@ UNSUPPORTED = {
     "window_size": "has a window that its mask may not",
     "output_attentions": "was asked for dense attention weights",
     "head_mask": "was given a mask over heads",
-    "indices": "selects keys of its own",
-    "block_indices": "selects keys of its own",
     "cache": "uses a paged cache",
 }
 
@@ -43,15 +45,11 @@ class _Names(NamedTuple):
     inputs: set[str]  # the arguments of every `forward` in its file
 
 
-_names: Cache[_Names] = Cache(256)
-
-
 def check_keywords(module: nn.Module, keywords: dict[str, Any]) -> None:
-    layer: Any = type(module)
     for name, value in keywords.items():
-        if value is None or value is False or name in HONOURED or _FOR_OTHER_PARTS.fullmatch(name):
+        if value is None or value is False or name in HONOURED:
             continue
-        if name in UNSUPPORTED or _may_matter(name, value, _names.get(layer, lambda: _read(layer))):
+        if name in UNSUPPORTED or _may_matter(type(module), name, _holds_tensor(value)):
             meaning = UNSUPPORTED.get(name, "gives its attention an unknown keyword")
             raise NotImplementedError(
                 f"this model {meaning} ({name}), which attention over a pattern cannot honour; "
@@ -59,15 +57,24 @@ def check_keywords(module: nn.Module, keywords: dict[str, Any]) -> None:
             )
 
 
-def _may_matter(name: str, value: Any, names: _Names) -> bool:
+_names: Cache[_Names] = Cache(256)
+
+
+@torch.compiler.assume_constant_result
+def _may_matter(layer: type, name: str, holds_tensor: bool) -> bool:
     """A tensor does, unless it only passes through the layer on its way to another part of the model."""
-    return name in names.eager or (_holds_tensor(value) and (name in names.layer or name not in names.inputs))
+    if _FOR_OTHER_PARTS.fullmatch(name):
+        return False
+    names = _names.get(layer, lambda: _read(layer))
+    return name in names.eager or (holds_tensor and (name in names.layer or name not in names.inputs))
 
 
 def _holds_tensor(value: Any) -> bool:
     if isinstance(value, dict):
         value = list(value.values())
-    return any(map(_holds_tensor, value)) if isinstance(value, (list, tuple)) else isinstance(value, Tensor)
+    if isinstance(value, (list, tuple)):
+        return any(_holds_tensor(item) for item in value)
+    return isinstance(value, Tensor)
 
 
 def _read(layer: type) -> _Names:

@@ -1,45 +1,69 @@
-"""A transformers model's attention mask, kept as the rule that makes it and evaluated only at a pattern's entries."""
+"""A transformers model's attention mask, kept as the rule that makes it."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from ...pattern import Pattern
-from ...pattern.scans import prefix_sums
 from ...runtime.cache import Cache
-from ...runtime.private import indexing_by_scalars, no_torch_function, unobserved, wrapper_tensor
+from ...runtime.private import indexing_by_scalars, unobserved
+from .reach import ALL, MaskFunction, Reach, farthest
+
+
+class Spans(NamedTuple):
+    """`[B or 1, M]`: no query sees a key before its start, or from its stop on."""
+
+    starts: Tensor
+    stops: Tensor
 
 
 @dataclass(eq=False)
 class MaskRule:
     """One mask of one forward pass. Positions count from the start of the sequence, whatever the cache still holds."""
 
-    function: Callable[..., Any]  # (batch, head, query, key) -> attends
+    function: MaskFunction
+    reach: Reach
     batch: int
     num_queries: int
     num_keys: int  # as handed to the attention function
-    query_start: int
+    device: torch.device
+    query_start: Any = 0  # a tensor for a static cache, until `settled`
     key_start: int = 0  # above 0 once a sliding cache has dropped its oldest keys
-    padding: Tensor | None = None  # [B, key_start + num_keys], False for padding; None if there is none
+    padding: Tensor | None = None  # [B, key_start + num_keys], False for padding
     needs_vmap: bool = False  # `function` takes one position at a time
-    positions: Any = None  # the model's `position_ids`
-    derived: Cache[Any] = field(default_factory=lambda: Cache(256), init=False)  # what the pass's layers share
+    narrowed: Spans | None = None  # where they are not those of the band of `reach`
+    document_starts: Tensor | None = None  # [B, M]
+
+    @cached_property
+    def derived(self) -> Cache[Any]:
+        """What the layers of an eager pass share."""
+        return Cache(256)
+
+    def settled(self) -> "MaskRule":
+        """With an integer for `query_start`, and padding only if some key has it. It may wait for the GPU, once."""
+        if self.padding is None and not isinstance(self.query_start, Tensor):
+            return self
+        return self.derived.get("settled", self._settle)
+
+    def _settle(self) -> "MaskRule":
+        with unobserved():
+            rule = replace(self, query_start=int(self.query_start))
+            if rule.padding is not None and rule.padding[:, : rule.key_end].all():
+                rule.padding = None
+        return rule
 
     @property
     def is_causal(self) -> bool:
         """Whether the rule is causality and nothing more."""
-        return self.function is masking_utils.causal_mask_function
+        return self.reach.is_band and self.function is masking_utils.causal_mask_function
 
     @property
     def is_bidirectional(self) -> bool:
         """Whether the rule hides nothing."""
-        return self.function is masking_utils.bidirectional_mask_function
+        return self.reach.is_band and self.function is masking_utils.bidirectional_mask_function
 
     @property
     def key_end(self) -> int:
@@ -47,118 +71,60 @@ class MaskRule:
         end = self.key_start + self.num_keys
         return min(end, self.query_start + self.num_queries) if self.is_causal else end
 
-    @cached_property
-    def padding_bytes(self) -> bytes | None:
-        """The padding's contents, for telling whether two forward passes have the same."""
-        return None if self.padding is None else self.padding.cpu().numpy().tobytes()
+    def held_padding(self, device: torch.device) -> Tensor | None:
+        """`[B, N]`, for the keys that the cache holds."""
+        if self.padding is None:
+            return None
+        return (self.padding[:, self.key_start :] if self.key_start else self.padding).to(device)
 
-    def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """`[B or 1, h, E]`: the rule at the `[B or 1, h, E]` positions given."""
-        batch = torch.arange(self.batch, device=keys.device)[:, None, None]
-        head = batch.new_zeros(1, 1, 1)  # transformers gives all heads one mask
+    def positions(self) -> Tensor:
+        """`[M]`: those of the queries."""
+        return torch.arange(self.num_queries, device=self.device) + self.query_start
+
+    def spans(self) -> Spans:
+        """If the rule `is_range`, a query sees every key of its span."""
+        if self.narrowed is not None:
+            return self.narrowed
+        position = self.positions()[None]
+        return Spans(position - self.reach.back, position + (self.reach.ahead + 1))
+
+    def searched(self) -> "MaskRule":
+        """With the spans of a rule that `is_range`, found by asking its function about a few keys of each query."""
+        position, keys = self.positions(), self.key_start + self.num_keys
+        back = farthest(self.function, self.batch, position, position - self.key_start, -1, keys + self.num_queries)
+        ahead: Any = self.reach.ahead
+        if ahead:
+            ahead = farthest(self.function, self.batch, position, keys - 1 - position, 1, keys)
+        return replace(self, narrowed=Spans(position - back, (position + ahead + 1).expand_as(back)))
+
+    def within(self, is_first: Tensor) -> "MaskRule":
+        """This rule, among tokens of one document. `is_first`, `[B, M]`, begins one; cached keys are in the first."""
+        position, (starts, stops) = self.positions(), self.spans()
+        firsts = torch.where(is_first, position, 0).cummax(1).values
+        following = torch.nn.functional.pad(torch.where(is_first, position, ALL)[:, 1:], (0, 1), value=ALL)
+        narrowed = Spans(starts.maximum(firsts), stops.minimum(following.flip(1).cummin(1).values.flip(1)))
+        reach = Reach(self.reach.back, self.reach.ahead, False, self.reach.is_range)
+        return replace(self, reach=reach, narrowed=narrowed, document_starts=firsts)
+
+    def allows(self, rows: Tensor, keys: Tensor, batch: Tensor | None = None) -> Tensor:
+        """The rule, but for padding, at rows and positions of keys that broadcast with `[B, 1, 1]`, or with `batch`."""
+        batch = torch.arange(self.batch, device=keys.device)[:, None, None] if batch is None else batch
+        starts, stops = (ends.to(keys.device) for ends in self.spans())
+        element = batch if len(starts) > 1 else 0
+        allowed = (keys >= starts[element, rows]) & (keys < stops[element, rows])
+        return allowed if self.reach.is_range else allowed & self._ask(batch, rows + self.query_start, keys)
+
+    def _ask(self, batch: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        head = batch.new_zeros(())  # transformers gives all heads one mask
         if not self.needs_vmap:
-            return torch.broadcast_tensors(self.function(batch, head, queries, keys), keys)[0]
+            return self.function(batch, head, queries, keys)
         positions = torch.broadcast_tensors(batch, head, queries, keys)
         with indexing_by_scalars():
             return torch.vmap(self.function)(*(t.flatten() for t in positions)).view(positions[0].shape)
 
-    def within(self, documents: Tensor) -> "MaskRule":
-        """This rule, among tokens of one document. `documents`, `[B, M]`, counts from 0, which cached keys are in."""
-        unwritten = max(self.key_start + self.num_keys - self.query_start - self.num_queries, 0)
-        documents = torch.nn.functional.pad(documents, (self.query_start, unwritten))
-        same_document = masking_utils.packed_sequence_mask_function(documents)
-        return replace(self, function=masking_utils.and_masks(self.function, same_document))
-
-    def restrict(self, pattern: Pattern) -> Pattern:
-        """The entries that the rule allows and the cache holds, with columns counted from the first key held.
-
-        Plain causality is left to the attention call, so that the pattern and its plans serve the next pass too.
-        """
-        if self.key_start == 0 and (self.is_causal or self.is_bidirectional):
-            return pattern
-        return self.derived.get(pattern, lambda: self._restricted(pattern))
-
-    def _restricted(self, pattern: Pattern) -> Pattern:
-        columns = pattern.columns.long()
-        keep = pattern.listed & (columns >= self.key_start)
-        if pattern.nnz:
-            keep = keep & self.allows(pattern.rows.long() + self.query_start, columns * pattern.listed)
-        unchanged = self.key_start == 0 and bool((keep == pattern.listed).all())
-        return pattern if unchanged else _select(pattern, keep, self.key_start)
-
-
-def _select(pattern: Pattern, keep: Tensor, first_key: int) -> Pattern:
-    kept_before = prefix_sums(keep)
-    offset = kept_before.gather(2, pattern.offset.long().expand(len(keep), -1, -1))
-    counts = offset[..., -1:]
-    columns = pattern.columns.new_zeros(*keep.shape[:2], int(counts.max()))
-    columns[torch.arange(columns.shape[2], device=keep.device) < counts] = pattern.columns.expand_as(keep)[keep]
-    return Pattern(offset, columns - first_key, max(pattern.shape[3] - first_key, 0))
-
-
-class RuleTensor(Tensor):
-    """Carries a `MaskRule` through a model, in the guise of a `[B, 1, M, N]` boolean mask with no storage.
-
-    transformers passes 4-D tensors along untouched. A model that computes with this one instead gets an error.
-    """
-
-    rule: MaskRule
-    __torch_function__ = no_torch_function
-
-    @staticmethod
-    def __new__(cls: type["RuleTensor"], rule: MaskRule, device: torch.device | str) -> "RuleTensor":
-        shape = (rule.batch, 1, rule.num_queries, rule.num_keys)
-        mask = wrapper_tensor(cls, shape, torch.bool, torch.device(device))
-        mask.rule = rule
-        return mask
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tensor:  # type: ignore[override]
-        aten, options = torch.ops.aten, kwargs or {}
-        copies = (aten.detach, aten.alias, aten.clone, aten._to_copy)  # by checkpointing and device maps
-        if func.overloadpacket in copies and options.get("dtype") in (None, torch.bool):
-            return cls(args[0].rule, options.get("device") or args[0].device)
-        raise NotImplementedError(
-            f"this model computes with its attention mask ({func}) instead of handing it to the attention function, "
-            "so it cannot attend over a pattern; load it with attn_implementation='sdpa' or 'eager'"
-        )
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"RuleTensor(shape={tuple(self.shape)})"
-
-
-@torch.compiler.disable
-def make_mask(
-    *,
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    q_offset: int | Tensor = 0,
-    kv_offset: int = 0,
-    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
-    attention_mask: Tensor | None = None,
-    use_vmap: bool = False,
-    device: torch.device | str = "cpu",
-    **_: Any,
-) -> RuleTensor:
-    """The mask function that transformers calls once per forward pass and kind of layer."""
-    if attention_mask is not None and attention_mask.dim() != 2:
-        raise ValueError(f"attention_mask must be [batch, keys] or 4-D, got {list(attention_mask.shape)}")
-    with unobserved():
-        # A static cache's offset is a tensor that its layers advance in place: read it now.
-        starts = int(q_offset), int(kv_offset)
-        rule = MaskRule(mask_function, batch_size, q_length, kv_length, *starts, needs_vmap=use_vmap)
-        rule.positions = _models_positions()
-        if attention_mask is not None:
-            unlisted = rule.key_start + kv_length - attention_mask.shape[1]
-            padding = torch.nn.functional.pad(attention_mask.bool(), (0, unlisted))
-            rule.padding = None if padding[:, : rule.key_end].all() else padding
-    return RuleTensor(rule, device)
-
-
-def _models_positions() -> Any:
-    """The `position_ids` of the model that asks for a mask. Some, such as ModernBERT, hand them to nothing of ours."""
-    frame = inspect.currentframe()
-    while frame is not None and not isinstance(frame.f_locals.get("self"), torch.nn.Module):
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals.get("position_ids")
+    def dense(self) -> Tensor:
+        """`[B, M, N]`, with the padding."""
+        rows, keys = (torch.arange(size, device=self.device) for size in (self.num_queries, self.num_keys))
+        allowed, padding = self.allows(rows[:, None], keys + self.key_start), self.held_padding(self.device)
+        allowed = allowed if padding is None else allowed & padding[:, None]
+        return allowed.expand(self.batch, self.num_queries, self.num_keys)
