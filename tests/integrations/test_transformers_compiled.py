@@ -64,12 +64,13 @@ def test_a_packed_training_step(device, kind, packing):
     close(*(torch.autograd.grad(loss, model.get_input_embeddings().weight)[0] for loss in losses))
 
 
-def test_an_encoder_still_keeps_its_documents_apart():
-    model, inputs = own("modernbert"), {"input_ids": tokens()["input_ids"], "position_ids": POSITIONS}
+@pytest.mark.parametrize("kind", ["modernbert", "deepseek"])
+def test_a_model_that_hands_its_positions_to_nothing_still_keeps_documents_apart(kind):
+    model, inputs = own(kind), {"input_ids": tokens()["input_ids"], "position_ids": POSITIONS, "use_cache": True}
     close(torch.compile(model, backend="eager")(**inputs).logits, model(**inputs).logits)
 
 
 def test_keys_that_were_chosen_across_documents_are_refused():
     compiled = torch.compile(own("deepseek"), fullgraph=True, backend="eager")
     with pytest.raises(RuntimeError, match="without knowing where documents begin"):
-        compiled(tokens()["input_ids"], position_ids=POSITIONS, use_cache=True)
+        compiled(tokens()["input_ids"][:1], cu_seq_lens_q=torch.tensor([0, 5, 12]), use_cache=False)

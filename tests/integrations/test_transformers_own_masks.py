@@ -136,12 +136,20 @@ def test_layers_that_share_a_choice_share_its_pattern(patterns_used):
 
 PREFIX = torch.tensor([2, 5, 0])
 IMAGES = torch.tensor([[-1, 0, 0, 0, -1, -1, 1, 1, -1, 0, -1, -1]]).expand(3, -1)
+WHOLE_IMAGES = torch.tensor([[-1, 0, 0, 0, -1, -1, 1, 1, 2, 2, 2, 2]]).expand(3, -1)
 RULES = {
     "prefix": {"or_mask_function": lambda b, h, i, j: j < PREFIX[b]},
     "even": {"and_mask_function": lambda b, h, i, j: (i - j) % 2 == 0},
     "window": {"and_mask_function": masking_utils.sliding_window_overlay(2)},
     "interleaved": {"and_mask_function": masking_utils.packed_sequence_mask_function(IMAGES)},
-    "images": {"block_sequence_ids": IMAGES},
+    "images in pieces": {"block_sequence_ids": IMAGES},
+    "images": {"block_sequence_ids": WHOLE_IMAGES},
+    "images in a window": {
+        "or_mask_function": masking_utils.blockwise_overlay(WHOLE_IMAGES),
+        "and_mask_function": masking_utils.sliding_window_overlay(2),
+    },
+    "documents": {"and_mask_function": masking_utils.packed_sequence_mask_function(WHOLE_IMAGES.cummax(1).values)},
+    "either window": {"or_mask_function": masking_utils.sliding_window_bidirectional_overlay(2)},
 }
 
 
@@ -181,6 +189,23 @@ def test_masks_become_compact_patterns(kind, inputs, monkeypatch):
     with torch.no_grad():
         own(kind, **sizes).base_model(place % VOCABULARY, **inputs)
     assert len(used) == 2 and max(pattern.nbytes for pattern in used) < 16 * n
+
+
+def test_images_need_no_question_about_every_pair(monkeypatch, patterns_used):
+    monkeypatch.delattr(patterns, "from_rule")
+    model = own("llama")
+    embeddings = model.get_input_embeddings()(tokens()["input_ids"])
+    mask = masking_utils.create_causal_mask(model.config, embeddings, None, None, **RULES["images in a window"])
+    model(inputs_embeds=embeddings, attention_mask=mask)
+    assert patterns_used[0].to_dense()[0, 0, 9].nonzero().flatten().tolist() == [8, 9, 10, 11]
+
+
+def test_a_token_outside_every_image_may_see_nothing(patterns_used):
+    model, only_images = own("llama"), masking_utils.blockwise_overlay(WHOLE_IMAGES)
+    embeddings = model.get_input_embeddings()(tokens()["input_ids"])
+    mask = masking_utils.create_causal_mask(model.config, embeddings, None, None, and_mask_function=only_images)
+    model(inputs_embeds=embeddings, attention_mask=mask)
+    assert torch.equal(patterns_used[0].to_dense()[0, 0].any(1), WHOLE_IMAGES[0] >= 0)
 
 
 def test_passes_of_one_size_share_their_patterns(patterns_used):
@@ -248,3 +273,19 @@ def test_a_decoded_token_reads_no_value_on_the_host(window):
         cache, token = model(**tokens()).past_key_values, torch.ones(3, 1, dtype=torch.long)
         seen = str(operations(lambda: model(token, past_key_values=cache)))
     assert "scaled_dot_product" in seen and "_local_scalar_dense" not in seen and "is_nonzero" not in seen
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "is_static"), [("qwen3", False), ("llama", True), ("deepseek", False)])
+def test_a_decoded_token_does_not_wait_for_the_gpu(kind, is_static):
+    model, (ids, keep) = own(kind, "cuda"), on("cuda", tokens("left")).values()
+    cache = transformers.StaticCache(model.config, LENGTH) if is_static else None
+    with torch.no_grad():
+        cache = model(ids[:, :-2], attention_mask=keep[:, :-2], past_key_values=cache).past_key_values
+        model(ids[:, -2:-1], attention_mask=keep[:, :-1], past_key_values=cache)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            logits = model(ids[:, -1:], attention_mask=keep, past_key_values=cache).logits
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        close(logits, model(ids, attention_mask=keep).logits[:, -1:])

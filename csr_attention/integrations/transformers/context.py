@@ -62,7 +62,8 @@ class Context(_Fields):
         return context
 
     def _replace(self, **changes: Any) -> "Context":  # type: ignore[override]
-        return Context(**self._asdict() | {"document_starts": self.document_starts} | changes)
+        fields: dict[str, Any] = {**self._asdict(), "document_starts": self.document_starts, **changes}
+        return Context(**fields)
 
 
 class PatternCache:

@@ -10,17 +10,18 @@ from .layer import Layer
 def attend_densely(layer: Layer, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor | None:
     """`[B, 1, H, Dv]` from torch's dense attention on that stretch, or None for any other call.
 
-    On a GPU torch's quick kernels take no mask, and finding a static cache's end would wait, so those are other calls.
+    On a GPU torch's quick kernels take no mask, and reading a mask or a static cache's end would wait for the device.
+    So there, those are other calls.
     """
-    mask, (batch, heads, rows, dim), groups = layer.mask, query.shape, key.shape[1]
+    rule, (batch, heads, rows, dim), groups = layer.mask.rule, query.shape, key.shape[1]
     if rows != 1 or is_traced(query) or query.requires_grad or layer.chooses or layer.has_lengths:
         return None
-    if not mask.rule.reach.is_band or not (query.is_cpu or mask.step is None) or value.shape[1] != groups:
+    rule = rule.settled() if query.is_cpu else rule
+    if not rule.reach.is_band or not (query.is_cpu or rule.is_plain) or value.shape[1] != groups:
         return None
-    rule = mask.rule.settled()
     place, padding = rule.query_start - rule.key_start, rule.held_padding(query.device)
     first, last = max(place - rule.reach.back, 0), min(place + rule.reach.ahead + 1, rule.num_keys)
-    if first >= last or not (query.is_cpu or padding is None) or not query.dtype == key.dtype == value.dtype:
+    if first >= last or not query.dtype == key.dtype == value.dtype:
         return None
     if last - first < rule.num_keys:
         key, value = key[:, :, first:last], value[:, :, first:last]

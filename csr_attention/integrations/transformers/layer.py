@@ -59,8 +59,7 @@ class Layer(NamedTuple):
         """By the model's own mask and choice."""
         if self._is_lone_query and (found := self._of_lone_query()):
             return found
-        rule = self.mask.rule.settled()
-        rule = rule if self._is_lone_query else self._packed(rule)
+        rule = self.mask.rule if self._is_lone_query else self._packed(self.mask.rule.settled())
         if self.chooses:
             return self._chosen_once(rule)
         return rule.derived.get(self.device, lambda: sight.by_rule(rule, self.device))

@@ -35,7 +35,7 @@ class Mask:
     def packed_rule(self) -> MaskRule:
         """With the documents that are known before any layer runs."""
         if torch.compiler.is_compiling():
-            return self.rule
+            return with_documents(self.rule, self.marks)
         with unobserved():
             return with_documents(self.rule.settled(), self.marks)
 
@@ -111,10 +111,22 @@ def make_mask(**request: Any) -> Any:
     """The mask function, which transformers calls once per forward pass and kind of layer."""
     if isinstance(given := request.get("attention_mask"), Mask):
         return given
-    is_encoder = "allow_is_bidirectional_skip" in request and request["q_length"] == request["kv_length"] > 1
-    if not torch.compiler.is_compiling() or (is_encoder and torch.compiler.is_dynamo_compiling()):
-        return make_eager_mask(**request)  # an encoder's positions are only in its frame, which a graph cannot read
+    if not torch.compiler.is_compiling() or (torch.compiler.is_dynamo_compiling() and _keeps_positions(request)):
+        return make_eager_mask(**request)
     return _mask({} if torch.compiler.is_dynamo_compiling() else _models_marks(), **request)
+
+
+def _keeps_positions(request: dict[str, Any]) -> bool:
+    """Whether the model's `position_ids` may be only in its own frame, which a graph cannot read.
+
+    So it is with encoders, and with the decoders that insist on a mask for their indexer.
+    """
+    if not request["q_length"] == request["kv_length"] > 1:
+        return False
+    if "allow_is_bidirectional_skip" in request:
+        return True
+    is_causal = request.get("mask_function") is masking_utils.causal_mask_function
+    return is_causal and not request.get("allow_is_causal_skip", True)
 
 
 @torch.compiler.disable
@@ -146,7 +158,7 @@ def _mask(
         padding = torch.nn.functional.pad(attention_mask.bool(), (0, kv_offset + kv_length - attention_mask.shape[1]))
     if isinstance(q_offset, Tensor):  # of a static cache, whose layers advance it in place
         q_offset = q_offset.reshape(()).clone()
-    reach = reach_of(mask_function, has_custom_parts=use_vmap)
+    reach = reach_of(mask_function, has_custom_parts=use_vmap, may_wait=q_length > 1)
     sizes = batch_size, q_length, kv_length
     rule = MaskRule(mask_function, reach, *sizes, device, q_offset, kv_offset, padding, use_vmap)
     if reach.is_range and not reach.is_band:

@@ -1,11 +1,13 @@
 """How far a transformers mask function lets a query see, found without asking it about every pair."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
+
+from ...runtime.private import is_traced
 
 MaskFunction = Callable[..., Any]
 """`(batch, head, query, key) -> attends`."""
@@ -28,44 +30,63 @@ class Reach(NamedTuple):
 
 CAUSAL, BIDIRECTIONAL = Reach(ALL, 0, True, True), Reach(ALL, ALL, True, True)
 
+_PLAIN = {masking_utils.causal_mask_function: CAUSAL, masking_utils.bidirectional_mask_function: BIDIRECTIONAL}
+
 # transformers builds a mask from closures, and all that one factory makes have the same code.
 _ALL_OF = masking_utils.and_masks().__code__
+_ANY_OF = masking_utils.or_masks().__code__
 _WINDOW = masking_utils.sliding_window_overlay(1).__code__
 _TWO_SIDED_WINDOW = masking_utils.sliding_window_bidirectional_overlay(1).__code__
 _CHUNKS = masking_utils.chunked_overlay(1, torch.empty(0)).__code__
+_IMAGES = masking_utils.blockwise_overlay(torch.empty(0)).__code__
 _DOCUMENTS = masking_utils.packed_sequence_mask_function(torch.empty(0)).__code__
 
 
-def reach_of(function: MaskFunction, *, has_custom_parts: bool) -> Reach:
-    if function is masking_utils.causal_mask_function:
-        return CAUSAL
-    if function is masking_utils.bidirectional_mask_function:
-        return BIDIRECTIONAL
-    if torch.compiler.is_dynamo_compiling():  # which cannot look into a closure
+def reach_of(function: MaskFunction, *, has_custom_parts: bool, may_wait: bool) -> Reach:
+    """Unless it `may_wait` for the GPU, no tensor that the function holds is read."""
+    if torch.compiler.is_dynamo_compiling() and function not in _PLAIN:  # it cannot look into a closure
         return Reach(is_range=not has_custom_parts and function.__name__ == _ALL_OF.co_name)
-
-    back, ahead, is_band, is_range = ALL, ALL, True, True
-    for part in _parts(function):
-        code = getattr(part, "__code__", None)
-        if part is masking_utils.causal_mask_function:
-            ahead = 0
-        elif code is _WINDOW and (size := _window_size(part)) > 0:
-            back = min(back, size - 1)
-        elif code is _TWO_SIDED_WINDOW and (size := _window_size(part)) > 0:
-            back, ahead = min(back, size), min(ahead, size)
-        elif part is not masking_utils.bidirectional_mask_function:
-            is_band = False
-            is_range &= code is _CHUNKS or (code is _DOCUMENTS and not has_custom_parts)
-    return Reach(back, ahead, is_band, is_range)
+    return _read(function, has_custom_parts, may_wait, widens=False)
 
 
-def _parts(function: MaskFunction) -> Iterator[MaskFunction]:
-    """The functions that must all allow a pair."""
-    if getattr(function, "__code__", None) is not _ALL_OF:
-        yield function
-        return
-    for part in _captured(function):
-        yield from _parts(part)
+def _read(function: MaskFunction, has_custom_parts: bool, may_wait: bool, *, widens: bool) -> Reach:
+    """A function that only `widens` another need not let a query see its own key."""
+    if function in _PLAIN:
+        return _PLAIN[function]
+    code = getattr(function, "__code__", None)
+    if code is _ALL_OF or code is _ANY_OF:
+        parts = [
+            _read(part, has_custom_parts, may_wait, widens=code is _ANY_OF and index > 0)
+            for index, part in enumerate(_captured(function))
+        ]
+        return _joined(parts, min if code is _ALL_OF else max)
+    if code is _WINDOW and (size := _window_size(function)) > 0:
+        return Reach(size - 1, ALL, True, True)
+    if code is _TWO_SIDED_WINDOW and (size := _window_size(function)) > 0:
+        return Reach(size, size, True, True)
+    if code is _CHUNKS or (code is _DOCUMENTS and not has_custom_parts):
+        return Reach(is_range=True)
+    if (code is _DOCUMENTS or (code is _IMAGES and widens)) and may_wait and not is_traced(_captured(function)):
+        groups = _captured(function).long()
+        return _within_groups(groups if code is _IMAGES else groups - groups.min())
+    return Reach()
+
+
+def _joined(parts: list[Reach], pick: Callable[[Iterable[int]], int]) -> Reach:
+    """Ranges that all hold a query's own key meet in a range, and add up to one."""
+    if not parts:
+        return Reach()
+    backs, aheads, are_bands, are_ranges = zip(*parts)
+    return Reach(pick(backs), pick(aheads), all(are_bands), all(are_ranges))
+
+
+def _within_groups(groups: Tensor) -> Reach:
+    """Of tokens that see those with their own number in `groups`, `[B, N]`. A negative one is in no group."""
+
+    def stretches(numbers: Tensor) -> Tensor:
+        return ((numbers >= 0) & (numbers.diff(prepend=numbers[:, :1] - 1) != 0)).sum()
+
+    return Reach(is_range=bool(stretches(groups) == stretches(groups.sort().values)))
 
 
 def _window_size(function: MaskFunction) -> int:

@@ -44,9 +44,7 @@ class MaskRule:
 
     def settled(self) -> "MaskRule":
         """With an integer for `query_start`, and padding only if some key has it. It may wait for the GPU, once."""
-        if self.padding is None and not isinstance(self.query_start, Tensor):
-            return self
-        return self.derived.get("settled", self._settle)
+        return self if self.is_plain else self.derived.get("settled", self._settle)
 
     def _settle(self) -> "MaskRule":
         with unobserved():
@@ -54,6 +52,11 @@ class MaskRule:
             if rule.padding is not None and rule.padding[:, : rule.key_end].all():
                 rule.padding = None
         return rule
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the host knows where the queries are, and that no key is padding."""
+        return self.padding is None and not isinstance(self.query_start, Tensor)
 
     @property
     def is_causal(self) -> bool:

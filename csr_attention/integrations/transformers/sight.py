@@ -26,8 +26,8 @@ class Sight(NamedTuple):
 
 
 def by_rule(rule: MaskRule, device: torch.device) -> Sight:
-    """All that a settled rule allows."""
-    if rule.reach.is_band:
+    """All that a rule allows. It must be settled, unless it has a single query, for which nothing waits for the GPU."""
+    if rule.reach.is_band and not isinstance(rule.query_start, Tensor):
         pattern = _band(rule, device)
     elif rule.num_queries == 1:
         return without_waiting(rule, device)
@@ -45,14 +45,18 @@ def without_waiting(rule: MaskRule, device: torch.device) -> Sight:
 
 
 def _band(rule: MaskRule, device: torch.device) -> Pattern:
-    """Passes of one size share it, and so its plans."""
+    """Passes of one size share it, and so its plans. A full sliding cache has one size for every token."""
     rows, keys, (back, ahead, *_) = rule.num_queries, rule.num_keys, rule.reach
     start = 0 if rule.is_bidirectional else rule.query_start - rule.key_start
     back, ahead = min(back, abs(start) + rows), min(ahead, abs(start) + keys)
-    return _bands.get(
-        (rows, keys, start, back, ahead, device),
-        lambda: patterns.window(rows, back, ahead, num_keys=keys, query_start=start, device=device),
-    )
+
+    def build() -> Pattern:
+        if rows != 1:
+            return patterns.window(rows, back, ahead, num_keys=keys, query_start=start, device=device)
+        first, last = (torch.full((1,), end, device=device) for end in (start - back, start + ahead + 1))
+        return patterns.ranges(first, last, keys, check=False)
+
+    return _bands.get((rows, keys, start, back, ahead, device), build)
 
 
 def _of_spans(rule: MaskRule, device: torch.device, *, check: bool) -> Pattern:
