@@ -7,11 +7,12 @@ or one per batch element), and `num_keys` defaults to `query_start + n`.
 from .pattern.builders.grids import axial, neighborhood
 from .pattern.builders.joins import block_diagonal, stack_batch, stack_heads
 from .pattern.builders.models import bigbird, longformer
+from .pattern.builders.neighbours import knn
 from .pattern.builders.ranges import blocks, ranges
 from .pattern.builders.rules import from_rule
 from .pattern.builders.sampling import random
 from .pattern.builders.sequences import causal, documents, full, global_tokens, strided, window
-from .pattern.builders.tables import knn, top_k
+from .pattern.builders.tables import top_k
 
 __all__ = [
     "axial",

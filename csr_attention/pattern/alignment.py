@@ -48,7 +48,8 @@ class Aligned(PatternBase):
         if origin is None:
             raise ValueError(
                 "this pattern has no given order of edges; only from_edge_index, top_k and loaded edge lists "
-                "give one, and |, & and - lose it. Give values in the order of pattern.columns, or use pattern.gather"
+                "give one, and |, &, - and @ lose it. Give values in the order of pattern.columns, or use "
+                "pattern.gather"
             )
         return origin
 

@@ -131,7 +131,7 @@ class PatternBase:
         if storage.bounds is None:
             return store.recent(key, build, *arguments)
         lines = (storage.height, storage.known_width, storage.starts.shape) if isinstance(storage, Runs) else None
-        key = (self._device, self._shape, self._outline, lines, key)
+        key = (self._device, self._shape, self._outline, lines, self.may_repeat, key)
         found = _of_alike.find(key)
         if found is None:
             with unobserved():
@@ -292,6 +292,11 @@ class PatternBase:
     def is_measured(self) -> bool:
         """False for a pattern made with `check=False`, even once its entries have been counted."""
         return self._storage.bounds is None
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether a pattern that is not measured may list a key twice in a row. Only one made of edges can."""
+        return isinstance(self._storage, Entries) and self._storage.may_repeat
 
     @property
     def outline(self) -> Summary:

@@ -38,6 +38,12 @@ def check_positive(name: str, value: Any) -> int:
     return count
 
 
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
 def check_below(name: str, indices: Tensor, limit: int, meaning: str) -> None:
     """Refuses indices outside `0 .. limit - 1`. `meaning` says where the limit comes from."""
     if indices.numel() == 0:

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import check_array, check_integers, with_batch_and_heads
-from .checks import check_below, check_count
+from .arguments import check_array, with_batch_and_heads
+from .checks import check_count
 from .limits import check_memory, check_rows, check_total
 from .operations import Built, ascending_runs, ragged
 from .scans import prefix_sums
 from .storage import intervals, rectangles
 from .storage.csr import unexpanded
 from .storage.protocol import Storage
-from .storage.ragged import Ragged, copied_runs, from_cells
+from .storage.ragged import Ragged, copied_runs
 from .storage.runs import Runs
 from .storage.stretches import stretches
 
@@ -55,25 +55,6 @@ def _mask_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
     rows, columns = mask.nonzero(as_tuple=True)
     bounds = torch.searchsorted(rows.contiguous(), torch.arange(len(mask) + 1, device=mask.device))
     return bounds.diff(), columns.int()
-
-
-def from_edge_index(edge_index: Any, num_queries: int, num_keys: int | None) -> tuple[Ragged, Tensor]:
-    """The entries, sorted, and each one's position in `edge_index`."""
-    edge_index = check_integers("edge_index", edge_index).as_subclass(Tensor)
-    if edge_index.dim() != 2 or len(edge_index) != 2:
-        raise ValueError(
-            f"edge_index must be [2, edges], sources above targets, got {list(edge_index.shape)}; "
-            "for a list of pairs pass its transpose"
-        )
-    m = check_count("num_queries", num_queries)
-    n = m if num_keys is None else check_count("num_keys", num_keys)
-    check_rows(m, edge_index.device)
-    check_total("entries", edge_index.shape[1], edge_index.device, 24)
-    source, target = edge_index
-    check_below("edge_index[0] (the sources)", source, n, "num_keys")
-    check_below("edge_index[1] (the targets)", target, m, "num_queries")
-    cells, order = (target.long() * n + source).sort(stable=True)
-    return from_cells(cells, (1, 1, m, n)), order
 
 
 def to_edge_index(entries: Ragged) -> Tensor:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..runtime.private import is_traced, unseen
-from . import conversions, files, lookup, matrices, operations, picture, rules, unmeasured
+from . import conversions, edge_lists, files, lookup, matrices, operations, picture, rules, unmeasured
 from . import origin as origins
-from .checks import Summary
+from .checks import Summary, check_flag
 from .limits import check_total, index_work
 from .moves import Movable
 from .origin import Lineage
@@ -94,6 +94,13 @@ class Pattern(Movable):
         return self._of(operations.combined(operation, [self.storage, other.storage]))
 
     @index_work
+    def __matmul__(self, other: "Pattern") -> "Pattern":
+        """Row `i` lists `k` if this lists `(i, j)` and `other` lists `(j, k)`. Rows are sorted and without repeats."""
+        if not isinstance(other, Pattern):
+            return NotImplemented
+        return self._of(operations.multiplied(self.storage, other.storage))
+
+    @index_work
     def __getitem__(self, index: Any) -> "Pattern":
         """`pattern[rows]` or `pattern[batch, heads, rows]`, by slices, indices or masks. No dimension is dropped."""
         return self._of(operations.select(self.storage, self._find_origin(), index))
@@ -124,7 +131,9 @@ class Pattern(Movable):
         assert bounds is not None
         operations.check_square(self._storage)
         check_total("entries", b * h * (self.num_slots + added * m))
-        form = unmeasured.Form(m, n, bounds.longest_row + added, edges=origin.count if origin else 0)
+        form = unmeasured.Form(
+            m, n, bounds.longest_row + added, edges=origin.count if origin else 0, repeats=int(self.may_repeat)
+        )
         with unseen():
             return unmeasured.make(
                 type(self), maker, [*self._traceable_indices(), *([origin.places] if origin else [])], form
@@ -137,14 +146,16 @@ class Pattern(Movable):
         return cls._of(conversions.from_dense(mask))
 
     @classmethod
-    @index_work
-    def from_edge_index(cls, edge_index: Tensor, num_queries: int, num_keys: int | None = None) -> "Pattern":
+    def from_edge_index(
+        cls, edge_index: Tensor, num_queries: int, num_keys: int | None = None, *, check: bool = True
+    ) -> "Pattern":
         """From `[2, E]` edges as in PyG: target `edge_index[1]` attends to source `edge_index[0]`.
 
-        Repeats are kept, and `pattern.align(edge_attr)` is in the pattern's order.
+        Repeats are kept, and `pattern.align(edge_attr)` is in the pattern's order. With `check=False`, edges with an
+        end out of range become padding, nothing waits for the GPU, and `torch.compile` can trace this.
         """
-        entries, order = conversions.from_edge_index(edge_index, num_queries, num_keys)
-        return cls._of(entries, order, origins.of_order(order, len(order)))
+        build = edge_lists.from_edge_index if check_flag("check", check) else edge_lists.unchecked
+        return build(cls, edge_index, num_queries, num_keys)
 
     @index_work
     def to_edge_index(self) -> Tensor:

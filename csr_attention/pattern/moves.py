@@ -11,6 +11,7 @@ from ..runtime.private import is_traced, unobserved, unseen
 from . import origin as origins
 from . import traced
 from .alignment import Aligned
+from .checks import check_flag
 from .storage.runs import Runs
 
 Self = TypeVar("Self", bound="Movable")
@@ -26,8 +27,7 @@ class Movable(Aligned):
         """
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"device must be a device, got {type(device).__name__}; use pattern.to(tensor.device)")
-        if not isinstance(non_blocking, bool):
-            raise TypeError(f"non_blocking must be True or False, got {non_blocking!r}")
+        check_flag("non_blocking", non_blocking)
         target = torch.device(device)
         if target == self.device:
             return self

@@ -13,9 +13,10 @@ from .limits import check_rows, check_total
 from .origin import Origin
 from .storage import intervals, rectangles
 from .storage.entries import Entries
+from .storage.product import product
 from .storage.protocol import Storage
 from .storage.ragged import Ragged, from_csr
-from .storage.runs import Runs
+from .storage.runs import Runs, check_shape
 
 Built = Runs | Ragged
 SetOperation = Literal["union", "intersection", "difference"]
@@ -31,10 +32,26 @@ def combined(operation: SetOperation, parts: Sequence[Storage]) -> Built:
     algebra.check_alike(parts, same_matrix=True)
     if not _is_mostly_runs(parts):
         return getattr(algebra, operation)(*map(ragged, parts))
-    runs = [
-        part if isinstance(part, Runs) else intervals.of_entries(ragged(part), is_ascending=False) for part in parts
-    ]
+    runs = list(map(_as_runs, parts))
     return intervals.combined(getattr(intervals, operation), runs, *(algebra.common_size(parts, dim) for dim in (0, 1)))
+
+
+def multiplied(left: Storage, right: Storage) -> Runs:
+    algebra.check_alike([left, right], same_matrix=False)
+    if left.shape[3] != right.shape[2]:
+        raise ValueError(
+            f"a @ b needs a row of b for each key of a, got shapes {left.shape} and {right.shape}; "
+            "build a with that num_keys, or transpose one"
+        )
+    b, h = (algebra.common_size([left, right], dim) for dim in (0, 1))
+    check_shape(b, h, left.shape[2], right.shape[3])
+    runs = _as_runs(left)
+    return product(runs, runs if right is left else _as_runs(right), b, h)
+
+
+def _as_runs(storage: Storage) -> Runs:
+    """The set of keys that each row lists."""
+    return storage if isinstance(storage, Runs) else intervals.of_entries(ragged(storage), is_ascending=False)
 
 
 def _is_mostly_runs(parts: Sequence[Storage]) -> bool:

@@ -16,7 +16,7 @@ from ..runtime.tracers import readable
 from .base import PatternBase
 from .checks import Summary
 from .origin import Origin, Table
-from .storage import loops, tables
+from .storage import edges, loops, tables
 from .storage.entries import Entries
 from .storage.runs import Runs
 
@@ -32,12 +32,14 @@ class Form(NamedTuple):
     height: int = 1
     width: int = 1  # of a block
     edges: int = 0  # that an origin counts
+    repeats: int = 0  # 1 if a row may list a key twice
 
 
 _MAKERS: dict[str, Callable[..., list[Tensor]]] = {
     "keys": lambda form, table: tables.of_keys(table, form.keys),
     "blocks": lambda form, table: tables.of_blocks(table, form.keys, form.width),
     "ranges": lambda form, starts, stops: tables.of_ranges(starts, stops, form.keys),
+    "edges": lambda form, edge_index: edges.of_edges(edge_index.as_subclass(Tensor), form.rows, form.keys),
     "with loops": lambda form, *tensors: loops.with_loops(*tensors),
     "without loops": lambda form, *tensors: loops.without_loops(*tensors),
 }
@@ -46,17 +48,19 @@ _MAKERS: dict[str, Callable[..., list[Tensor]]] = {
 def make(cls: type[Made], maker: str, tensors: Sequence[Tensor], form: Form) -> Made:
     """The pattern that one of `_MAKERS` makes of `tensors`."""
     pattern = cls.__new__(cls)
-    pattern._order, pattern._store = None, None
+    pattern._store = None
     if is_traced(tensors[0]):
         ticket, *made = make_when_run(maker, list(tensors), list(form))
         storage, pattern._origin = _parts(maker, made, form)
         pattern._ticket = ticket
         pattern._hold(storage)
     else:
-        tensors = [readable("the table", tensor) for tensor in tensors]
+        tensors = [readable("edge_index" if maker == "edges" else "the table", tensor) for tensor in tensors]
         with unobserved():
-            storage, pattern._origin = _parts(maker, _MAKERS[maker](form, *tensors), form)
+            made = _MAKERS[maker](form, *tensors)
+            storage, pattern._origin = _parts(maker, made, form)
             pattern._keep(storage)
+    pattern._order = made[3] if maker == "edges" else None
     return pattern
 
 
@@ -67,7 +71,9 @@ def _parts(maker: str, made: Sequence[Tensor], form: Form) -> tuple[Entries | Ru
         bounds = Summary(b * h * form.rows * form.longest_row, form.longest_row)
         width = form.width if maker == "blocks" else None
         return Runs(offset, first, others[0], form.height, form.rows, form.keys, known_width=width, bounds=bounds), None
-    entries = Entries(offset, first, form.keys, bounds=Summary(b * h * slots, form.longest_row))
+    entries = Entries(
+        offset, first, form.keys, bounds=Summary(b * h * slots, form.longest_row), may_repeat=form.repeats > 0
+    )
     return entries, Table(others[0]) if maker == "keys" else Origin(others[0], form.edges) if others else None
 
 
@@ -78,12 +84,16 @@ def make_when_run(maker: str, tensors: list[Tensor], form: list[int]) -> list[Te
 
     pattern = make(Pattern, maker, tensors, Form(*form))
     origin: Any = pattern._origin or ()
-    return [tickets.issue(pattern), *pattern._storage.tensors(), *origin[:1]]
+    order = [] if pattern._order is None else [pattern._order]
+    return [tickets.issue(pattern), *pattern._storage.tensors(), *origin[:1], *order]
 
 
 @make_when_run.register_fake
 def _shapes(maker: str, tensors: list[Tensor], form: list[int]) -> list[Tensor]:
     first, *others = tensors
+    if maker == "edges":
+        indices = (first.new_empty(1, 1, size, dtype=torch.int32) for size in (form[0] + 1, *[first.shape[1]] * 2))
+        return [tickets.blank(), *indices, first.new_empty(first.shape[1], dtype=torch.int64)]
     b, h, lines = first.shape[:3]
     if first.dim() == 4:
         slots = (b, h, lines * first.shape[3])

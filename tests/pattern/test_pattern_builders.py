@@ -8,14 +8,15 @@ from pattern_samples import as_lists, assert_is
 
 from csr_attention import Pattern, patterns, sparse_attention
 from csr_attention.pattern import conversions
-from csr_attention.pattern.builders import sampling, tables
+from csr_attention.pattern.builders import neighbours as nearest
+from csr_attention.pattern.builders import sampling
 
 
 @pytest.fixture(autouse=True)
 def seeded_with_small_chunks(monkeypatch):
     random.seed(0)
     monkeypatch.setattr(conversions, "CHUNK", 50)
-    monkeypatch.setattr(tables, "_CHUNK", 50)
+    monkeypatch.setattr(nearest, "_CHUNK", 50)
     monkeypatch.setattr(sampling, "_CHUNK", 4096)
 
 

@@ -2,24 +2,20 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...runtime.private import is_traced, unobserved, unseen
 from ...runtime.tracers import readable
 from .. import Pattern, unmeasured
-from ..arguments import check_array, check_integers, with_batch_and_heads
-from ..checks import MAX_SIZE, Summary, check_count
-from ..limits import check_memory, check_total, index_work
+from ..arguments import check_integers, with_batch_and_heads
+from ..checks import MAX_SIZE, Summary, check_count, check_flag
+from ..limits import check_total
 from ..origin import Table, packed
 from ..storage import tables
 from ..storage.cuda import read_reports
 from ..storage.entries import Entries
 from ..storage.ragged import Ragged
 from ..storage.runs import check_shape
-
-_CHUNK = 1 << 24
-"""How many distances are held at a time."""
 
 TABLE_BYTES = 16
 """The least memory that sorting a table takes for each index."""
@@ -45,9 +41,7 @@ def top_k(indices: Tensor, num_keys: int | None = None, *, check: bool = True) -
 
 
 def number_of_keys(num_keys: int | None, rows: int, check: Any) -> int:
-    if not isinstance(check, bool):
-        raise TypeError(f"check must be True or False, got {check!r}")
-    if num_keys is None and not check:
+    if not check_flag("check", check) and num_keys is None:
         raise ValueError("num_keys is required with check=False, since indices from there on are silently skipped")
     return rows if num_keys is None else check_count("num_keys", num_keys)
 
@@ -74,59 +68,6 @@ def _checked(indices: Tensor, num_keys: int) -> Pattern:
 
 def _too_large(indices: Tensor, num_keys: int) -> ValueError:
     return ValueError(f"indices holds {int(indices.max())}, but there are {num_keys} keys; pass num_keys")
-
-
-@index_work
-def knn(points: Tensor, k: int, *, keys: Tensor | None = None, include_self: bool = True) -> Pattern:
-    """Each of `points`, `[M, d]` or `[B, M, d]`, attends to its `k` nearest among `keys`, or among the points.
-
-    Distances are Euclidean, in float64. They are taken in chunks, so memory follows the entries, but time does not.
-    Without `keys`, a point counts as its own nearest, or is left out if `include_self` is False.
-    """
-    queries = _check_points("points", points)
-    others = queries if keys is None else _check_points("keys", keys)
-    if others.device != queries.device:
-        raise ValueError(f"points is on {queries.device} but keys is on {others.device}; move one with .to()")
-    if others.shape[2] != queries.shape[2] or (len(others) != len(queries) and 1 not in (len(others), len(queries))):
-        raise ValueError(f"points {list(queries.shape)} and keys {list(others.shape)} differ in batch or coordinates")
-    if keys is not None and not include_self:
-        raise ValueError("include_self=False needs points to be their own keys; leave keys out")
-    b, m, n = len(queries) if len(others) == 1 else len(others), queries.shape[1], others.shape[1]
-    k = min(check_count("k", k), n if include_self else max(n - 1, 0))
-    check_total("entries", b * m * k, queries.device, TABLE_BYTES)
-    queries = _finite("points", queries)
-    others = queries if keys is None else _finite("keys", others)
-
-    centre = others.mean(1, keepdim=True)  # far from the origin, the expansion of |q - k|^2 below would cancel
-    queries, others = queries - centre, others - centre
-    norms = others.square().sum(2)[:, None]
-    table = torch.empty(b, m, k, dtype=torch.int32, device=queries.device)
-    step = max(_CHUNK // max(b * n, 1), 1)
-    for row in range(0, m, step):
-        distances = (queries[:, row : row + step] @ others.mT).mul_(-2).add_(norms)  # less |q|^2, which a row shares
-        if keys is None:
-            distances.diagonal(row, 1, 2).fill_(-torch.inf if include_self else torch.inf)
-        table[:, row : row + step] = distances.topk(k, largest=False, sorted=False).indices
-    return table_pattern(table[:, None], n)
-
-
-def _check_points(name: str, points: Tensor) -> Tensor:
-    """`[B, M, d]`."""
-    points = check_array(name, points).detach()
-    if points.dim() not in (2, 3) or points.is_complex():
-        raise ValueError(
-            f"{name} must be real, [count, coordinates] or [batch, count, coordinates]; "
-            f"got {points.dtype} of shape {list(points.shape)}"
-        )
-    return points[None] if points.dim() == 2 else points
-
-
-def _finite(name: str, points: Tensor) -> Tensor:
-    """As float64."""
-    check_memory("coordinates", points.numel(), points.device, 16)
-    if not points.isfinite().all():
-        raise ValueError(f"{name} holds NaN or infinite coordinates; remove those points")
-    return points.double()
 
 
 def table_pattern(table: Tensor, num_keys: int) -> Pattern:

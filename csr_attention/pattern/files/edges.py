@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..checks import MAX_SIZE
-from ..conversions import from_edge_index
+from ..edge_lists import checked_entries
 from .options import Options
 from .saved import Indices
 
@@ -47,8 +47,8 @@ class Edges:
                 raise ValueError(f"symmetric=True needs one set of nodes, but there are {m} queries and {n} keys")
             lone = np.flatnonzero(~np.isin(nodes[0] * n + nodes[1], nodes[1] * n + nodes[0]))
             nodes, origin = np.hstack([nodes, nodes[::-1, lone]]), torch.cat([origin, torch.from_numpy(lone)])
-        entries, order = from_edge_index(torch.from_numpy(nodes), m, n)
-        return *entries.to_csr(), n, origin[order]
+        entries, order, _ = checked_entries(torch.from_numpy(nodes), m, n)
+        return entries.offset, entries.columns, n, origin[order]
 
     def _refuse(self, is_wrong: np.ndarray, reason: str) -> None:
         if is_wrong.any():

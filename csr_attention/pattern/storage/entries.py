@@ -21,14 +21,10 @@ class Entries:
         num_keys: int,
         summary: Summary | None = None,
         bounds: Summary | None = None,
+        may_repeat: bool = False,
     ) -> None:
-        self.offset, self.columns, self.num_keys, self._summary, self.bounds = (
-            offset,
-            columns,
-            num_keys,
-            summary,
-            bounds,
-        )
+        self.offset, self.columns, self.num_keys = offset, columns, num_keys
+        self._summary, self.bounds, self.may_repeat = summary, bounds, may_repeat
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -54,7 +50,7 @@ class Entries:
 
     def with_tensors(self, offset: Tensor, columns: Tensor) -> "Entries":
         """The same entries, in copies of their tensors."""
-        return Entries(offset, columns, self.num_keys, self._summary, self.bounds)
+        return Entries(offset, columns, self.num_keys, self._summary, self.bounds, self.may_repeat)
 
     def line_lengths(self) -> Tensor:
         return self.offset.diff()

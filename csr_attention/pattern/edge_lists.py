@@ -1,0 +1,82 @@
+"""Patterns from an `edge_index`. Training on small graphs makes one in every step, so the host waits once at most."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..runtime.private import unseen
+from . import origin as origins
+from . import unmeasured
+from .arguments import check_integers
+from .base import PatternBase
+from .checks import Summary, check_below, check_count
+from .limits import check_rows, check_total, index_work
+from .storage import edges
+from .storage.entries import Entries
+
+Made = TypeVar("Made", bound=PatternBase)
+
+EDGE_BYTES = 24
+"""The least memory that sorting takes for each edge."""
+
+
+@index_work
+def from_edge_index(cls: type[Made], edge_index: Any, rows: int, keys: int | None, loops: int | None = None) -> Made:
+    """With a number of `loops`, it is the pattern of `with_new_loops(edge_index, loops)`."""
+    entries, order, origin = checked_entries(edge_index, rows, keys, loops)
+    return cls._of(entries, order, origin)
+
+
+def checked_entries(
+    edge_index: Any, num_queries: int, num_keys: int | None, loops: int | None = None
+) -> tuple[Entries, Tensor, origins.Origin]:
+    edge_index, rows, keys = check_edges(edge_index, num_queries, num_keys, loops or 0)
+    edge_index = edge_index.as_subclass(Tensor)
+    if loops is None:
+        offset, columns, order = edges.of_sound_edges(edge_index, rows, keys)
+        origin = origins.of_order(order, len(order))
+    else:
+        offset, columns, places, order = edges.of_edges(with_new_loops(edge_index, loops), rows, keys)
+        origin = origins.Origin(places, len(order))
+    least, last_source, last_target, *summary = _facts(edge_index, offset)
+    if least < 0 or last_source >= keys or last_target >= rows:
+        check_below("edge_index[0] (the sources)", edge_index[0], keys, "num_keys")
+        check_below("edge_index[1] (the targets)", edge_index[1], rows, "num_queries")
+    return Entries(offset, columns, keys, Summary(*summary)), order, origin
+
+
+def _facts(edge_index: Tensor, offset: Tensor) -> list[int]:
+    """The least index, the last source and target, the number of entries and the longest row, in one transfer."""
+    offset = offset.flatten()
+    edge_index = edge_index if edge_index.numel() else edge_index.new_zeros(2, 1)
+    longest = offset.diff().amax(0, keepdim=True) if len(offset) > 1 else offset
+    return torch.cat([edge_index.min()[None], edge_index.amax(1), offset[-1:], longest]).tolist()
+
+
+def unchecked(cls: type[Made], edge_index: Any, num_queries: int, num_keys: int | None) -> Made:
+    with unseen():
+        edge_index, rows, keys = check_edges(edge_index, num_queries, num_keys)
+        count = edge_index.shape[1]
+        return unmeasured.make(cls, "edges", [edge_index], unmeasured.Form(rows, keys, count, edges=count, repeats=1))
+
+
+def with_new_loops(edge_index: Tensor, count: int) -> Tensor:
+    """Loops for the first `count` nodes follow the edges. Those that were there keep their places, as -1."""
+    loops = torch.arange(count, dtype=edge_index.dtype, device=edge_index.device).expand(2, -1)
+    return torch.cat([edge_index.where(edge_index[0] != edge_index[1], -1), loops], 1)
+
+
+def check_edges(edge_index: Any, num_queries: int, num_keys: int | None, added: int = 0) -> tuple[Tensor, int, int]:
+    """All that can be seen without reading a value."""
+    edge_index = check_integers("edge_index", edge_index)
+    if edge_index.dim() != 2 or edge_index.shape[0] != 2:
+        raise ValueError(
+            f"edge_index must be [2, edges], sources above targets, got {list(edge_index.shape)}; "
+            "for a list of pairs pass its transpose"
+        )
+    rows = check_count("num_queries", num_queries)
+    keys = rows if num_keys is None else check_count("num_keys", num_keys)
+    check_rows(rows, edge_index.device)
+    check_total("entries", edge_index.shape[1] + added, edge_index.device, EDGE_BYTES)
+    return edge_index, rows, keys
