@@ -3,11 +3,13 @@
 import sys as _sys
 
 from . import functional, nn, patterns
+from .call.projection import EdgeProjection
 from .functional import attention_weights, explain, merge_attention, sddmm, softmax, sparse_attention, spmm
 from .pattern import Pattern
 
 __version__ = "0.1.0"
 __all__ = [
+    "EdgeProjection",
     "Pattern",
     "attention_weights",
     "explain",

@@ -1,7 +1,7 @@
 """The public functions. Attention is made of three of them: `spmm(softmax(sddmm(q, k, p), p), p, v)`."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from .call import checks
 from .call.dropout import Dropout
 from .call.options import Context, checked_options, in_use
+from .call.projection import EdgeProjection
 from .dispatch.attend import attend
 from .dispatch.compiled import run_stage
 from .dispatch.prepared import check_call
@@ -27,8 +28,11 @@ def sparse_attention(
     attn_mask: Tensor | None = None,
     *,
     bias: Tensor | None = None,
-    edge_key: Tensor | None = None,
-    edge_value: Tensor | None = None,
+    edge_key: Tensor | EdgeProjection | None = None,
+    edge_value: Tensor | EdgeProjection | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    product_mod: Callable[..., Any] | None = None,
+    sink_logits: Tensor | None = None,
     scale: float | None = None,
     is_causal: bool = False,
     query_start: int | Tensor | None = None,
@@ -50,8 +54,12 @@ def sparse_attention(
         key_padding_mask: `[B, N]`. **Zero or False hides** a key; anything else keeps it.
         attn_mask: `[M, N]` or `[B, H, M, N]`. **Zero or False hides** an entry.
         bias: `[E]` or `[B, H, E]`, added to each entry's scaled score; -inf hides the entry.
-        edge_key: `[B, H, E, D]`, added to each entry's key.
-        edge_value: `[B, H, E, Dv]`, added to each entry's value.
+        edge_key: `[B, H, E, D]` or an `EdgeProjection`, added to each entry's key.
+        edge_value: `[B, H, E, Dv]` or an `EdgeProjection`, added to each entry's value.
+        score_mod: `(score, b, h, i, j) -> score`, on scalars, after `scale` and `bias`; -inf hides the entry.
+        product_mod: `(q, k, edge, h, d) -> term`, one feature's term of the score, in place of `q * (k + edge)`.
+            Both functions may index tensors that they capture, and those get gradients.
+        sink_logits: `[H]`, one more score in each row, whose value is zero.
         scale: The factor on the scores; `D ** -0.5` by default.
         is_causal: Also hides entries with `column > row + query_start`.
         query_start: The first query's position among the keys, an int or `[B]`. Required if causal and `M != N`.
@@ -64,6 +72,7 @@ def sparse_attention(
     """
     options = in_use(
         key_padding_mask=key_padding_mask, attn_mask=attn_mask, bias=bias, edge_key=edge_key, edge_value=edge_value,
+        score_mod=score_mod, product_mod=product_mod, sink_logits=sink_logits,
         is_causal=is_causal, query_start=query_start, dropout_p=dropout_p,
     )  # fmt: skip
     out, lse = attend(query, key, value, offset, columns, scale, options, engine, return_lse)

@@ -1,1 +1,1 @@
-"""What a call is: the table of options, their checks, masks and dropout."""
+"""What a call is: the table of options, their checks, masks, dropout and traced functions."""

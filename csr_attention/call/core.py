@@ -8,7 +8,7 @@ from torch import Tensor
 from ..pattern import Pattern
 from .dropout import Dropout
 from .masks import Masks
-from .options import DIFFERENTIABLE, OPTIONS
+from .options import COMPOUND, DIFFERENTIABLE, EDGE_PAIRS, OPTIONS
 
 DENSE = ("query", "key", "value")
 
@@ -30,10 +30,16 @@ class Call(NamedTuple):
 
     @property
     def operands(self) -> dict[str, Tensor]:
-        """The differentiable tensors."""
+        """The differentiable tensors. Those of a compound option are named by their places, as in "score_mod.0"."""
         operands = {"query": self.query, "key": self.key, "value": self.value}
-        if self.options:
-            operands.update({name: self.options[name] for name in DIFFERENTIABLE if name in self.options})
+        for name in DIFFERENTIABLE if self.options else ():
+            if (value := self.options.get(name)) is None:
+                continue
+            if name in COMPOUND:
+                for place in value.learnt:
+                    operands[f"{name}.{place}"] = value.tensors[place]
+            else:
+                operands[name] = value
         return operands
 
     @property
@@ -47,20 +53,32 @@ class Call(NamedTuple):
     @property
     def can_hide(self) -> bool:
         """Whether an option may hide an entry that the pattern lists."""
-        return any(OPTIONS[name].can_hide for name in self.options)
+        function = self.options.get("score_mod")
+        return any(OPTIONS[name].can_hide for name in self.options) or bool(function and function.program.can_hide)
+
+    @property
+    def shares_edges(self) -> bool:
+        """Whether `edge_key` and `edge_value` are one tensor, or one projection."""
+        return any(key in self.options and self.options[key] is self.options.get(value) for key, value in EDGE_PAIRS)
 
     @property
     def edge_features(self) -> int:
         """How many each entry has, for its key and its value together."""
-        return sum(self.options[name].shape[3] for name in ("edge_key", "edge_value") if name in self.options)
+        plain, projected = ([self.options[name] for name in pair if name in self.options] for pair in EDGE_PAIRS)
+        return sum(term.shape[3] for term in plain) + sum(term.features.shape[2] for term in projected)
 
     @property
     def is_empty(self) -> bool:
         return self.pattern.outline.nnz == 0 or self.query.numel() == 0 or self.value.numel() == 0
 
     def having(self, **changes: Any) -> "Call":
-        """With other fields or options. An option set to None is left out."""
+        """With other fields, options or `operands`. An option set to None is left out."""
         fields = {name: changes.pop(name, getattr(self, name)) for name in (*DENSE, "pattern", "scale")}
+        for name in COMPOUND:
+            if (value := changes.get(name, self.options.get(name))) is not None:
+                tensors = [changes.pop(f"{name}.{place}", tensor) for place, tensor in enumerate(value.tensors)]
+                if any(new is not old for new, old in zip(tensors, value.tensors)):
+                    changes[name] = value.with_tensors(tensors)
         options = {name: value for name, value in {**self.options, **changes}.items() if value is not None}
         return Call(**fields, options=options)
 
@@ -77,5 +95,8 @@ class Forward(NamedTuple):
         return self.stats[..., 0] + self.stats[..., 1]
 
 
-Gradients = Sequence[Tensor]
-"""One for each of a call's `operands`, in its order, shape and dtype."""
+Gradients = Sequence[Any]
+"""One for each of a call's `operands`, in its order, shape and dtype.
+
+If the call `shares_edges`, an engine may put the whole gradient with `edge_key`, and None with `edge_value`.
+"""

@@ -15,7 +15,16 @@ from ..pattern import Pattern
 from ..pattern.checks import MAX_SIZE
 from ..pattern.storage.csr import per_head
 from . import checks, dropout
+from .functions import PRODUCT, SCORE, Function, Signature, trace
 from .layouts import working_dtype
+from .projection import EdgeProjection
+
+PROJECTED = "_projection"
+"""An edge term that is an `EdgeProjection` goes by its keyword and this, so that engines declare the two apart."""
+UNCOMPILED = "uncompiled_function"
+"""Not a keyword. A call has it if kernels cannot hold one of its functions, and its value says why."""
+FUNCTIONS = (SCORE.name, PRODUCT.name)
+EDGE_PAIRS = (("edge_key", "edge_value"), ("edge_key" + PROJECTED, "edge_value" + PROJECTED))
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +53,8 @@ class Option:
     dims: tuple[str, ...] = ()
     """A tensor's dimensions at full rank, named as in `Context`. Sharding cuts it along those that it cuts the call."""
     is_differentiable = False
+    is_compound = False
+    """Whether it becomes an object with `tensors`, the places of those that are `learnt`, and `with_tensors`."""
     can_hide = False
 
     def __init__(self, name: str) -> None:
@@ -188,6 +199,77 @@ class EdgeTerm(Option):
         return features if features.shape[2:] == full else features.expand(-1, -1, *full)
 
 
+class ProjectedEdgeTerm(Option):
+    """An `EdgeProjection` given for `keyword`. It gets the query's dtype, and its features become `[b, E, F]`."""
+
+    is_differentiable = is_compound = True
+
+    def __init__(self, keyword: str, *, width: str) -> None:
+        super().__init__(keyword + PROJECTED)
+        self.keyword, self.width = keyword, width
+
+    def check(self, value: EdgeProjection, context: Context) -> None:
+        for field, tensor in zip(("features", "weight", "bias"), value.tensors):
+            name = f"{self.keyword}.{field}"
+            checks.check_float(name, tensor, context.device)
+            checks.check_dtypes({"query": context.dtype, name: checks.autocast_dtype(tensor)})
+        if (misfit := self._misfit(value, context)) is not None:
+            field, meaning = misfit
+            raise ValueError(f"{self.keyword}.{field} must be {meaning}, got {list(getattr(value, field).shape)}")
+
+    def convert(self, value: EdgeProjection, context: Context) -> EdgeProjection:
+        features, *others = [t if t.dtype == context.dtype else t.to(context.dtype) for t in value.tensors]
+        return EdgeProjection(features[None] if features.dim() == 2 else features, *others)
+
+    def signature(self, value: Any, context: Context) -> object:
+        return self._misfit(value, context), *[(t.dtype, t.device, t.layout) for t in value.tensors]
+
+    def _misfit(self, value: EdgeProjection, context: Context) -> tuple[str, str] | None:
+        shape, outputs = value.features.shape, context.heads * getattr(context, self.width)
+        if len(shape) not in (2, 3) or shape[-2] != context.entries or shape[:-2] not in ((), (1,), (context.batch,)):
+            return "features", f"[entries, F] or [batch, entries, F], here with {context.entries} entries"
+        if value.weight.shape != (outputs, shape[-1]):
+            return "weight", f"[heads * dim, F], here [{outputs}, {shape[-1]}]"
+        if value.bias is not None and value.bias.shape != (outputs,):
+            return "bias", f"[heads * dim], here [{outputs}]"
+        return None
+
+
+class SinkLogits(Option):
+    """Becomes `[H]`, in the working dtype."""
+
+    dims = ("heads",)
+    is_differentiable = True
+
+    def check(self, value: Any, context: Context) -> None:
+        self._check_shape(checks.check_float(self.name, value, context.device), context, "[heads]")
+
+    def convert(self, value: Tensor, context: Context) -> Tensor:
+        logits = value.to(working_dtype(context.dtype))
+        return logits if len(logits) == context.heads else logits.expand(context.heads)
+
+
+class TracedFunction(Option):
+    """Becomes a `Function`."""
+
+    is_differentiable = is_compound = True
+
+    def __init__(self, takes: Signature) -> None:
+        super().__init__(takes.name)
+        self.takes = takes
+
+    def check(self, value: Any, context: Context) -> None:
+        if not callable(value):
+            arguments = ", ".join(self.takes.arguments)
+            raise TypeError(f"{self.name} must be a function of ({arguments}), got {type(value).__name__}")
+
+    def convert(self, value: Any, context: Context) -> Function:
+        return trace(value, self.takes, working_dtype(context.dtype), context.device)
+
+    def signature(self, value: Any, context: Context) -> object:
+        return callable(value)
+
+
 class DropoutProbability(Option):
     """Becomes a `Dropout`, with a new seed."""
 
@@ -208,11 +290,18 @@ OPTIONS: Mapping[str, Option] = {
         Bias("bias"),
         EdgeTerm("edge_key", width="dim"),
         EdgeTerm("edge_value", width="value_dim"),
+        ProjectedEdgeTerm("edge_key", width="dim"),
+        ProjectedEdgeTerm("edge_value", width="value_dim"),
+        SinkLogits("sink_logits"),
+        TracedFunction(SCORE),
+        TracedFunction(PRODUCT),
         DropoutProbability("dropout_p"),
+        Option(UNCOMPILED),
     )
 }
 
 DIFFERENTIABLE = tuple(name for name, option in OPTIONS.items() if option.is_differentiable)
+COMPOUND = tuple(name for name, option in OPTIONS.items() if option.is_compound)
 PER_ENTRY = tuple(name for name, option in OPTIONS.items() if "entries" in option.dims)
 
 
@@ -221,7 +310,7 @@ def in_use(*, is_causal: Any = False, dropout_p: Any = 0.0, **others: Any) -> di
     options = {}
     for name, value in others.items():  # quicker than a comprehension, and every call comes through here
         if value is not None:
-            options[name] = value
+            options[name + PROJECTED if type(value) is EdgeProjection and name in EDGE_PAIRS[0] else name] = value
     if is_causal:
         options["is_causal"] = True
     if type(dropout_p) not in (float, int) or dropout_p != 0:
@@ -235,8 +324,16 @@ def check_options(options: Mapping[str, Any], context: Context) -> None:
 
 
 def convert_options(options: Mapping[str, Any], context: Context) -> dict[str, Any]:
-    converted = {name: OPTIONS[name].convert(value, context) for name, value in options.items()}
-    return {name: value for name, value in converted.items() if value is not None}
+    converted = {}
+    for name, given in options.items():
+        if (value := OPTIONS[name].convert(given, context)) is not None:
+            converted[name] = value
+            if name in FUNCTIONS and value.program.obstacle is not None:
+                converted[UNCOMPILED] = f"{name} uses {value.program.obstacle}"
+    for first, second in EDGE_PAIRS:
+        if first in options and options[first] is options.get(second) and context.dim == context.value_dim:
+            converted[second] = converted[first]
+    return converted
 
 
 def checked_options(options: Mapping[str, Any], context: Context) -> dict[str, Any]:

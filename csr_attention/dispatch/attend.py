@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..engines.choice import choose
 from ..runtime.private import is_traced
 from . import autograd, compiled, dtensor
+from .fallback import choose
 from .prepared import check_call, check_with_memo
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..call.core import Call, Forward
+from ..call.options import COMPOUND, EDGE_PAIRS
 from ..engines.choice import REFERENCE, choose
 from ..engines.flops import BACKWARD, attention_flops
 from ..engines.interface import Engine
@@ -73,14 +74,34 @@ class _Attention(torch.autograd.Function):
 
 _apply = direct_apply(_Attention)
 _requires_grad = operator.attrgetter("requires_grad")
+_TWINS = {value: key for key, value in EDGE_PAIRS}
+_SAME = object()
 
 
 def _without_tensors(options: Mapping[str, Any]) -> tuple[Sequence[Tensor], Mapping[str, Any]]:
-    """The tensors, and the options with None in their places."""
-    tensors = {name: value for name, value in options.items() if isinstance(value, Tensor)}
-    return list(tensors.values()), {**options, **dict.fromkeys(tensors)}
+    """The tensors, and the options without them. An edge term that is also the other is `_SAME`."""
+    tensors: list[Tensor] = []
+    others = dict(options)
+    for name, value in options.items():
+        if name in _TWINS and value is options.get(_TWINS[name]):
+            others[name] = _SAME
+        elif name in COMPOUND:
+            tensors += value.tensors
+            others[name] = value.with_tensors([Ellipsis] * len(value.tensors))
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+            others[name] = None
+    return tensors, others
 
 
-def _with_tensors(options: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, Any]:
-    remaining = iter(tensors)
-    return {name: next(remaining) if value is None else value for name, value in options.items()}
+def _with_tensors(others: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, Any]:
+    remaining, options = iter(tensors), dict(others)
+    for name, value in others.items():
+        if value is None:
+            options[name] = next(remaining)
+        elif name in COMPOUND and value is not _SAME:
+            options[name] = value.with_tensors([next(remaining) for _ in value.tensors])
+    for name, twin in _TWINS.items():
+        if options.get(name) is _SAME:
+            options[name] = options[twin]
+    return options

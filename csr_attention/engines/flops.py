@@ -17,3 +17,9 @@ def product_flops(pattern: Pattern, shape: Sequence[int], dim: int) -> int:
 
 def attention_flops(call: Call, passes: int = 1) -> int:
     return passes * product_flops(call.pattern, call.query.shape, call.query.shape[3] + call.value.shape[3])
+
+
+def cell_operations(call: Call) -> int:
+    """How many operations the call's functions take for one entry of one head, for the engines' estimates."""
+    functions = (call.options.get("score_mod"), 1), (call.options.get("product_mod"), call.query.shape[3])
+    return sum(function.program.size * times for function, times in functions if function is not None)

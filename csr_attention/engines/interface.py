@@ -17,6 +17,13 @@ class Estimate(NamedTuple):
 
 LAST_RESORT = Estimate(math.inf)
 
+PLAIN_OPTIONS = (
+    *("key_padding_mask", "attn_mask", "is_causal", "query_start", "bias", "sink_logits", "dropout_p"),
+    *("edge_key", "edge_value", "edge_key_projection", "edge_value_projection"),
+    *("score_mod", "product_mod", "uncompiled_function"),
+)
+"""What the two engines in plain PyTorch serve."""
+
 
 class Engine(Protocol):
     @property

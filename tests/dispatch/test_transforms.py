@@ -98,7 +98,7 @@ def test_the_other_public_functions(device, name):
 
 
 @pytest.mark.parametrize("batch", [1, 2], ids=["shared", "per-element"])
-@pytest.mark.parametrize("name", [*reference.DIFFERENTIABLE, "key_padding_mask", "attn_mask", "query_start"])
+@pytest.mark.parametrize("name", [*reference.DIFFERENTIABLE[:6], "key_padding_mask", "attn_mask", "query_start"])
 def test_vmap_over_one_argument(name, batch):
     arguments = {**small_problem(EVERY_OPTION, batch), "dropout_p": 0.0}
     arguments["key_padding_mask"] = arguments["key_padding_mask"].double()

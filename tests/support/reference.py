@@ -4,14 +4,50 @@ import math
 
 import torch
 
-from csr_attention import Pattern
+from csr_attention import EdgeProjection, Pattern
 from csr_attention.call import dropout
 
-DIFFERENTIABLE = ("query", "key", "value", "bias", "edge_key", "edge_value")
+DIFFERENTIABLE = ("query", "key", "value", "bias", "edge_key", "edge_value", "sink_logits")
+
+
+class Closure:
+    """A function whose last arguments are the tensors that it captures, so that a test can replace them."""
+
+    def __init__(self, function, *tensors):
+        self.function, self.tensors = function, tensors
+
+    def __call__(self, *args):
+        return self.function(*args, *self.tensors)
+
+
+class Padded:
+    """A tensor that reads 0 out of range."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __getitem__(self, index):
+        index, shape = index if isinstance(index, tuple) else (index,), self.tensor.shape
+        index = [torch.as_tensor(at, device=self.tensor.device) for at in index]
+        padded = torch.nn.functional.pad(self.tensor, (0, 1) * len(shape))
+        return padded[tuple(torch.where((-n <= at) & (at < n), at % max(n, 1), n) for at, n in zip(index, shape))]
+
+
+def on_tensors(function, *args):
+    """A function of scalars on arguments that broadcast. Those that are integers become floats in at least float32."""
+    if isinstance(function, Closure):
+        function = Closure(function.function, *(Padded(t) if t.dim() else t for t in function.tensors))
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.promote_types(args[0].dtype, torch.float32))
+    try:
+        return function(*torch.broadcast_tensors(*(torch.as_tensor(x, device=args[0].device) for x in args)))
+    finally:
+        torch.set_default_dtype(before)
 
 
 def attention(
     query, key, value, offset, columns=None, key_padding_mask=None, attn_mask=None, *,
+    score_mod=None, product_mod=None, sink_logits=None,
     bias=None, edge_key=None, edge_value=None, scale=None, is_causal=False, query_start=None, dropout_p=0.0,
 ):  # fmt: skip
     """`(out, lse, weights)` for the arguments of `sparse_attention`, computed in their dtype, one head at a time."""
@@ -22,6 +58,8 @@ def attention(
     (rows, dim), keys, slots = query.shape[2:], key.shape[2], columns.shape[2]
     keep = _keep(key_padding_mask, attn_mask, is_causal, query_start, (batch, heads, rows, keys), query.device)
     kept = kept_by_dropout(dropout_p, (batch, heads, slots), query.device) if dropout_p else None
+
+    edge_key, edge_value = (_spelled_out(term, heads) for term in (edge_key, edge_value))
 
     results = []
     for b in range(batch):
@@ -34,7 +72,12 @@ def attention(
                 for t in (columns, bias, edge_key, edge_value, kept)
             )
             factor = 1 / math.sqrt(dim) if scale is None else scale
-            out, lse, weights = _one_head(*dense, row, column.long(), *per_entry, factor, dropout_p)
+            column = column.long()
+            if score_mod is not None or product_mod is not None:  # the whole score becomes a bias
+                scores = _scores(*dense, b, h, row, column, *per_entry[:2], factor, score_mod, product_mod)
+                per_entry[:2], factor = (scores, None), 0
+            sink = None if sink_logits is None else sink_logits.expand(heads)[h]
+            out, lse, weights = _one_head(*dense, row, column, *per_entry, factor, dropout_p, sink)
             results.append((out, lse, torch.nn.functional.pad(weights, (0, slots - len(row)))))
     return tuple(torch.stack(parts).unflatten(0, (batch, heads)) for parts in zip(*results))
 
@@ -42,6 +85,29 @@ def attention(
 def kept_by_dropout(probability, shape, device):
     """`[B, H, E]`: the entries that the next call would keep. Any mask is as right as another, so this one asks."""
     return dropout.drop(torch.ones(shape, device=device), dropout.draw(probability, torch.device(device))) != 0
+
+
+def _spelled_out(term, heads):
+    if not isinstance(term, EdgeProjection):
+        return term
+    projected = torch.nn.functional.linear(term.features, term.weight, term.bias)
+    return (projected if projected.dim() == 3 else projected[None]).unflatten(2, (heads, -1)).transpose(1, 2)
+
+
+def _scores(q, k, v, keep, b, h, row, column, bias, edge_key, scale, score_mod, product_mod):
+    """Each entry's. Only visible ones are given to `score_mod`, and only those that it keeps are differentiated."""
+    if product_mod is None:
+        products = (q @ k.T)[row, column] + (0 if edge_key is None else (q[row] * edge_key).sum(1))
+    else:
+        edge = q.new_zeros(()) if edge_key is None else edge_key
+        products = on_tensors(product_mod, q[row], k[column], edge, h, torch.arange(q.shape[1])).sum(1)
+    scores = products * scale + (0 if bias is None else bias)
+    if score_mod is None:
+        return scores
+    (own,) = (keep.expand(len(q), len(k))[row, column] & (scores != -math.inf)).nonzero(as_tuple=True)
+    own = own[on_tensors(score_mod, scores[own], b, h, row[own], column[own]) != -math.inf]
+    modified = on_tensors(score_mod, scores[own], b, h, row[own], column[own]).to(scores.dtype)
+    return torch.full_like(scores, -math.inf).index_put((own,), modified)
 
 
 def _pick(tensor, b, h, heads):
@@ -61,7 +127,7 @@ def _keep(key_padding_mask, attn_mask, is_causal, query_start, shape, device):
     return keep
 
 
-def _one_head(q, k, v, keep, row, column, bias, edge_key, edge_value, kept, scale, dropout_p):
+def _one_head(q, k, v, keep, row, column, bias, edge_key, edge_value, kept, scale, dropout_p, sink):
     source, copy = _copies(row, column, len(k))
 
     def spread(per_entry):
@@ -75,14 +141,17 @@ def _one_head(q, k, v, keep, row, column, bias, edge_key, edge_value, kept, scal
     if bias is not None:
         scores = scores + spread(bias)
         visible = visible & spread(bias != -math.inf)
+    if sink is not None:  # one more key, whose value is zero
+        scores = torch.cat([scores, sink.to(scores.dtype).expand(len(q), 1)], 1)
+        visible = torch.cat([visible, (sink != -math.inf).expand(len(q), 1)], 1)
     alive = visible.any(1, keepdim=True)
     scores = torch.where(alive, torch.where(visible, scores, -math.inf), 0)
-    weights = torch.where(alive, scores.softmax(1), 0).to(v.dtype)
+    weights = torch.where(alive, scores.softmax(1), 0).to(v.dtype)[:, : len(source)]
     used = weights if kept is None else weights * spread(kept) / (1 - dropout_p if dropout_p < 1 else 1)
     out = used @ v[source]
     if edge_value is not None:
         out = out.index_add(0, row, used[row, copy, None] * edge_value)
-    shift = scores.detach().amax(1) if len(source) else 0  # `logsumexp` alone has a poor gradient at huge scores
+    shift = scores.detach().amax(1) if scores.shape[1] else 0  # `logsumexp` alone has a poor gradient at huge scores
     lse = (scores - torch.as_tensor(shift, device=q.device)[..., None]).logsumexp(1) + shift
     return out, torch.where(alive[:, 0], lse, -math.inf), weights[row, copy]
 
@@ -96,12 +165,38 @@ def _copies(row, column, keys):
     return copies % max(keys, 1), copy
 
 
+def leaves_of(arguments):
+    """Every differentiable tensor, by name. Edge terms that are one object count once."""
+    leaves = {}
+    for name in (*DIFFERENTIABLE, "score_mod", "product_mod"):
+        value = arguments.get(name)
+        if name == "edge_value" and value is arguments.get("edge_key"):
+            continue
+        if isinstance(value, (Closure, EdgeProjection)):
+            leaves.update({f"{name}.{n}": t for n, t in enumerate(value.tensors) if t.is_floating_point()})
+        elif isinstance(value, torch.Tensor):
+            leaves[name] = value
+    return leaves
+
+
+def with_leaves(arguments, leaves):
+    changed = {**arguments, **{name: leaf for name, leaf in leaves.items() if "." not in name}}
+    for name, value in arguments.items():
+        if isinstance(value, (Closure, EdgeProjection)):
+            tensors = [leaves.get(f"{name}.{n}", tensor) for n, tensor in enumerate(value.tensors)]
+            changed[name] = (
+                Closure(value.function, *tensors) if isinstance(value, Closure) else EdgeProjection(*tensors)
+            )
+    if arguments.get("edge_key") is not None and arguments["edge_key"] is arguments.get("edge_value"):
+        changed["edge_value"] = changed["edge_key"]
+    return changed
+
+
 def differentiate(function, arguments, grad_out, grad_lse=None, *, dtype=None, seed=0):
     """`out`, `lse` and the gradient of every differentiable argument, by name. `seed` fixes the dropout."""
-    leaves = {name: arguments[name] for name in DIFFERENTIABLE if arguments.get(name) is not None}
-    leaves = {name: t.detach().to(dtype or t.dtype).requires_grad_() for name, t in leaves.items()}
+    leaves = {name: t.detach().to(dtype or t.dtype).requires_grad_() for name, t in leaves_of(arguments).items()}
     torch.manual_seed(seed)
-    out, lse, *_ = function(**{**arguments, **leaves})
+    out, lse, *_ = function(**with_leaves(arguments, leaves))
     outputs = [(out, grad_out.to(out.dtype))] + ([] if grad_lse is None else [(lse, grad_lse.to(lse.dtype))])
     outputs, grads = zip(*outputs)
     gradients = torch.autograd.grad(outputs, list(leaves.values()), grads, materialize_grads=True)

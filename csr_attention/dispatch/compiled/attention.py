@@ -9,20 +9,22 @@ from torch import Tensor
 
 from ...call.core import DENSE, Call, Forward
 from ...call.layouts import empty_rows, is_node_major, working_dtype
-from ...call.options import DIFFERENTIABLE
+from ...call.options import DIFFERENTIABLE, PER_ENTRY
 from ...engines.choice import choose
 from ...runtime import tickets
 from .backward import by_running_again, in_place_of_inputs, save, saved
 from .setting import SCHEMA, TAGS, Setting, flatten
 
-_NAMES = (*DENSE, *DIFFERENTIABLE)
+_NAMES = (*DENSE, *PER_ENTRY)
 _OPERANDS = ", ".join(f"Tensor {name}" if name in DENSE else f"Tensor? {name}" for name in _NAMES)
 _COUNT = len(_NAMES)
 
 
 def attend(engine: str, call: Call, *, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     """The output and, if asked for, each row's log-sum-exp."""
-    operands = [call.query, call.key, call.value, *[call.options.get(name) for name in DIFFERENTIABLE]]
+    if any(name in call.options for name in DIFFERENTIABLE if name not in _NAMES):
+        raise NotImplementedError("functions, sink_logits and EdgeProjection cannot be traced")
+    operands = [call.query, call.key, call.value, *[call.options.get(name) for name in PER_ENTRY]]
     training = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)
     setting = flatten(call.pattern, call.scale, call.options)
     out, stats, _ = forward(engine, training, *operands, *setting)
@@ -31,7 +33,7 @@ def attend(engine: str, call: Call, *, with_lse: bool) -> tuple[Tensor, Tensor |
 
 def _call_of(arguments: Sequence[Any]) -> Call:
     query, key, value, *others = arguments[:_COUNT]
-    setting, options = Setting(*arguments[_COUNT:]), {n: t for n, t in zip(DIFFERENTIABLE, others) if t is not None}
+    setting, options = Setting(*arguments[_COUNT:]), {n: t for n, t in zip(PER_ENTRY, others) if t is not None}
     return Call(query, key, value, setting.pattern(), setting.scale, {**setting.options(), **options})
 
 
@@ -76,7 +78,10 @@ def backward(needed: list[bool], grad_out: Tensor, grad_lse: Tensor | None, *res
     else:
         (extras,) = tickets.redeem(ticket) or [engine.forward(call, training=True).extras]
         found = dict(zip(call.operands, engine.backward(call, Forward(out, stats, extras), grad_out, grad_lse)))
-        gradients = [found[name] for name in compress(_NAMES, needed)]
+        gradients = [
+            torch.zeros_like(call.options[name]) if found[name] is None else found[name]
+            for name in compress(_NAMES, needed)
+        ]
     return [_laid_out(gradient, operand) for gradient, operand in zip(gradients, compress(arguments, needed))]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from ...call.options import DIFFERENTIABLE
+from ...call.options import PER_ENTRY
 from ...engines.flops import BACKWARD, product_flops
 from ...runtime.private import is_traced
 from . import attention, stages  # noqa: F401 (they define the operators)
@@ -26,13 +26,13 @@ def _product(first: Tensor, dim: int, arguments: Sequence[Any]) -> int:
 
 @register_flop_formula(_operators.attention, get_raw=True)
 def _attention(engine: str, training: bool, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **_: Any) -> int:
-    return _product(query, query.shape[3] + value.shape[3], rest[len(DIFFERENTIABLE) :])
+    return _product(query, query.shape[3] + value.shape[3], rest[len(PER_ENTRY) :])
 
 
 @register_flop_formula(_operators.attention_backward, get_raw=True)
 def _attention_backward(*arguments: Any, **_: Any) -> int:
     query, _key, value, *rest = arguments[7:]
-    return BACKWARD * _product(query, query.shape[3] + value.shape[3], rest[len(DIFFERENTIABLE) :])
+    return BACKWARD * _product(query, query.shape[3] + value.shape[3], rest[len(PER_ENTRY) :])
 
 
 @register_flop_formula(_operators.stage, get_raw=True)

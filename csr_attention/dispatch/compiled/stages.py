@@ -11,7 +11,7 @@ from ...call.core import Call
 from ...call.layouts import working_dtype
 from ...call.masks import Masks
 from ...engines.staged import stages
-from ...engines.staged.engine import weigh
+from ...engines.staged.scores import weigh
 from ...pattern import Pattern
 from ...runtime.private import is_traced
 from .backward import by_running_again, in_place_of_inputs, save, saved

@@ -1,7 +1,7 @@
 """One chunk for some heads: how the call's tensors and options become its scores, and where its gradients go."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
 import torch
@@ -10,9 +10,12 @@ from torch import Tensor
 from ...call import dropout
 from ...call.core import Call
 from ...call.layouts import working_dtype
+from ...call.options import FUNCTIONS
 from . import products
 from .cells import Cells, Lines, cells_of
 from .costs import Costs
+from .edges import Edges, Entries, edges_of
+from .functions import Applied
 from .plan import Panel, plan_for
 
 
@@ -32,44 +35,94 @@ class Block:
         self._heads, self._kv_heads = (batches, heads), (batches, slice(heads.start // group, -(-heads.stop // group)))
         self.rows = (batches, heads, cells.rows)
         """Indexes `[B, H, M, ...]`."""
-        self._query = call.query[self.rows].to(self._dtype) * call.scale
+        self._query = call.query[self.rows].to(self._dtype) * (1 if "product_mod" in call.options else call.scale)
         self._key, self._value = (
             products.batched(cells.keys_of(dense[self._kv_heads]).to(self._dtype)) for dense in (call.key, call.value)
         )
-        self._per_entry = {
-            name: self._own(tensor).index_select(2, cells.places.flatten()).unflatten(2, cells.places.shape)
-            for name in ("bias", "edge_key", "edge_value")
-            if (tensor := call.options.get(name)) is not None
-        }
+        self._own = partial(_own, self._heads)  # not a method, or the block would hold itself and outlive its turn
+        take, add = partial(_taken, self._own, cells, self._dtype), partial(_add, self._own, cells)
+        self._entries = Entries(heads, take, add, partial(_product, is_careful=is_careful))
+        self._edge_key, self._edge_value = edges_of(call, self._entries)
+        self._applied: dict[str, Applied] = {}
 
-    def scores(self) -> Tensor:
+    def scores(self, *, training: bool = False) -> Tensor:
         """-inf for the cells that are hidden."""
-        scores = self._dots(self._query, self._key, "edge_key")
-        grouped = scores.unflatten(2, (self._cells.groups, -1))
-        terms = (scores, self._per_entry.get("bias")), (grouped, self._cells.shade), (grouped, self._masks())
-        present = [(view, term) for view, term in terms if term is not None]
-        for view, term in present:
-            view.add_(term)
-        for view, term in present if self.is_careful else ():
-            view.masked_fill_(term == -torch.inf, -torch.inf)
-        return scores
+        has_function = any(name in self._call.options for name in FUNCTIONS)
+        visible = self._grouped(self.scores() != -torch.inf) if has_function and training and self.is_careful else None
+        if "product_mod" in self._call.options:
+            scores = self._modified_products(visible, training).mul_(self._call.scale)
+        else:
+            scores = self._dots(self._query, self._key, self._edge_key)
+        bias = self._call.options.get("bias")
+        bias = None if bias is None else self._grouped(self._entries.take(bias))
+        grouped, terms = self._grouped(scores), [t for t in (bias, self._cells.shade, self._masks()) if t is not None]
+        if is_modified := "score_mod" in self._call.options:
+            grouped = grouped if bias is None else grouped.add_(bias)
+            indices = self._numbers(0)[:, None, None, None, None], self._numbers(1)[:, None, None, None]
+            modified = self._apply("score_mod", [grouped, *indices, *self._cells.positions], visible, training)
+            grouped = modified.clone(memory_format=torch.contiguous_format)
+        for term in () if is_modified else terms:
+            grouped.add_(term)
+        for term in terms if self.is_careful or is_modified else ():
+            grouped.masked_fill_(term == -torch.inf, -torch.inf)
+        return grouped.flatten(2, 3)
 
     def scores_backward(self, grad_scores: Tensor, grads: Mapping[str, Tensor]) -> None:
         """Adds the block's share to `grads`."""
+        if (applied := self._applied.pop("score_mod", None)) is not None:
+            grad_scores = applied.backward(self._grouped(grad_scores), grads)[0].flatten(2, 3)
         if "bias" in grads:
-            self._add_to_entries(grads["bias"], grad_scores)
-        grad_query = self._sum_over_keys(grad_scores, self._key, "edge_key").mul_(self._call.scale)
-        grads["query"][self.rows] = grad_query.add_(grads["query"][self.rows]) if self.continues else grad_query
-        self._add_over_rows(grad_scores, self._query, grads["key"], grads.get("edge_key"))
+            self._entries.add(grads["bias"], grad_scores)
+        if (applied := self._applied.pop("product_mod", None)) is not None:
+            grad_query = self._modified_products_backward(applied, grad_scores * self._call.scale, grads)
+        else:
+            grad_query = self._sum_over_keys(grad_scores, self._key, self._edge_key).mul_(self._call.scale)
+            self._add_over_rows(grad_scores, self._query, grads["key"], self._edge_key, grads)
+        grads["query"][self.rows] = grad_query + grads["query"][self.rows] if self.continues else grad_query
 
     def values(self, weights: Tensor) -> Tensor:
         """Each row's weighted sum, after dropout."""
-        return self._sum_over_keys(self._dropped(weights), self._value, "edge_value")
+        return self._sum_over_keys(self._dropped(weights), self._value, self._edge_value)
 
     def values_backward(self, weights: Tensor, grad_out: Tensor, grads: Mapping[str, Tensor]) -> Tensor:
         """Adds the block's share to `grads`, and returns the gradient of the weights."""
-        self._add_over_rows(self._dropped(weights), grad_out, grads["value"], grads.get("edge_value"))
-        return self._dropped(self._dots(grad_out, self._value, "edge_value"))
+        self._add_over_rows(self._dropped(weights), grad_out, grads["value"], self._edge_value, grads)
+        return self._dropped(self._dots(grad_out, self._value, self._edge_value))
+
+    def _modified_products(self, visible: Tensor | None, training: bool) -> Tensor:
+        """The function's arguments broadcast to `[B, Hkv, H / Hkv, G, R / G, K, D]`."""
+        query, key = self._by_key_head(self._grouped(self._query))[..., None, :], self._key[:, :, None, :, None]
+        edge = self._query.new_zeros(())
+        if self._edge_key is not None:
+            edge = self._by_key_head(self._grouped(self._edge_key.terms()))
+        heads = self._numbers(1).view(key.shape[1], -1, 1, 1, 1, 1)
+        inputs = [query, key, edge, heads, torch.arange(key.shape[-1], device=key.device)]
+        visible = None if visible is None else self._by_key_head(visible)[..., None]
+        return self._apply("product_mod", inputs, visible, training).sum(6).flatten(3, 4).flatten(1, 2)
+
+    def _modified_products_backward(self, applied: Applied, grad: Tensor, grads: Mapping[str, Tensor]) -> Tensor:
+        """Returns the gradient of the query."""
+        query, key, *edge = applied.backward(self._by_key_head(self._grouped(grad))[..., None], grads)
+        self._cells.add_to_keys(grads["key"][self._kv_heads], key[:, :, 0, :, 0])
+        if self._edge_key is not None:
+            self._edge_key.terms_backward(edge[0].flatten(3, 4).flatten(1, 2), grads)
+        return query.reshape(self._query.shape)
+
+    def _apply(self, name: str, inputs: Sequence[Tensor], visible: Tensor | None, training: bool) -> Tensor:
+        applied = Applied(self._call.options[name], inputs, visible, training=training)
+        if training:
+            self._applied[name] = applied
+        return applied.value
+
+    def _grouped(self, tensor: Tensor) -> Tensor:
+        return tensor.unflatten(2, (self._cells.groups, -1))
+
+    def _by_key_head(self, tensor: Tensor) -> Tensor:
+        return tensor.unflatten(1, (min(self._key.shape[1], tensor.shape[1]), -1))
+
+    def _numbers(self, dim: int) -> Tensor:
+        """Of the block's batch elements, or of its heads."""
+        return torch.arange(self._heads[dim].start, self._heads[dim].stop, device=self._query.device)
 
     def _masks(self) -> Tensor | None:
         """0, or -inf where a mask hides. It broadcasts to `[B, H, G, R / G, K]`."""
@@ -97,37 +150,44 @@ class Block:
         head = torch.arange(batch * heads, device=drawn.seed.device).view(batch, heads, 1, 1)[self._heads]
         return dropout.keeps(drawn, head, self._cells.places).to(self._dtype).mul_(dropout.gain(drawn))
 
-    def _dots(self, rows: Tensor, keys: Tensor, edge: str) -> Tensor:
+    def _dots(self, rows: Tensor, keys: Tensor, edges: Edges | None) -> Tensor:
         dots = products.dots(rows, keys)
-        return dots.add_((rows[:, :, :, None] * self._per_entry[edge]).sum(4)) if edge in self._per_entry else dots
+        return dots if edges is None else dots.add_(edges.dots(rows))
 
-    def _sum_over_keys(self, cells: Tensor, keys: Tensor, edge: str) -> Tensor:
-        sums = self._product(products.sum_over_keys, cells, keys)
-        if edge in self._per_entry:
-            sums.add_(self._product(torch.mul, cells[..., None], self._per_entry[edge].to(self._dtype)).sum(3))
-        return sums
+    def _sum_over_keys(self, cells: Tensor, keys: Tensor, edges: Edges | None) -> Tensor:
+        sums = self._entries.product(products.sum_over_keys, cells, keys)
+        return sums if edges is None else sums.add_(edges.sum_over_keys(cells))
 
-    def _add_over_rows(self, cells: Tensor, rows: Tensor, per_key: Tensor, per_entry: Tensor | None) -> None:
-        sums = self._product(partial(products.sum_over_rows, like_keys=self._key), cells, rows)
+    def _add_over_rows(
+        self, cells: Tensor, rows: Tensor, per_key: Tensor, edges: Edges | None, grads: Mapping[str, Tensor]
+    ) -> None:
+        sums = self._entries.product(partial(products.sum_over_rows, like_keys=self._key), cells, rows)
         self._cells.add_to_keys(per_key[self._kv_heads], sums)
-        if per_entry is not None:
-            self._add_to_entries(per_entry, self._product(torch.mul, cells[..., None], rows[:, :, :, None]))
+        if edges is not None:
+            edges.add_over_rows(cells, rows, grads)
 
-    def _add_to_entries(self, per_entry: Tensor, cells: Tensor) -> None:
-        """All but one of the cells that share a slot hold zero, so the order of the additions does not matter."""
-        own = self._own(per_entry)
-        cells = cells.sum_to_size(*own.shape[:2], *cells.shape[2:])
-        own.index_add_(2, self._cells.places.flatten(), cells.flatten(2, 3))
 
-    def _product(self, product: Callable[[Tensor, Tensor], Tensor], cells: Tensor, dense: Tensor) -> Tensor:
-        if not self.is_careful or (is_finite := dense.isfinite()).all():
-            return product(cells, dense)
-        is_reached = product((cells != 0).to(self._dtype), (~is_finite).to(self._dtype)) > 0
-        return product(cells, dense.where(is_finite, 0)).masked_fill_(is_reached, torch.nan)
+def _own(heads: tuple[slice, slice], tensor: Tensor) -> Tensor:
+    """A block's batch elements and heads, where the tensor does not broadcast."""
+    return tensor[tuple(own if size > 1 else slice(None) for own, size in zip(heads, tensor.shape))]
 
-    def _own(self, tensor: Tensor) -> Tensor:
-        """The block's batch elements and heads, where the tensor does not broadcast."""
-        return tensor[tuple(own if size > 1 else slice(None) for own, size in zip(self._heads, tensor.shape))]
+
+def _taken(own: Callable[[Tensor], Tensor], cells: Cells, dtype: torch.dtype, per_entry: Tensor) -> Tensor:
+    return own(per_entry).index_select(2, cells.places.flatten()).unflatten(2, cells.places.shape).to(dtype)
+
+
+def _add(own: Callable[[Tensor], Tensor], cells: Cells, per_entry: Tensor, values: Tensor) -> None:
+    """All but one of the cells that share a slot hold zero, so the order of the additions does not matter."""
+    total = own(per_entry)
+    values = values.sum_to_size(*total.shape[:2], *values.shape[2:])
+    total.index_add_(2, cells.places.flatten(), values.flatten(2, 3))
+
+
+def _product(product: Callable[[Tensor, Tensor], Tensor], cells: Tensor, dense: Tensor, *, is_careful: bool) -> Tensor:
+    if not is_careful or (is_finite := dense.isfinite()).all():
+        return product(cells, dense)
+    is_reached = product((cells != 0).to(cells.dtype), (~is_finite).to(cells.dtype)) > 0
+    return product(cells, dense.where(is_finite, 0)).masked_fill_(is_reached, torch.nan)
 
 
 def for_each_block(call: Call, work: Callable[[Block], None], *, is_careful: bool) -> None:

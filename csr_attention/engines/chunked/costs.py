@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from ...call.core import Call
+from ..flops import cell_operations
 
 
 class Rates(NamedTuple):
@@ -34,6 +35,10 @@ DROPOUT_CELLS = 8
 """Hashing a cell costs as much as the softmax of this many."""
 LOOKUP_CELLS = 3
 """And so does looking one up in a bias or a mask."""
+OPERATIONS_PER_CELL = 2
+"""Of a function."""
+TERM_COPIES = 2
+"""Each term of `product_mod` counts as this many edge features, for the steps that lead to it."""
 
 
 class Costs(NamedTuple):
@@ -53,11 +58,14 @@ class Costs(NamedTuple):
         unit_heads = math.gcd(heads // h, heads // call.key.shape[1])
         lookups = ("bias" in options) + ("attn_mask" in options)
         cell_work = 1 + DROPOUT_CELLS * ("dropout_p" in options) + LOOKUP_CELLS * lookups
+        cell_work += cell_operations(call) // OPERATIONS_PER_CELL
+        terms = TERM_COPIES * dim * ("product_mod" in options)
         rates, units = CPU if call.query.is_cpu else ACCELERATOR, batch * heads // (b * h * unit_heads)
         if call.query.is_cpu:
             rates = rates._replace(room=min(rates.room, max(rows * keys, SMALL_ROOM)))
         shares_work = bool(options.keys() - {"key_padding_mask"})
-        return Costs(rates, units, unit_heads, dim + call.value.shape[3], call.edge_features, cell_work, shares_work)
+        features = dim + call.value.shape[3]
+        return Costs(rates, units, unit_heads, features, call.edge_features + terms, cell_work, shares_work)
 
     def elements(self, rows: int) -> int:
         """What one unit holds for a key that `rows` rows share."""

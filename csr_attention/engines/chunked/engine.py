@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ...call.core import Call, Forward, Gradients
 from ...call.layouts import empty_rows, working_dtype
+from ...call.options import FUNCTIONS
 from ...runtime.gpus import runs_kernels
-from ..interface import LAST_RESORT, Estimate
+from ..interface import LAST_RESORT, PLAIN_OPTIONS, Estimate
 from .block import Block, for_each_block
 from .costs import Costs
 from .plan import estimate_seconds
@@ -23,10 +24,7 @@ MARGIN = 1.25
 
 class Chunked:
     name = "chunked"
-    options = (
-        *("key_padding_mask", "attn_mask", "is_causal", "query_start"),
-        *("bias", "edge_key", "edge_value", "dropout_p"),
-    )
+    options = PLAIN_OPTIONS
     composite = None
 
     def refusal(self, call: Call) -> str | None:
@@ -63,7 +61,7 @@ class Chunked:
             if not _are_finite(grads.values()):
                 grads.clear()
                 grads = _backward(call, out, saved.stats, grad_out, grad_lse, is_careful=True)
-        return [grads.pop(name).to(operand.dtype) for name, operand in call.operands.items()]
+        return [grads.pop(name).to(like) if name in grads else None for name, like in call.operands.items()]
 
 
 def _forward(call: Call, *, is_careful: bool) -> tuple[Tensor, Tensor]:
@@ -85,6 +83,12 @@ def _forward(call: Call, *, is_careful: bool) -> tuple[Tensor, Tensor]:
         peaks[rows], totals[rows] = peak, total
 
     for_each_block(call, add, is_careful=is_careful)
+    if (sinks := call.options.get("sink_logits")) is not None:
+        peak = torch.where(totals > 0, peaks, lowest).maximum(sinks[:, None, None])
+        kept = torch.where(totals > 0, _exp_(peaks - peak).mul_(totals), 0)
+        totals.copy_(_exp_(sinks[:, None, None] - peak).add_(kept))
+        peaks.copy_(peak)
+        out.mul_(kept.div_(totals.clamp(min=1)))
     totals.log_()
     return out, stats
 
@@ -93,11 +97,12 @@ def _backward(
     call: Call, out: Tensor, stats: Tensor, grad_out: Tensor, grad_lse: Tensor | None, *, is_careful: bool
 ) -> dict[str, Tensor]:
     """The weights stay relative to each row's peak. Dividing the row's gradient by its total instead saves a pass."""
-    grads = {name: _zeros_like(operand) for name, operand in call.operands.items()}
+    names = [name for name in call.operands if not (name.startswith("edge_value") and call.shares_edges)]
+    grads = {name: _zeros_like(name, call.operands[name], out) for name in names}
     peaks, shares = stats[..., :1], stats[..., 1:].clamp(min=0).neg_().exp_()
 
     def add(block: Block) -> None:
-        rows, scores = block.rows, block.scores()
+        rows, scores = block.rows, block.scores(training=True)
         grad = grad_out[rows] * shares[rows]
         delta = (grad * out[rows]).sum(3, keepdim=True)
         if grad_lse is not None:
@@ -108,6 +113,11 @@ def _backward(
         block.scores_backward(_zeroed_(grad_scores, hidden), grads)
 
     for_each_block(call, add, is_careful=is_careful)
+    if (sinks := call.options.get("sink_logits")) is not None:
+        pull = (grad_out * out).sum(3).neg_()
+        pull = pull if grad_lse is None else pull.add_(grad_lse)
+        weights = _exp_(sinks[:, None] - peaks[..., 0]).mul_(shares[..., 0])
+        grads["sink_logits"] = torch.where(weights > 0, weights * pull, 0).sum((0, 2))
     return grads
 
 
@@ -125,6 +135,6 @@ def _zeroed_(tensor: Tensor, where: Tensor | None) -> Tensor:
     return tensor if where is None else tensor.masked_fill_(where, 0)
 
 
-def _zeros_like(operand: Tensor) -> Tensor:
-    shape, dtype = operand.shape, working_dtype(operand.dtype)
-    return empty_rows(operand, shape, dtype).zero_() if len(shape) == 4 else operand.new_zeros(shape, dtype=dtype)
+def _zeros_like(name: str, operand: Tensor, out: Tensor) -> Tensor:
+    holds_rows = operand.dim() == 4 and not name.startswith(FUNCTIONS)
+    return empty_rows(operand, operand.shape, out.dtype).zero_() if holds_rows else out.new_zeros(operand.shape)

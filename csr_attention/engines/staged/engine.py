@@ -8,33 +8,36 @@ from torch import Tensor
 
 from ...call import dropout
 from ...call.core import Call, Forward, Gradients
-from ...call.layouts import is_shared, unshared
+from ...call.layouts import unshared
 from ...call.masks import NO_MASKS
+from ...call.sinks import with_sinks
 from ...pattern import Pattern
-from ...pattern.storage.csr import per_head
 from ...runtime.private import apply, count_flops, is_transformed, opaque, transforms_active
 from ...runtime.tracers import refuse_recording_backward
 from ..flops import BACKWARD, attention_flops
-from ..interface import LAST_RESORT, Estimate
+from ..interface import LAST_RESORT, PLAIN_OPTIONS, Estimate
 from . import by_head, stages
 from .costs import cpu_seconds
-from .products import backend_for, combine, in_transposed_order, sample, summed_over_groups
+from .products import backend_for, combine, in_transposed_order, sample, summed_over_groups, widened, widened_keys
+from .scores import weigh, with_edge_values
 
 FEW_KEYS = 8
 """With this many times more keys than entries, as when decoding from a large cache, only listed keys are converted."""
+MOST_TERMS = 1 << 20
+"""No more than one chunk of `chunked` holds."""
 
 
 class Staged:
     name = "staged"
-    options = (
-        *("key_padding_mask", "attn_mask", "is_causal", "query_start"),
-        *("bias", "edge_key", "edge_value", "dropout_p"),
-    )
+    options = PLAIN_OPTIONS
 
     def composite(self, call: Call) -> tuple[Tensor, Tensor]:
         return attend(call)
 
     def refusal(self, call: Call) -> str | None:
+        """Higher derivatives do not ask, and so come here at any size."""
+        if "product_mod" in call.options and _terms(call) > MOST_TERMS:
+            return f"it would store every term of product_mod, and there are more than {MOST_TERMS:,}"
         return None
 
     def estimate(self, call: Call, to_beat: float) -> Estimate:
@@ -65,27 +68,12 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     weights, lse = weigh(call)
     if call.dropout is not None:
         weights = dropout.drop(weights, call.dropout)
-    value, edge_value = call.value, call.options.get("edge_value")
-    out = stages.spmm(weights, call.pattern, _widened_keys(value), skip_zeros=call.can_hide)
-    if edge_value is not None:
-        visible = _visible(call)
-        messages = torch.where(visible, weights[..., None] * torch.where(visible, edge_value, 0), 0)
-        out = _added_to_rows(out, messages, call)
-    return _narrowed(out, value), lse
-
-
-def weigh(call: Call) -> tuple[Tensor, Tensor]:
-    """Each entry's probability before dropout, and each row's log-sum-exp, in the working dtype."""
-    query, bias, edge_key = _widened(call.query), call.options.get("bias"), call.options.get("edge_key")
-    scores = stages.sddmm(query, _widened_keys(call.key), call.pattern, skip_zeros=call.can_hide)
-    if edge_key is not None:
-        visible = _visible(call)
-        queries = _row_of_each_entry(query, call)
-        scores = scores + (torch.where(visible, queries, 0) * torch.where(visible, edge_key, 0)).sum(3)
-    if bias is None:
-        return stages.softmax(scores, call.pattern, call.masks, call.scale)
-    scores = torch.where(bias == -torch.inf, -torch.inf, scores * call.scale + bias)
-    return stages.softmax(scores, call.pattern, call.masks, 1.0)
+    out = stages.spmm(weights, call.pattern, widened_keys(call.value), skip_zeros=call.can_hide)
+    out = with_edge_values(out, weights, call)
+    if (sinks := call.options.get("sink_logits")) is not None:
+        share, lse = with_sinks(lse, sinks)
+        out = out * share[..., None]
+    return _narrowed(out, call.value), lse
 
 
 def _by_running_again(call: Call, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
@@ -106,7 +94,7 @@ class _Pipeline(torch.autograd.Function):
             out, lse, weights = by_head.forward(call)
             ctx.save_for_backward(query, key, value, query, key, value, weights)
             return out, lse
-        q, k, v = _widened(query), _widened_keys(key), _widened_keys(value)
+        q, k, v = widened(query), widened_keys(key), widened_keys(value)
         weights, lse = backend_for(q).softmax(sample(q, k, call.pattern), call.pattern, NO_MASKS, call.scale)
         ctx.save_for_backward(query, key, value, q, k, v, weights)
         return _narrowed(combine(weights, v, call.pattern), value), lse
@@ -127,7 +115,7 @@ class _Pipeline(torch.autograd.Function):
 
 
 def _gradients(call: Call, weights: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    (q, k, v, pattern, scale, *_), grad = call, _widened(grad_out)
+    (q, k, v, pattern, scale, *_), grad = call, widened(grad_out)
     kv_heads, transpose = k.shape[1], pattern.private_transpose(with_order=True)
     grad_scores = backend_for(q).softmax_backward(weights, sample(grad, v, pattern), grad_lse, pattern, scale)
     grad_query = combine(grad_scores, k, pattern)
@@ -136,40 +124,13 @@ def _gradients(call: Call, weights: Tensor, grad_out: Tensor, grad_lse: Tensor |
     return grad_query, grad_key, grad_value
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return (tensor.float() if tensor.itemsize < 4 else tensor).contiguous()
-
-
-def _widened_keys(tensor: Tensor) -> Tensor:
-    return _widened(tensor[:1]).expand_as(tensor) if is_shared(tensor) else _widened(tensor)
+def _terms(call: Call) -> int:
+    batch, heads, _, dim = call.query.shape
+    return batch * heads * call.pattern.num_slots * dim
 
 
 def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor if tensor.dtype == like.dtype else tensor.to(like.dtype)
-
-
-def _visible(call: Call) -> Tensor:
-    """`[B, H, E, 1]`, to keep the features of hidden entries and of padding out of every product."""
-    visible = call.masks.visible(call.pattern, call.query.shape[1])
-    bias = call.options.get("bias")
-    return (visible if bias is None else visible & (bias != -torch.inf))[..., None]
-
-
-def _row_of_each_entry(per_row: Tensor, call: Call) -> Tensor:
-    if per_row.shape[2] == 0:  # padding counts as row 0, which must exist
-        per_row = torch.nn.functional.pad(per_row, (0, 0, 0, 1))
-    return per_row.gather(2, _row_index(call, per_row.shape[3]))
-
-
-def _added_to_rows(per_row: Tensor, per_entry: Tensor, call: Call) -> Tensor:
-    if per_row.shape[2] == 0:
-        return per_row + per_entry[:, :, :0]
-    return per_row.scatter_add(2, _row_index(call, per_entry.shape[3]), per_entry)
-
-
-def _row_index(call: Call, dim: int) -> Tensor:
-    batch, heads = call.query.shape[:2]
-    return per_head(call.pattern.rows.long(), heads)[..., None].expand(batch, heads, -1, dim)
 
 
 def _without_unlisted_keys(call: Call) -> Call:
@@ -178,8 +139,8 @@ def _without_unlisted_keys(call: Call) -> Call:
         return call
     if not (pattern.is_measured or call.query.is_cpu):  # finding the listed keys would wait
         return call
-    if masks.attention is not None or masks.query_start is not None:  # these depend on a key's position
-        return call
+    if masks.attention is not None or masks.query_start is not None or "score_mod" in call.options:
+        return call  # these depend on a key's position
 
     def renumber() -> tuple[Tensor, Pattern]:
         offset, columns = pattern.indices()

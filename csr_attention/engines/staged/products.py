@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ...call.layouts import unshared
+from ...call.layouts import is_shared, unshared
 from ...pattern import Pattern
 from ...runtime.gpus import runs_kernels
 from . import cpu, cuda, plain, row_products
@@ -19,13 +19,21 @@ def backend_for(tensor: Tensor) -> ModuleType:
     return cpu if tensor.is_cpu else cuda if runs_kernels(tensor.device) else plain
 
 
+def widened(tensor: Tensor) -> Tensor:
+    return (tensor.float() if tensor.itemsize < 4 else tensor).contiguous()
+
+
+def widened_keys(tensor: Tensor) -> Tensor:
+    return widened(tensor[:1]).expand_as(tensor) if is_shared(tensor) else widened(tensor)
+
+
 def sample(a: Tensor, b: Tensor, pattern: Pattern) -> Tensor:
     """SDDMM. cuSPARSE miscomputes repeated cells of a wide, fairly full matrix, so it gets each cell once."""
     backend = backend_for(a)
     if backend is cuda and not pattern.is_measured:
         return row_products.sample(a, b, pattern)
     b, per_entry = unshared(b), (*a.shape[:2], pattern.num_slots)
-    layout = pattern, *a.shape[:2], *b.shape[:2]
+    layout = pattern, a.shape[0], a.shape[1], b.shape[0], b.shape[1]
     matrix = block_diagonal(*layout)
     cells, places = without_repeats(*layout) if backend is cuda else (matrix, None)
     shape = per_entry if matrix.slots is None else matrix.slots.shape

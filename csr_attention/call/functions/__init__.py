@@ -1,0 +1,7 @@
+"""`score_mod` and `product_mod`: from a Python function to a `Program`, and from that to PyTorch or CUDA."""
+
+from .function import Function
+from .program import PRODUCT, SCORE, Program, Signature
+from .tracing import trace
+
+__all__ = ["PRODUCT", "SCORE", "Function", "Program", "Signature", "trace"]

@@ -1,0 +1,45 @@
+"""Stand-ins for a function's arguments, which record what is done with them without running anything."""
+
+from typing import Any
+
+import torch
+
+from .operations import BOOL, FLOAT
+from .recorder import Unsupported, Value
+from .vocabulary import WORDS, name_of
+
+
+class Symbol(Value):
+    """It has a tensor's elementwise methods. Whatever else is asked of it raises, and a tape takes over."""
+
+    __slots__ = ()
+    __array_ufunc__ = None
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for operand in args if not kwargs else (*args, *kwargs.values()):
+            for each in operand if type(operand) is tuple else (operand,):
+                if isinstance(each, Value):
+                    return WORDS[name_of(function)](each.recorder, *args, **kwargs or {})
+        raise Unsupported
+
+    @property
+    def dtype(self) -> torch.dtype:
+        kind = self.recorder.kind(self)
+        return self.recorder.dtype if kind == FLOAT else torch.bool if kind == BOOL else torch.int64
+
+    @property
+    def device(self) -> torch.device:
+        return self.recorder.device
+
+    def __bool__(self) -> bool:
+        raise Unsupported
+
+
+def _method(word: Any) -> Any:
+    return lambda self, *args, **kwargs: word(self.recorder, self, *args, **kwargs)
+
+
+for _name, _word in {**WORDS, "where": WORDS["Tensor.where"]}.items():
+    if hasattr(torch.Tensor, _name) and _name != "__getitem__":  # or torch would take an index for a sequence
+        setattr(Symbol, _name, _method(_word))
