@@ -1,7 +1,8 @@
 """Compiles every kernel with NVRTC, in a bounded set of variants. It needs no GPU.
 
-It fails on a compile error, on a kernel that no variant reaches, and on a hot variant (one without options, at a
-usual head dimension) that spills registers or whose tensor-core products are serialised.
+It builds machine code for every generation of GPU. It fails on a compile error, on too much shared memory, on a kernel
+that no variant reaches, and on a hot variant (one without options, at a usual head dimension) that spills registers or
+whose tensor-core products are serialised.
 """
 
 import argparse
@@ -20,19 +21,22 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from csr_attention.engines.fused import marks
+from csr_attention.engines.fused.architectures import ARCHITECTURES
 from csr_attention.engines.fused.gather import engine as gather
 from csr_attention.engines.fused.gather import lines
-from csr_attention.engines.fused.tile import ends, lister, orders, schedule, sm90, sources
+from csr_attention.engines.fused.tile import ends, lister, orders, schedule, sources
+from csr_attention.engines.fused.tile.builds import LATENT, BackEnd, Layout
 from csr_attention.engines.fused.tile.plan import CondensedPlan, ListedPlan, MarkedPlan, Plan
 from csr_attention.engines.fused.variants import Pass, Variant
 from csr_attention.engines.staged import row_products, warp_softmax
 from csr_attention.pattern.storage import cuda as indices
 from csr_attention.pattern.storage import tables
-from csr_attention.runtime.compiler import SOURCES
+from csr_attention.runtime.compiler import SOURCES, target_for
 from csr_attention.runtime.launch import Kernel
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
-HOPPER, AMPERE = "sm_90a", "sm_80"
+TARGETS = {target_for(capability): architecture for capability, architecture in ARCHITECTURES.items()}
+HOPPER, SMALLEST, OLDEST = "sm_90a", "sm_86", "sm_75"
 HOT_DIMS = (32, 64, 128)
 SCORE_OPTIONS = "masks bias dropout"
 
@@ -68,51 +72,79 @@ def with_features(dtype: torch.dtype, key_dim: int, value_dim: int, features: st
     return Variant(dtype, key_dim, value_dim, frozenset(features.split()), groups)
 
 
-def tile_kernels(
-    variant: Variant, plan: type[Plan] = CondensedPlan, *, tall: bool = False, pack: int = 1, scatter: bool = False
-) -> Iterator[Kernel]:
-    """The kernels of one step, at each height of a tall window. Dropout alone finds its positions from runs."""
-    most = sm90.most_bands(variant.dim, needs_positions=variant.needs_positions)
-    from_runs = variant.needs_positions and (plan is MarkedPlan or "bias" not in variant.features)
-    layout = sm90.Layout(plan, positions_from_runs=from_runs)
-    for bands in set(most) if tall else {1}:
-        yield sm90.kernel(Pass.FORWARD, variant, layout._replace(bands=bands, pack=pack))[0]
-        yield sm90.kernel(Pass.QUERY, variant, layout._replace(bands=bands, pack=pack, scatter=scatter))[0]
-    if not scatter:
-        yield sm90.kernel(Pass.KEY, variant._replace(groups=pack > 1), layout._replace(bands=most[1] if tall else 1))[0]
+class Step(NamedTuple):
+    """The tile kernels of one training step."""
+
+    variant: Variant
+    plan: type[Plan] = CondensedPlan
+    tall: bool = False
+    pack: int = 1
+    scatter: bool = False
+    value_is_key: bool = False
+
+    def kernels(self, back_end: BackEnd) -> Iterator[Kernel]:
+        """At each height of a tall window. Dropout alone finds its positions from runs."""
+        variant, plan, tall, pack, scatter, value_is_key = self
+        from_runs = variant.needs_positions and (plan is MarkedPlan or "bias" not in variant.features)
+        layout = Layout(plan, pack=pack, positions_from_runs=from_runs, value_is_key=value_is_key)
+        if plan is ListedPlan:
+            yield back_end.build(Pass.FORWARD, variant, layout._replace(format=MarkedPlan)).kernel
+            yield back_end.build(Pass.KEY, variant._replace(groups=True), layout._replace(scatter=True)).kernel
+            yield from (ends.kernel(name, variant) for name in ("start_rows", "finish_rows"))
+            return
+        most = back_end.most_bands(variant) if tall else (1, 1)
+        for bands in {most[0], min(most)}:
+            yield back_end.build(Pass.FORWARD, variant, layout._replace(bands=bands)).kernel
+            yield back_end.build(Pass.QUERY, variant, layout._replace(bands=bands, scatter=scatter)).kernel
+        if not scatter:
+            layout = layout._replace(bands=min(most), pack=1)
+            yield back_end.build(Pass.KEY, variant._replace(groups=pack > 1), layout).kernel
 
 
-def listed_kernels(variant: Variant, pack: int) -> Iterator[Kernel]:
-    yield sm90.kernel(Pass.FORWARD, variant, sm90.Layout(MarkedPlan, pack=pack))[0]
-    yield sm90.kernel(Pass.KEY, variant._replace(groups=True), sm90.Layout(ListedPlan, pack=pack, scatter=True))[0]
-    yield from (ends.kernel(name, variant) for name in ("start_rows", "finish_rows"))
+def plain(dim: int, value_dim: int | None = None, dtype: torch.dtype = BF16) -> Variant:
+    return Variant(dtype, dim, value_dim or dim)
+
+
+HOTTEST_STEPS = [
+    Step(plain(64)),
+    Step(plain(128), MarkedPlan, tall=True),
+    Step(plain(256), MarkedPlan, tall=True),
+    Step(plain(64, dtype=F32), MarkedPlan, tall=True),
+    Step(plain(128), pack=16, scatter=True),
+]
+HOT_STEPS = [
+    *HOTTEST_STEPS,
+    *(Step(plain(dim, dtype=F16), tall=tall) for dim in HOT_DIMS for tall in (False, True)),
+    *(Step(plain(dim), MarkedPlan, tall=dim == 64) for dim in (64, 128)),
+    Step(plain(192, 128), tall=True),
+    Step(plain(128), ListedPlan, pack=16),
+    Step(plain(*LATENT), pack=64, scatter=True, value_is_key=True),
+]
+OTHER_STEPS = [
+    Step(with_features(BF16, 128, 128, "masks"), ListedPlan, pack=16),
+    Step(with_features(F16, 24, 40, "masks"), ListedPlan, pack=8),
+    Step(with_features(F16, 32, 32, SCORE_OPTIONS), MarkedPlan),
+    Step(with_features(BF16, 128, 128, "masks"), MarkedPlan, tall=True, pack=4),
+    Step(with_features(F16, 64, 64, "bias"), tall=True, pack=2),
+    Step(with_features(BF16, 128, 128, SCORE_OPTIONS), tall=True),
+    Step(with_features(F16, 8, 8, "dropout"), tall=True, pack=32),
+    Step(plain(72, 24)),
+    Step(plain(32, 256, F16), tall=True),
+    Step(with_features(BF16, 256, 256, SCORE_OPTIONS), MarkedPlan, tall=True),
+    Step(with_features(F32, 128, 128, SCORE_OPTIONS), MarkedPlan, tall=True),
+    Step(with_features(F32, 20, 4, "masks")),
+    Step(with_features(F16, 24, 40, SCORE_OPTIONS), pack=8, scatter=True),
+    Step(with_features(F16, *LATENT, SCORE_OPTIONS), MarkedPlan, pack=16, scatter=True),
+]
 
 
 def tile_builds() -> Iterator[Build]:
-    hot = []
-    for dtype in (F16, BF16):
-        hot += [tile_kernels(Variant(dtype, dim, dim), tall=tall) for dim in HOT_DIMS for tall in (False, True)]
-        hot.append(tile_kernels(Variant(dtype, 128, 128), pack=16, scatter=True))
-    hot += [tile_kernels(Variant(BF16, d, d), MarkedPlan, tall=tall) for d in (64, 128) for tall in (False, True)]
-    hot.append(listed_kernels(Variant(BF16, 128, 128), 16))
-    others = [
-        listed_kernels(with_features(BF16, 128, 128, "masks"), 16),
-        listed_kernels(with_features(F16, 24, 40, "masks"), 8),
-        tile_kernels(with_features(F16, 32, 32, SCORE_OPTIONS), MarkedPlan),
-        tile_kernels(with_features(BF16, 128, 128, "masks"), MarkedPlan, tall=True, pack=4),
-        tile_kernels(with_features(F16, 32, 32, "masks")),
-        tile_kernels(with_features(F16, 64, 64, "bias"), tall=True, pack=2),
-        tile_kernels(with_features(BF16, 64, 64, SCORE_OPTIONS)),
-        tile_kernels(with_features(BF16, 128, 128, SCORE_OPTIONS), tall=True),
-        tile_kernels(Variant(BF16, 128, 128), pack=4),
-        tile_kernels(with_features(F16, 8, 8, "dropout"), tall=True, pack=32),
-        tile_kernels(Variant(BF16, 72, 24)),
-        tile_kernels(Variant(F16, 32, 128), tall=True),
-        tile_kernels(with_features(F16, 24, 40, SCORE_OPTIONS), pack=8, scatter=True),
-        tile_kernels(Variant(BF16, 64, 64), pack=32, scatter=True),
-    ]
-    yield from (Build(kernel, is_hot=True) for kernel in itertools.chain(*hot))
-    yield from map(Build, itertools.chain(*others))
+    """Everything for Hopper, and for the least shared memory. The other generations get the hottest steps."""
+    for target, architecture in TARGETS.items():
+        for step in [*HOT_STEPS, *OTHER_STEPS] if target in (HOPPER, SMALLEST) else HOTTEST_STEPS:
+            if architecture.serves(step.variant):
+                kernels = step.kernels(architecture.back_end(step.variant))
+                yield from (Build(kernel, target, is_hot=step in HOT_STEPS) for kernel in kernels)
 
 
 def gather_kernels(variants: Iterable[Variant], reading: lines.Reading = "Entries") -> list[Kernel]:
@@ -131,15 +163,16 @@ def gather_builds() -> Iterator[Build]:
         [
             with_features(F32, 4, 4, "masks"),
             with_features(F32, 24, 40, f"{SCORE_OPTIONS} edge_key edge_value", groups=True),
-            with_features(F32, 512, 512, "edge_value"),
+            with_features(F32, 576, 576, "edge_value"),
             with_features(F16, 64, 64, "bias edge_key"),
             with_features(BF16, 72, 24, SCORE_OPTIONS),
             Variant(BF16, 512, 256, groups=True),
         ]
     )
-    for architecture in (HOPPER, AMPERE):
-        yield from (Build(kernel, architecture, is_hot=True) for kernel in hot)
-        yield from (Build(kernel, architecture) for kernel in others)
+    for target in TARGETS:
+        is_thorough = target in (HOPPER, OLDEST)
+        yield from (Build(kernel, target, True) for kernel in (hot if is_thorough else gather_kernels([plain(64)])))
+        yield from (Build(kernel, target) for kernel in others if is_thorough)
 
 
 def small_builds() -> Iterator[Build]:
@@ -160,7 +193,7 @@ def small_builds() -> Iterator[Build]:
         *(*orders.FIND_GRID.values(), *orders.MIN_HASH.values(), schedule.SCHEDULE),
         *(marks.MARK_ROWS, marks.MARK_FEW_LINES, marks.MARK_KEYS, marks.NUMBER_TILES, marks.WRITE_BITS),
     ]
-    return itertools.starmap(Build, itertools.product(portable, (HOPPER, AMPERE)))
+    return itertools.starmap(Build, itertools.product(portable, TARGETS))
 
 
 def uncovered(builds: Sequence[Build]) -> list[str]:
@@ -183,9 +216,12 @@ def compile_build(build: Build) -> Outcome:
         log = kernel.compile(build.architecture).log
     except (RuntimeError, TypeError) as error:
         return Outcome(build, error=str(error))
-    report = re.search(rf"properties for {kernel.name}\n.*?(\d+) bytes spill stores.*\n.*Used (\d+) registers", log)
+    report = re.search(rf"properties for {kernel.name}\n.*?(\d+) bytes spill stores.*\n.*Used (\d+) registers(.*)", log)
     if report is None:
         return Outcome(build, error=f"is missing from the compiler's report:\n{log}")
+    static = re.search(r"(\d+) bytes smem", report[3])
+    if (shared := kernel.shared_bytes + int(static[1] if static else 0)) > TARGETS[build.architecture].shared_bytes:
+        return Outcome(build, error=f"needs {shared} bytes of shared memory, which is too much")
     return Outcome(build, int(report[2]), int(report[1]), re.search("wgmma.*serialized", log) is not None)
 
 

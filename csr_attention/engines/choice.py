@@ -5,7 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from ..call.core import Call
+from ..runtime.gpus import allows_tf32
 from .chunked.engine import Chunked
 from .fused.gather.engine import Gather
 from .fused.tile.engine import Tile
@@ -43,15 +46,20 @@ def choose(call: Call, name: str) -> Engine:
     """The engine called `name`, or for "auto" the one with the lowest estimated cost."""
     if (memo := call.memo) is None or type(name) is not str:
         return _look_up(call, name)
-    asked = (name, *call.options)
+    asked = (name, _may_round(call), *call.options)
     return memo.get(asked) or memo.setdefault(asked, _look_up(call, name))
 
 
 def _look_up(call: Call, name: str) -> Engine:
     query, key, value, pattern, scale, options, _ = call
     _check_name(name)
-    facts = (name, query.dtype, query.shape, key.shape, value.shape, scale, *options)
+    facts = (name, _may_round(call), query.dtype, query.shape, key.shape, value.shape, scale, *options)
     return pattern.for_alike(facts, _decide, call, name).engine
+
+
+def _may_round(call: Call) -> bool:
+    """The one setting of torch's that the choice follows."""
+    return call.query.dtype is torch.float32 and allows_tf32()
 
 
 def explain_choice(call: Call, name: str) -> Explanation:

@@ -89,7 +89,7 @@ def _form(target: str) -> str:
 
 def _options(defines: Defines, target: str) -> list[str]:
     macros = [f"-D{name}={value if isinstance(value, str) else int(value)}" for name, value in sorted(defines.items())]
-    return [f"-arch={target}", "-std=c++17", "--ptxas-options=-v", *macros]
+    return [f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v", *macros]
 
 
 @functools.cache

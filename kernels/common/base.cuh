@@ -7,6 +7,9 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
+#define QUOTE_EXPANDED(name) #name
+#define QUOTE(name) QUOTE_EXPANDED(name)
+
 constexpr int kWarpSize = 32;
 constexpr u32 kWholeWarp = 0xffffffffu;
 constexpr float kLog2E = 1.4426950408889634f;

@@ -1,27 +1,6 @@
-// Hopper's asynchronous copies, barriers and register budgets. Shared memory is named by 32-bit addresses.
+// Hopper's copy engine (TMA), its barriers in shared memory, and its register budgets.
 #pragma once
-#include "common/base.cuh"
-
-constexpr int kWarpgroupSize = 4 * kWarpSize;
-constexpr int kSharedMemoryBytes = 227 * 1024;  // the most that a block can have
-
-__device__ inline char* dynamic_shared_memory() {
-  extern __shared__ __align__(1024) char memory[];
-  return memory;
-}
-
-__device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
-
-// Copies 16 bytes, or writes zeros if not `present`.
-__device__ inline void copy_vector_async(u32 to, const void* from, bool present = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
-}
-
-__device__ inline void copy_word_async(u32 to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
-}
-
-__device__ inline void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#include "ptx/ampere.cuh"
 
 // Orders ordinary writes to shared memory before reads by the tensor cores.
 __device__ inline void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -93,24 +72,6 @@ __device__ inline void store_matrices(u32 row, const u32 (&words)[4]) {
                : "memory");
 }
 
-// Named barriers, for `threads` threads of the block. Number 0 belongs to __syncthreads.
-__device__ inline void sync_threads(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
-__device__ inline void arrive_at(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
-__device__ inline bool sync_threads_any(int name, int threads, bool vote) {
-  int any;
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p;}"
-               : "=r"(any)
-               : "r"(name), "r"(threads), "r"(int(vote))
-               : "memory");
-  return any;
-}
-
 template <int kRegisters>
 __device__ inline void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -119,9 +80,4 @@ __device__ inline void shrink_registers() {
 template <int kRegisters>
 __device__ inline void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
-
-__device__ inline void add_atomically(float* to, float4 x) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
-               : "memory");
 }

@@ -49,6 +49,13 @@ __device__ inline void store_vector_if(void* to, uint4 x, bool wanted) {
                "r"(x.y), "r"(x.z), "r"(x.w), "r"(int(wanted)));
 }
 
+// The nearest TF32 value, which tensor cores would otherwise truncate to. It needs compute capability 8.0.
+__device__ inline u32 round_to_tf32(float x) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+
 // Two 16-bit values in a word, the first in the low half.
 template <typename Half>
 __device__ u32 pack_pair(float first, float second);

@@ -1,6 +1,6 @@
-// Which of a thread's 32 cells of a tile are visible entries, and the options that apply to them.
+// Which of a thread's cells of a tile are visible entries, and the options that apply to them.
 #pragma once
-#include "tile/sm90/consumer.cuh"
+#include "tile/back_end.cuh"
 
 // The factor from a cell, after `add_bias`, to its score.
 __device__ inline float cell_scale(const Problem& problem) { return kHasBias ? 1 : problem.scale; }
@@ -9,6 +9,8 @@ __device__ inline float cell_scale(const Problem& problem) { return kHasBias ? 1
 constexpr bool kMasksCells = kHasMasks && !kIsListed;
 
 class Cells {
+  static constexpr u32 kSpareBits = kParts == 1 ? 0 : kParts == 2 ? 0xf0f0f0f0 : 0xfffff0f0;  // see `bit_of`
+
   const Problem& problem;
   const TilePlan& plan;
   const Consumer& consumer;
@@ -28,7 +30,8 @@ class Cells {
       if (kNeedsPositions && !kPositionsFromRuns)
         first_position[side] = __ldg(plan.first_positions + i64(tile.index) * kWindowLines + line);
     }
-    visible = own_bits(listed[0] & kept_keys(0), listed[1] & kept_keys(1));
+    const auto part = [&](int side) { return (listed[side] & kept_keys(side)) >> tile.first_slot; };
+    visible = own_bits(part(0), part(1)) | kSpareBits;
     if (kMasksCells && problem.masks.is_causal) hide_later_keys();
     if (kMasksCells && problem.masks.attention.data) hide_masked_pairs();
     if (kHasDropout) draw_dropout();
@@ -52,9 +55,9 @@ class Cells {
   __device__ void hide(float (&cells)[kCells], float value) const {
     if (__all_sync(kWholeWarp, visible == ~0u)) return;
 #pragma unroll
-    for (int bit = 0; bit < kCells; bit++) {  // in the order of the bits, which then load seven predicates at a time
+    for (int bit = 0; bit < 32; bit++) {  // in the order of the bits, which then load seven predicates at a time
       const int cell = bit / 8 * 4 + bit / 4 % 2 * 16 + bit % 4;
-      cells[cell] = is_visible(cell) ? cells[cell] : value;
+      if (cell < kCells) cells[cell] = is_visible(cell) ? cells[cell] : value;
     }
   }
 
@@ -88,6 +91,7 @@ class Cells {
     return blend(early, late, 0x0f0f0f0f);
   }
 
+  __device__ int slot_of(int cell) const { return tile.first_slot + column_of(cell); }
   __device__ int line(int side) const { return max(consumer.site(own_row(side)).line, 0); }
 
   __device__ int head(int side) const {
@@ -100,12 +104,12 @@ class Cells {
   __device__ int position(int cell, int side) const {
 #if POSITIONS_FROM_RUNS
     const StageMetadata& metadata = consumer.metadata();
-    const int row = kIsKeyPass ? consumer.band * kTileSize + column_of(cell) : consumer.window_line(own_row(side));
-    const int earlier = kIsKeyPass ? rank(metadata.row_bits[row], own_row(side)) : rank(listed[side], column_of(cell));
+    const int row = kIsKeyPass ? consumer.band * kTileSize + slot_of(cell) : consumer.window_line(own_row(side));
+    const int earlier = kIsKeyPass ? rank(metadata.row_bits[row], own_row(side)) : rank(listed[side], slot_of(cell));
     const u32 position = metadata.first_positions[row] + earlier;
     return kHasBias ? min(position, plan.runs.last_position) : position;
 #else
-    return __ldg(plan.positions + (first_position[side] + rank(listed[side], column_of(cell))));
+    return __ldg(plan.positions + (first_position[side] + rank(listed[side], slot_of(cell))));
 #endif
   }
 
@@ -127,7 +131,7 @@ class Cells {
     for (int first = 0; first < kCells; first += 4) {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        const int other = kMasksCells ? consumer.metadata().columns[column_of(first + i)] : 0;
+        const int other = kMasksCells ? consumer.metadata().columns[slot_of(first + i)] : 0;
         visit(first + i, side_of(i), kIsKeyPass ? other : own[side_of(i)], kIsKeyPass ? own[side_of(i)] : other);
       }
     }

@@ -34,8 +34,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (!own.exists) return;
   QueryGradientRow(problem, grads, own.site).store_terms();
   float* const sums = query_sums.at(own.site.batch, own.site.unit, own.site.line);
-  for (int i = lane_in_subwarp(); i < 4 * QuerySums::kSteps; i += kLanes)
-    reinterpret_cast<float4*>(sums + i / 4 * QuerySums::kStepFloats)[i % 4] = {};
+  for (int i = lane_in_subwarp(); i < 4 * QuerySums::kSteps; i += kLanes) QuerySums::clear(sums, i);
 }
 
 // Scales and rounds the sums. A tile may have spread a NaN to them, so rows that are not finite are redone.
@@ -52,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < found.kValues; i += 2) {
     if (!found.has(i / kVector)) continue;
     const int channel = found.start(i / kVector) + i % kVector;
-    const float2 pair = __ldg(reinterpret_cast<const float2*>(sums + QuerySums::place(channel)));
+    const float2 pair = QuerySums::read_pair(sums, channel);
     found.values[i] = pair.x, found.values[i + 1] = pair.y, check += pair.x + pair.y;
   }
   if (__all_sync(kWholeWarp, is_finite(check)))

@@ -3,7 +3,12 @@
 // A tile multiplies hidden entries by zero, so a NaN or Inf in one line reaches rows that do not list it. That shows in
 // the results, as does a peak that is not trusted.
 #pragma once
-#include "tile/sm90/consumer.cuh"
+#include "tile/back_end.cuh"
+
+// Whether this warp's rows must be redone, given what each thread has found. Roles decide together.
+__device__ inline bool needs_repair(const Consumer& consumer, bool is_sound) {
+  return kRoles > 1 ? consumer.sync_any(!is_sound) : __any_sync(kWholeWarp, !is_sound);
+}
 
 // Each adds a line's entries in one tile. The whole warp calls them.
 template <typename Row>
@@ -49,6 +54,7 @@ __device__ inline void add_listed(Row& sums, const Window& window, int tile) {
 // `make_row(site)` builds one of the structs of common/rows.cuh, and `finish(sums, row)` gets it with all its entries.
 template <typename MakeRow, typename Finish>
 __device__ inline void redo_rows(const TilePlan& plan, const Consumer& consumer, MakeRow make_row, Finish finish) {
+  if (consumer.role > 0) return;
   const Piece& piece = consumer.task().piece;
   consumer.for_each_row([&](int row) {
     const Site site = consumer.site(row);

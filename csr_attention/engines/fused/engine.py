@@ -85,10 +85,11 @@ class FusedEngine:
         inputs = [query, key, value, *tensors.values(), *more]
         values = [float_bits(scale), *numbers]
         stream = stream_handle(query.get_device())
-        facts: list[Any] = [self, mode, stream, *options]
+        key_address, value_address = key.data_ptr(), value.data_ptr()
+        facts: list[Any] = [self, mode, stream, key_address == value_address, *options]
         in_memo = None if tensors or more else tuple(facts)
         if memo and (prepared := memo.get(in_memo)):
-            values += query.data_ptr(), key.data_ptr(), value.data_ptr()
+            values += query.data_ptr(), key_address, value_address
         else:
             facts += query.dtype, query.shape, key.shape, value.shape
             for name, tensor in tensors.items():

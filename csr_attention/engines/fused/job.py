@@ -13,7 +13,7 @@ from ...runtime.recipe import Recipe, TensorSpec
 from ...runtime.structs import View
 from .. import structs
 from ..structs import broadcast_view, view
-from .variants import Pass, Variant, features_of
+from .variants import Pass, Variant, variant_of
 
 NUMBERS = ("scale", "query_start", "threshold", "gain")
 """What may change from one run of a recipe to the next, besides addresses."""
@@ -29,9 +29,10 @@ class Job:
         self.recipe = Recipe(call.pattern.device, inputs, NUMBERS)
         self.inputs = self.recipe.inputs
         self.query, self.key, self.value = self.inputs["query"], self.inputs["key"], self.inputs["value"]
-        self.batch, self.heads, _, key_dim = self.query.shape
+        self.batch, self.heads, _, _ = self.query.shape
         self.dtype, self.heads_per_unit = call.query.dtype, heads_per_unit(call)
-        self._variant = Variant(self.dtype, key_dim, self.value.shape[3], features_of(call.options))
+        self._variant = variant_of(call)
+        self.value_is_key = _is_prefix(inputs["value"], inputs["key"])
 
     def variant(self, which: Pass) -> Variant:
         return self._variant._replace(groups=True) if which == Pass.KEY and self.heads_per_unit > 1 else self._variant
@@ -113,6 +114,12 @@ class Job:
         if len(shape) == 3:
             return self.recipe.output(shape, (shape[1] * shape[2], shape[2], 1), torch.float32, zeroed=True)
         return self._rows(like, shape, self.dtype, zeroed=self.call.can_hide or self.pattern.may_be_padded)
+
+
+def _is_prefix(value: Tensor, key: Tensor) -> bool:
+    """Whether each row of `value` is the first channels of that of `key`. Meta tensors stand for copies."""
+    is_within = value.shape[3] <= key.shape[3] and value.stride() == key.stride()
+    return is_within and not key.is_meta and value.data_ptr() == key.data_ptr()
 
 
 def heads_per_unit(call: Call) -> int:

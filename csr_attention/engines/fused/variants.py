@@ -1,11 +1,11 @@
 """What the fused kernels are compiled for. See kernels/common/problem.cuh."""
 
 import enum
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
+from ...call.core import Call
 from ...call.layouts import VECTOR_BYTES
 
 ELEMENTS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -40,13 +40,18 @@ class Variant(NamedTuple):
         return max(self.key_dim, self.value_dim)
 
     @property
+    def row_bytes(self) -> int:
+        return self.dim * self.dtype.itemsize
+
+    @property
     def vectors(self) -> int:
         """The 16-byte vectors in the wider kind of row, rounded up to a power of two."""
-        return 1 << (self.dim * self.dtype.itemsize // VECTOR_BYTES - 1).bit_length()
+        return 1 << (self.row_bytes // VECTOR_BYTES - 1).bit_length()
 
     @property
     def needs_positions(self) -> bool:
-        return needs_positions(self.features)
+        """Whether the kernels must know each entry's place in its head's `columns`."""
+        return not self.features <= {"masks"}
 
     def split_bytes(self, which: Pass) -> int:
         """The size of one line's sums, in one split of it."""
@@ -58,10 +63,8 @@ class Variant(NamedTuple):
         return {"ELEMENT": ELEMENTS[self.dtype], "PASS": which, **sizes, **features, "HAS_GROUPS": self.groups}
 
 
-def features_of(options: Iterable[str]) -> frozenset[str]:
-    return frozenset(FEATURES[name] for name in options)
-
-
-def needs_positions(features: frozenset[str]) -> bool:
-    """Whether the kernels must know each entry's place in its head's `columns`."""
-    return not features <= {"masks"}
+def variant_of(call: Call) -> Variant:
+    """Head dimensions are padded to whole vectors."""
+    query, vector = call.query, VECTOR_BYTES // call.query.itemsize
+    key_dim, value_dim = (dim + -dim % vector for dim in (query.shape[3], call.value.shape[3]))
+    return Variant(query.dtype, key_dim, value_dim, frozenset(FEATURES[name] for name in call.options))

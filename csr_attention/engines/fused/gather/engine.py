@@ -8,12 +8,12 @@ import torch
 
 from ....call.core import Call
 from ....call.layouts import swaps_heads_and_rows
-from ....runtime.gpus import kernel_refusal, runs_kernels
+from ....runtime.gpus import describe, kernel_refusal, runs_kernels
 from ....runtime.launch import Kernel
 from ....runtime.structs import Pointer
 from ...interface import Estimate
 from ...structs import Gradients, Problem, Schedule, SplitBuffers
-from ..architectures import architecture_of
+from ..architectures import architecture_of, seconds
 from ..engine import FusedEngine
 from ..job import Job
 from ..runs import NO_RUNS, Runs, is_compact, runs_of
@@ -28,6 +28,8 @@ ROW_ENTRIES = 7
 """Starting and finishing a row costs as much as this many entries."""
 UNEVEN_COST = 1.15
 """Rows of uneven length leave lanes idle."""
+CACHED_SHARE = 1.07
+"""Node-major rows mostly stay in L2 while so many times its size are in use."""
 LINE_BYTES, BURST_BYTES = 128, 256
 """With node-major rows, as many heads go at a time as stay in L2, but never less than a cache line of each row; and if
 even that is too much, what memory serves at full speed."""
@@ -72,8 +74,8 @@ class Gather(FusedEngine):
         b, h, _, _ = call.pattern.shape
         entries = batch * heads * (call.pattern.outline.nnz / (b * h) + ROW_ENTRIES * rows)
         entry_bytes = max((dim + call.value.shape[3]) * call.query.itemsize, LEAST_ENTRY_BYTES)
-        seconds = len(Pass) * entries * entry_bytes / architecture_of(call.query.device).gather_bytes_per_second
-        return Estimate(seconds * (UNEVEN_COST if lines.is_uneven(call.pattern) else 1))
+        cycles = len(Pass) * entries * entry_bytes / architecture_of(call.query.device).gather_bytes
+        return Estimate(seconds(call.query.device, cycles) * (UNEVEN_COST if lines.is_uneven(call.pattern) else 1))
 
     def extras(self, call: Call) -> Sequence[str]:
         return (*super().extras(call), "residual") if call.query.itemsize == 2 else ()
@@ -141,7 +143,7 @@ def _interleave(job: Job, which: Pass, units: int) -> int:
     if job.heads != job.key.shape[1]:
         return units
     _, _, length, dim = gathered.shape
-    row_bytes, cache_bytes = dim * job.dtype.itemsize, architecture_of(job.recipe.device).gather_cache_bytes
+    row_bytes, cache_bytes = dim * job.dtype.itemsize, CACHED_SHARE * describe(job.recipe.device).cache_bytes
     counts = [count for count in range(1, units + 1) if units % count == 0]
     cached = [count for count in counts if LINE_BYTES <= count * row_bytes <= cache_bytes / (2 * length)]
     return cached[-1] if cached else next((count for count in counts if count * row_bytes >= BURST_BYTES), units)

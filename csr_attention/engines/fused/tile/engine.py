@@ -8,17 +8,21 @@ import torch
 
 from ....call.core import Call
 from ....pattern import Pattern
-from ....runtime.gpus import kernel_refusal, runs_kernels
+from ....runtime.gpus import allows_tf32, kernel_refusal, runs_kernels
 from ...interface import Estimate
-from ..architectures import TileBackEnd, architecture_of
+from .. import architectures
+from ..architectures import architecture_of
 from ..engine import FusedEngine
+from ..gather.engine import Gather
 from ..job import Job, heads_per_unit
 from ..runs import is_compact
-from ..variants import Pass, features_of, needs_positions
-from . import condenser, lister, marker
+from ..variants import ELEMENTS, Pass, Variant, variant_of
+from . import condenser, launches, lister, marker
+from .builds import LATENT, WIDE_BYTES, is_latent, is_narrow
 from .plan import TILE, Geometry, Plan, Planner, Positions
 
 MAX_PACK = 32
+"""Latent heads, whose windows are never tall, may fill a band."""
 SPLIT_BANDS = 1024
 """Where the host does not see how long the windows are, a launch has room for this many splits of one band."""
 SCALES = (1e-30, 1e30)
@@ -37,6 +41,8 @@ KEY_PASS_SHARE = 0.4
 SCATTER_TILES = 4
 """Scattering a tile's key and value gradients costs as much as this many tiles of the key pass."""
 LEAST_SCATTER_PACK = 8
+STEP_PRODUCTS = 9
+"""Of a tile with its lines, over the three passes."""
 
 
 class Tile(FusedEngine):
@@ -47,13 +53,15 @@ class Tile(FusedEngine):
         query = call.query
         if not runs_kernels(query.device):
             return kernel_refusal(query.device)
-        if query.dtype not in (torch.float16, torch.bfloat16):
-            return f"it needs float16 or bfloat16, not {query.dtype}"
-        architecture = architecture_of(query.device)
-        if architecture.tiles is None:
-            return "it needs a Hopper GPU (compute capability 9.0)"
-        if _widest_dim(call) > architecture.tiles.MAX_DIM:
-            return f"it needs head dimensions of at most {architecture.tiles.MAX_DIM}"
+        if query.dtype not in ELEMENTS:
+            return f"it needs float32, float16 or bfloat16, not {query.dtype}"
+        if not (architecture := architecture_of(query.device)).back_ends:
+            return "it needs a GPU of compute capability 8.0 or more"
+        if query.dtype == torch.float32 and not allows_tf32():
+            return "it multiplies float32 as TF32, which needs torch.set_float32_matmul_precision('high')"
+        if not architecture.serves(variant_of(call)):
+            latent = ", or on Hopper keys of {} with values of {}".format(*LATENT) * (query.itemsize == 2)
+            return f"it needs head dimensions of at most {WIDE_BYTES // query.itemsize}{latent}"
         if not SCALES[0] <= call.scale <= SCALES[1]:
             return f"it needs a positive scale, from {SCALES[0]} to {SCALES[1]}"
         return None
@@ -71,36 +79,41 @@ class Tile(FusedEngine):
         return Estimate(seconds, "the rows share too few keys to fill tiles", fill)
 
     def plan_refusal(self, call: Call) -> str | None:
-        pattern, geometry, planner = Tiles.of(call)
+        pattern, _, geometry, planner = Tiles.of(call)
         return planner.refusal(pattern, geometry)
 
     def add_forward(self, job: Job, extras: Sequence[str]) -> None:
         tiles, problem = Tiles.of(job.call), job.start_forward(extras)
-        _back_end(job.call).add_pass(job, Pass.FORWARD, *tiles.plan_for(job, Pass.FORWARD), problem)
+        launches.add_pass(job, Pass.FORWARD, *tiles.plan_for(job, Pass.FORWARD), problem)
 
     def add_backward(self, job: Job, deterministic: bool) -> None:
-        tiles, back_end = Tiles.of(job.call), _back_end(job.call)
-        scatter = not deterministic and tiles.scatter_pays
-        problem, grads = job.start_backward(by_atomics=scatter)
-        if scatter and lister.suits(job.call):
-            back_end.add_pass(job, Pass.KEY, lister.plan(job.pattern, tiles.geometry.pack), None, problem, grads)
+        tiles = Tiles.of(job.call)
+        if deterministic and is_latent(tiles.variant):
+            Gather().add_backward(job, deterministic)
             return
-        back_end.add_pass(job, Pass.QUERY, *tiles.plan_for(job, Pass.QUERY), problem, grads, scatter=scatter)
+        scatter = not deterministic and tiles.scatters
+        problem, grads = job.start_backward(by_atomics=scatter)
+        if scatter and is_narrow(tiles.variant) and lister.suits(job.call):
+            launches.add_pass(job, Pass.KEY, lister.plan(job.pattern, tiles.geometry.pack), None, problem, grads)
+            return
+        launches.add_pass(job, Pass.QUERY, *tiles.plan_for(job, Pass.QUERY), problem, grads, scatter=scatter)
         if not scatter:
-            back_end.add_pass(job, Pass.KEY, *tiles.plan_for(job, Pass.KEY), problem, grads)
+            launches.add_pass(job, Pass.KEY, *tiles.plan_for(job, Pass.KEY), problem, grads)
 
 
 class Tiles(NamedTuple):
     """A call's pattern, as the planner that suits it sees it."""
 
     pattern: Pattern
+    variant: Variant
     geometry: Geometry
     planner: Planner
 
     @staticmethod
     def of(call: Call) -> "Tiles":
-        geometry = geometry_of(call)
-        return Tiles(call.pattern, geometry, marker if marker.suits(call.pattern, geometry) else condenser)
+        variant = variant_of(call)
+        geometry = geometry_of(call, variant)
+        return Tiles(call.pattern, variant, geometry, marker if marker.suits(call.pattern, geometry) else condenser)
 
     @property
     def of_rows(self) -> float:
@@ -112,8 +125,10 @@ class Tiles(NamedTuple):
         return self.planner.unpacked_tiles(self.pattern, self.geometry) * self.geometry.pack
 
     @property
-    def scatter_pays(self) -> bool:
-        """Whether atomics from the query pass beat a key pass."""
+    def scatters(self) -> bool:
+        """Whether atomics from the query pass beat a key pass. Latent heads are too wide for one."""
+        if not is_narrow(self.variant) or self.variant.dtype.itemsize > 2:
+            return is_latent(self.variant)
         if self.geometry.pack < LEAST_SCATTER_PACK or self.planner.tiling(self.pattern, self.geometry).bands > 1:
             return False
         return self.of_keys > SCATTER_TILES * self.of_rows
@@ -121,41 +136,34 @@ class Tiles(NamedTuple):
     @property
     def fill(self) -> float:
         """The share of the tiles' cells that are entries, in the thinner of the call's plans."""
-        tiles = self.of_rows if self.scatter_pays else self.of_keys
+        tiles = self.of_rows if self.scatters else self.of_keys
         return self.pattern.outline.nnz * self.geometry.pack / (tiles * TILE * TILE)
 
     def plan_for(self, job: Job, which: Pass) -> tuple[Plan, Positions | None]:
-        is_transposed, (pattern, geometry, planner) = which == Pass.KEY, self
+        is_transposed, (pattern, _, geometry, planner) = which == Pass.KEY, self
         plan = (planner.transposed_plan if is_transposed else planner.forward_plan)(pattern, geometry)
         assert plan is not None, "the choice of engine asks plan_refusal first"
         needs_positions = job.variant(which).needs_positions
         return plan, planner.positions(pattern, geometry, is_transposed=is_transposed) if needs_positions else None
 
 
-def geometry_of(call: Call) -> Geometry:
-    bands = _back_end(call).most_bands(_widest_dim(call), needs_positions=needs_positions(features_of(call.options)))
+def geometry_of(call: Call, variant: Variant) -> Geometry:
+    bands = architecture_of(call.query.device).back_end(variant).most_bands(variant)
     (batch, heads, _, _), (b, h, _, _), shared = call.query.shape, call.pattern.shape, heads_per_unit(call)
-    batch_heads = batch * heads // (b * h * shared)
+    batch_heads, pack = batch * heads // (b * h * shared), math.gcd(shared, TILE if is_latent(variant) else MAX_PACK)
     counts_runs = call.dropout is not None and "bias" not in call.options and is_compact(call.pattern)
-    return Geometry(math.gcd(shared, MAX_PACK), *bands, SPLIT_BANDS >> (batch_heads - 1).bit_length(), counts_runs)
-
-
-def _back_end(call: Call) -> TileBackEnd:
-    architecture = architecture_of(call.query.device)
-    assert architecture.tiles is not None, "the choice of engine asks for a refusal first"
-    return architecture.tiles
-
-
-def _widest_dim(call: Call) -> int:
-    return max(call.query.shape[3], call.value.shape[3])
+    return Geometry(pack, *bands, SPLIT_BANDS >> (batch_heads - 1).bit_length(), counts_runs)
 
 
 def _seconds(call: Call, tiles: Tiles) -> float:
-    (batch, heads, rows, _), geometry = call.query.shape, tiles.geometry
-    per_tile, per_band = _back_end(call).SECONDS[max(32, 1 << (_widest_dim(call) - 1).bit_length())]
+    (batch, heads, rows, _), (pattern, variant, geometry, _) = call.query.shape, tiles
+    architecture = architecture_of(pattern.device)
+    per_tile, per_band = architecture.back_end(variant).cycles(variant)
     per_tile *= BIAS_COST if "bias" in call.options else DROPOUT_COST if call.dropout is not None else 1
+    per_tile = max(per_tile, STEP_PRODUCTS * TILE * TILE * variant.row_bytes / 2 / architecture.products)
 
     of_rows = tiles.of_rows
-    of_keys = SCATTER_TILES * of_rows if tiles.scatter_pays else tiles.of_keys
-    count = ((1 - KEY_PASS_SHARE) * of_rows + KEY_PASS_SHARE * of_keys) / math.prod(call.pattern.shape[:2])
-    return batch * heads // geometry.pack * (count * per_tile + -(-rows // geometry.height(1)) * per_band)
+    of_keys = SCATTER_TILES * of_rows if tiles.scatters else tiles.of_keys
+    count = ((1 - KEY_PASS_SHARE) * of_rows + KEY_PASS_SHARE * of_keys) / math.prod(pattern.shape[:2])
+    cycles = batch * heads // geometry.pack * (count * per_tile + -(-rows // geometry.height(1)) * per_band)
+    return architectures.seconds(pattern.device, cycles)

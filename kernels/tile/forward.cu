@@ -5,6 +5,9 @@
 // A peak may lag this far behind the true maximum, which spares most tiles the rescaling. Weights stay below e^5.
 constexpr float kPeakSlack = 5;
 
+constexpr int kOwnDim = kValueDim / kShares, kSums = sums_for(kOwnDim);
+static_assert(kShares == 1 || kValueDim == kShares * 2 * kSums, "a share of the channels is whole panels");
+
 struct OutputBand {
   float sums[kSums] = {};
   SoftmaxState<float> states[2];  // each thread of a quad totals its own cells
@@ -12,7 +15,7 @@ struct OutputBand {
   __device__ void add_tile(const Problem& problem, const TilePlan& plan, Consumer& consumer, const Tile& tile) {
     float scores[kCells];
     begin_products();
-    issue_dot_products<kKeyDim>(scores, consumer.held_lines(0), consumer.streamed_lines(0));
+    issue_dot_products(scores, consumer.held_key_like(), consumer.streamed().key_like());
     Cells cells(problem, plan, consumer, tile);
     wait_for_products();
     pin(scores);
@@ -23,16 +26,16 @@ struct OutputBand {
     raise_peaks(scores, cell_scale(problem));
     pin(sums);
     consumer.take_turn();
-    HalfWeights weights[2];
+    HalfWeights weights[kHalves];
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
+    for (int half = 0; half < kHalves; half++) {
 #pragma unroll
       for (int cell = half * kHalfCells; cell < (half + 1) * kHalfCells; cell++)
         scores[cell] = add_weight(scores[cell], cell_scale(problem), states[side_of(cell)]) * cells.is_kept(cell);
-      weights[half].pack(scores + half * kHalfCells);
-      if (half == 1) consumer.pass_turn();
+      weights[half].pack(scores + half * kHalfCells), pin(weights[half].words);
+      if (half == kHalves - 1) consumer.pass_turn();
       begin_products();
-      issue_weighted_half(sums, weights[half], consumer.streamed_lines(1), half);
+      issue_weighted_half(sums, weights[half], consumer.streamed().value_like(), half, consumer.first_channel(kOwnDim));
     }
     commit_products();
     wait_for_products();
@@ -59,23 +62,22 @@ struct OutputBand {
     return weight;
   }
 
-  __device__ bool needs_repair() const {
-    const bool sound = is_finite(checksum(sums)) && is_trusted(states[0].peak) && is_trusted(states[1].peak);
-    return __any_sync(kWholeWarp, !sound);
+  __device__ bool is_sound() const {
+    return is_finite(checksum(sums)) && is_trusted(states[0].peak) && is_trusted(states[1].peak);
   }
 
   __device__ void store(const Problem& problem, const TilePlan& plan, const Consumer& consumer) {
     for (SoftmaxState<float>& state : states) state.total = lane_sum<4>(state.total);
     if (!consumer.is_whole()) return store_split(plan, consumer);
     const float factors[2] = {states[0].normaliser(), states[1].normaliser()};
-    consumer.store_rows<kValueDim>(problem.out, sums, {factors[0] * problem.gain(), factors[1] * problem.gain()});
-    if (kSavesUngained && problem.ungained.data) consumer.store_rows<kValueDim>(problem.ungained, sums, factors);
+    consumer.store_rows<kOwnDim>(problem.out, sums, {factors[0] * problem.gain(), factors[1] * problem.gain()});
+    if (kSavesUngained && problem.ungained.data) consumer.store_rows<kOwnDim>(problem.ungained, sums, factors);
 
     const int side = lane_in_quad() % 2;  // two threads of the quad take a row each
     const SoftmaxState<float> state = {side ? states[1].peak : states[0].peak,
                                        side ? states[1].total : states[0].total};
     const Site site = consumer.site(own_row(side));
-    if (site.line >= 0 && lane_in_quad() < 2)
+    if (site.line >= 0 && consumer.role == 0 && lane_in_quad() < 2)
       *problem.stats.at(site.batch, site.unit, site.line) = {state.peak, logf(state.total)};
   }
 
@@ -83,18 +85,20 @@ struct OutputBand {
 #pragma unroll
     for (int side = 0; side < 2; side++) {
       float* split = consumer.own_split(plan, own_row(side));
-      store_sums<kValueDim>(split, sums, side, 1);
-      if (lane_in_quad() == 0) split[kValueDim] = states[side].peak, split[kValueDim + 1] = states[side].total;
+      store_sums<kOwnDim>(split + consumer.first_channel(kOwnDim), sums, side, 1);
+      if (consumer.role == 0 && lane_in_quad() == 0)
+        split[kValueDim] = states[side].peak, split[kValueDim + 1] = states[side].total;
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     tile_forward(const __grid_constant__ Problem problem, const __grid_constant__ TilePlan plan) {
   run_block(problem, Gradients{}, plan, [&](Consumer& consumer) {
     OutputBand band;
     consumer.for_each_tile([&](const Tile& tile) { band.add_tile(problem, plan, consumer, tile); });
-    if (band.needs_repair()) repair_rows(plan, consumer, [&](const Site& site) { return OutputRow(problem, site); });
+    if (needs_repair(consumer, band.is_sound()))
+      repair_rows(plan, consumer, [&](const Site& site) { return OutputRow(problem, site); });
     else band.store(problem, plan, consumer);
   });
 }

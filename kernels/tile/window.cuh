@@ -1,6 +1,6 @@
 // What a plan for a compact pattern leaves to the kernels: a window's lines, and a tile's columns, bits and positions.
 #pragma once
-#include "tile/sm90/pipeline.cuh"
+#include "tile/layout.cuh"
 
 // A tile's `place` is where it stands on the grid of a marked plan, and its own number in any other.
 struct Window {
@@ -34,7 +34,7 @@ struct Window {
     return piece;
   }
 
-  // The producer's threads call these together, to fill in what the consumers need to know of a tile.
+  // The loader's threads call these together, to fill in what the consumers need to know of a tile.
   __device__ void mark_bits(StageMetadata& metadata, int place, int thread) const {
     share_out<kWindowLines>(
         thread, [&](u32 i) { find_bits(metadata.bits, plan.runs, pattern(), first_line(), place, i, kIsKeyPass); });
@@ -73,9 +73,9 @@ struct Window {
   template <int kCount, typename Visit>
   __device__ static void share_out(int thread, Visit visit) {
 #pragma unroll 1
-    for (u32 first = 0; first < kCount; first += kProducerThreads) {
+    for (u32 first = 0; first < kCount; first += kCopyThreads) {
       const u32 i = first + thread;
-      if (kCount % kProducerThreads == 0 || (kIsKeyPass ? uniform(i) : i) < kCount) visit(i);
+      if (kCount % kCopyThreads == 0 || (kIsKeyPass ? uniform(i) : i) < kCount) visit(i);
       __syncwarp();
     }
   }

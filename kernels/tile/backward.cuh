@@ -4,12 +4,12 @@
 #include "tile/repair.cuh"
 
 struct TileGradients {
-  HalfWeights weights[2];      // after dropout
-  HalfWeights score_grads[2];  // still to be multiplied by the scale
+  HalfWeights weights[kHalves];      // after dropout
+  HalfWeights score_grads[kHalves];  // still to be multiplied by the scale
 
   // `terms` gives the lse2s() and deltas() of the cells' queries. In the key pass, all is transposed.
   // `issue(half)` adds that half's products, which are left running.
-  template <typename Terms, typename Issue>
+  template <bool kFindsScoreGrads = true, typename Terms, typename Issue>
   __device__ void find(const Problem& problem, const Gradients& grads, const TilePlan& plan, const Consumer& consumer,
                        const Tile& tile, const Terms& terms, Issue issue) {
     float scores[kCells], products[kCells];  // query . key, and grad_out . value
@@ -17,11 +17,11 @@ struct TileGradients {
     const auto lse2s = terms.lse2s();
     if (kIsQueryPass) consumer.take_turn();  // this pass gains more from turns at its first products
     begin_products();
-    issue_dot_products<kKeyDim>(scores, consumer.held_lines(0), consumer.streamed_lines(0));
-    issue_dot_products<kValueDim>(products, consumer.held_lines(1), consumer.streamed_lines(1));
+    issue_dot_products(scores, consumer.held_key_like(), consumer.streamed().key_like());
+    if (kFindsScoreGrads) issue_dot_products(products, consumer.held_value_like(), consumer.streamed().value_like());
     if (kIsQueryPass) consumer.pass_turn();
     Cells cells(problem, plan, consumer, tile);
-    wait_for_products<1>();
+    wait_for_products<kFindsScoreGrads>();
     pin(scores);
 
     cells.add_bias(scores);
@@ -32,25 +32,27 @@ struct TileGradients {
     const auto deltas = terms.deltas();
     cells.hide(scores, -infinity());
     wait_for_products();
-    pin(products);
+    if (kFindsScoreGrads) pin(products);
     if (kIsKeyPass) consumer.take_turn();
     if (!kScatter && tile.is_last) consumer.release_held();
 
     const auto bias_grads = cells.per_entry(grads.bias);
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
+    for (int half = 0; half < kHalves; half++) {
 #pragma unroll
       for (int cell = half * kHalfCells; cell < (half + 1) * kHalfCells; cell++) {
         const float probability = fast_exp2(scores[cell]);
         scores[cell] = probability * cells.dropout(cell);
+        if (!kFindsScoreGrads) continue;
         products[cell] = probability * (products[cell] * cells.dropout(cell) - deltas[cell]);
         // An atomic add cannot be repaired, so a hidden NaN must not get that far.
         if (kScatter && !cells.is_visible(cell)) products[cell] = 0;
-        if (kIsQueryPass && kHasBias && cells.is_visible(cell)) *bias_grads[cell] = products[cell];
+        if (kIsQueryPass && kHasBias && consumer.role == 0 && cells.is_visible(cell))
+          *bias_grads[cell] = products[cell];
       }
-      score_grads[half].pack(products + half * kHalfCells);
-      if (kIsKeyPass || kScatter) weights[half].pack(scores + half * kHalfCells);
-      if (kIsKeyPass && half == 1) consumer.pass_turn();
+      if (kFindsScoreGrads) score_grads[half].pack(products + half * kHalfCells), pin(score_grads[half].words);
+      if (kIsKeyPass || kScatter) weights[half].pack(scores + half * kHalfCells), pin(weights[half].words);
+      if (kIsKeyPass && half == kHalves - 1) consumer.pass_turn();
       begin_products();
       issue(half);
     }
@@ -58,12 +60,13 @@ struct TileGradients {
   }
 };
 
-// Stores a band's gradient rows, or their split starting at `start`.
-template <int kDim>
+// Stores a consumer's kDim channels of a band's gradient rows, or of their split starting at `start`.
+template <int kDim, int kSums>
 __device__ inline void store_gradient(const View<Element>& to, const float (&sums)[kSums], float factor,
                                       const TilePlan& plan, const Consumer& consumer, int start = 0) {
   if (consumer.is_whole()) return consumer.store_rows<kDim>(to, sums, {factor, factor});
 #pragma unroll
   for (int side = 0; side < 2; side++)
-    store_sums<kDim>(consumer.own_split(plan, own_row(side)) + start, sums, side, factor);
+    store_sums<kDim>(consumer.own_split(plan, own_row(side)) + start + consumer.first_channel(kDim), sums, side,
+                     factor);
 }

@@ -1,0 +1,108 @@
+"""What a tile kernel is compiled for, and what a back end is. See kernels/tile/layout.cuh."""
+
+from collections.abc import Mapping
+from typing import Annotated, NamedTuple, Protocol
+
+from ....runtime.launch import Kernel
+from ....runtime.structs import Pointer
+from ....runtime.tensor_maps import TensorMap
+from ...structs import Gradients, KeySums, Problem, Schedule, SplitBuffers
+from ..marks import MarkedTiles
+from ..runs import NO_RUNS, Runs
+from ..variants import Pass, Variant
+from .ends import QuerySums
+from .plan import CondensedPlan, Plan
+
+WARPGROUP, WARPS, WARP = 128, 4, 32
+NARROW_BYTES, WIDE_BYTES = 256, 512
+"""The longest lines that leave room for everything, and the longest that tiles take at all."""
+LATENT = (576, 512)
+"""But for these dimensions of a key and a value, on Hopper."""
+ONE_ROLE_CHANNELS = 320
+"""The sums of more channels, of a key and a value together, take a consumer each in the key pass."""
+
+
+class TilePlan(NamedTuple):
+    streamed: Annotated[tuple[TensorMap, ...], 2]
+    has_maps: bool
+    pieces: Pointer
+    piece_count: int
+    windows_per_pattern: int
+    task_count: int
+    first_tail_task: int
+    tail_splits: int
+    split_count: int
+    splits: SplitBuffers
+    tasks_drawn: Pointer
+    schedule: Schedule
+    bits: Pointer = None
+    lines: Pointer = None
+    columns: Pointer = None
+    first_positions: Pointer = None
+    positions: Pointer = None
+    runs: Runs = NO_RUNS
+    marked: MarkedTiles = MarkedTiles()
+    kept_bits: int = 0
+
+
+class Layout(NamedTuple):
+    """What a call's plan and tensors decide about a kernel, beside its variant."""
+
+    format: type[Plan] = CondensedPlan
+    bands: int = 1
+    pack: int = 1
+    scatter: bool = False
+    positions_from_runs: bool = False
+    value_is_key: bool = False
+
+
+class Build(NamedTuple):
+    """A kernel, and how to launch it."""
+
+    kernel: Kernel
+    threads: int
+    workers: int  # the tasks that a multiprocessor runs at a time
+    is_persistent: bool = False  # whether each multiprocessor has one block, which draws tasks
+    box: tuple[int, int] | None = None  # the lines and channels that TMA fetches at once, if it is to
+
+
+class BackEnd(Protocol):
+    """One way to load and multiply tiles. The planners, the masks, the softmax and the merging are the same for all."""
+
+    def serves(self, variant: Variant) -> bool: ...
+
+    def most_bands(self, variant: Variant) -> tuple[int, int]:
+        """The tallest window: in the forward and the query pass, and in the key pass."""
+
+    def cycles(self, variant: Variant) -> tuple[float, float]:
+        """Of one multiprocessor, over all three passes: for a band's tile, and for a band's start and finish."""
+
+    def build(self, which: Pass, variant: Variant, layout: Layout) -> Build: ...
+
+
+def is_latent(variant: Variant) -> bool:
+    return (variant.key_dim, variant.value_dim) == LATENT
+
+
+def is_narrow(variant: Variant) -> bool:
+    return variant.row_bytes <= NARROW_BYTES
+
+
+def key_roles(variant: Variant) -> int:
+    return 1 if variant.key_dim + variant.value_dim <= ONE_ROLE_CHANNELS else 2
+
+
+def panel_bytes(variant: Variant) -> int:
+    """Lines are stored, and copied, this much at a time."""
+    return 64 if variant.row_bytes <= 64 else 128
+
+
+def kernel(
+    which: Pass, variant: Variant, layout: Layout, shape: Mapping[str, int], *, back_end: int, shared_bytes: int
+) -> Kernel:
+    """`shape` has the back end's own macros."""
+    named = {**layout._asdict(), **shape, "format": layout.format.__name__, "lanes": min(max(variant.vectors, 2), WARP)}
+    defines = {name.upper(): value for name, value in named.items()}
+    defines |= {**variant.defines(which), "BACK_END": back_end, "SHARED_BYTES": shared_bytes}
+    name, structs = which.name.lower(), (Problem, Gradients, TilePlan, KeySums, *[QuerySums] * (which == Pass.KEY))
+    return Kernel(f"tile/{name}.cu", f"tile_{name}", defines, structs, shared_bytes=shared_bytes)

@@ -1,0 +1,125 @@
+"""Adds a pass of the tile engine to a job, on either back end."""
+
+from typing import Any
+
+from ....call.layouts import swaps_heads_and_rows
+from ....runtime import gpus, tensor_maps
+from ....runtime.tensor_maps import TensorMap
+from ...structs import Gradients, KeySums, Problem, Schedule
+from ..architectures import architecture_of
+from ..job import Job
+from ..runs import runs_of
+from ..variants import Pass
+from . import ends
+from .builds import WARPS, Layout, TilePlan, is_latent
+from .ends import QuerySums
+from .plan import TILE, CondensedPlan, ListedPlan, MarkedPlan, Plan, Positions, Work
+
+CACHED_SHARE = 0.38
+"""Heads run side by side, so that long windows start early, as long as all that they stream fits in this much of L2."""
+TALL_CACHED_SHARE = 5.7
+"""Tall windows stream so little for their work that they can afford misses."""
+FEW_ROUNDS = 16
+"""With fewer rounds of tasks than this, a last one that leaves most of the GPU idle is worth cutting finer."""
+SHORTEST_TAIL_SPLIT, MOST_TAIL_SPLITS = 8, 8
+
+
+def add_pass(
+    job: Job,
+    which: Pass,
+    plan: Plan,
+    positions: Positions | None,
+    problem: Problem,
+    grads: Gradients | None = None,
+    *,
+    scatter: bool = False,
+) -> None:
+    if grads is None:
+        _add_launch(job, which, plan, positions, problem=problem)
+    elif which == Pass.QUERY:
+        key_sums = KeySums(grads.key, grads.value) if scatter else KeySums()
+        _add_launch(job, which, plan, positions, scatter, problem=problem, grads=grads, key_sums=key_sums)
+    elif isinstance(plan, ListedPlan):
+        grads, key_sums = grads._replace(heads_per_unit=plan.pack), KeySums(grads.key, grads.value)
+        with ends.around(job, problem, grads) as sums:
+            _add_launch(job, which, plan, None, True, problem=problem, grads=grads, key_sums=key_sums, query_sums=sums)
+    else:
+        _add_launch(
+            job, which, plan, positions, problem=problem, grads=grads, key_sums=KeySums(), query_sums=QuerySums()
+        )
+
+
+def _add_launch(
+    job: Job, which: Pass, plan: Plan, positions: Positions | None, scatter: bool = False, **structs: Any
+) -> None:
+    work, variant = plan.work, job.variant(which)
+    from_runs, value_is_key = variant.needs_positions and positions is None, is_latent(variant) and job.value_is_key
+    layout = Layout(type(plan), plan.bands, plan.pack, scatter, from_runs, value_is_key)
+    build = architecture_of(job.recipe.device).back_end(variant).build(which, variant, layout)
+    schedule = job.schedule(job.heads_per_unit if which == Pass.KEY and not scatter else plan.pack)
+    multiprocessors = gpus.describe(job.recipe.device).multiprocessors
+
+    whole_tasks = work.piece_count * schedule.batch_heads
+    tail, tail_splits = _tail(work, whole_tasks, multiprocessors * build.workers)
+    split_bands = (work.split_count * schedule.batch_heads + tail * tail_splits) * plan.bands
+    maps = build.box and _maps(job, which, *build.box)
+    arguments = TilePlan(
+        streamed=maps or (TensorMap(), TensorMap()),
+        has_maps=maps is not None,
+        pieces=work.pieces,
+        piece_count=work.piece_count,
+        windows_per_pattern=plan.windows_per_pattern,
+        task_count=whole_tasks + tail * (tail_splits - 1),
+        first_tail_task=whole_tasks - tail,
+        tail_splits=tail_splits,
+        split_count=work.split_count,
+        splits=job.split_buffers(which, work.siblings, lines=TILE * split_bands, counters=WARPS * split_bands),
+        tasks_drawn=job.recipe.counters(1),
+        schedule=schedule._replace(interleave=_interleave(job, which, plan, schedule)),
+        **_tiles(job, plan, positions, layout),
+    )
+    blocks = min(arguments.task_count, multiprocessors) if build.is_persistent else arguments.task_count
+    job.recipe.launch(build.kernel, blocks, build.threads, **structs, plan=arguments)
+
+
+def _tiles(job: Job, plan: Plan, positions: Positions | None, layout: Layout) -> dict[str, Any]:
+    """The fields of a `TilePlan` that depend on the plan's format."""
+    fields: dict[str, Any] = {}
+    if layout.positions_from_runs or not isinstance(plan, CondensedPlan):
+        fields["runs"] = runs_of(job.pattern, with_lengths=layout.positions_from_runs)
+    if positions:
+        fields |= {"first_positions": positions.first, "positions": positions.entries}
+    if isinstance(plan, MarkedPlan):
+        return {**fields, "marked": plan.tiles, "bits": plan.bits, "kept_bits": len(plan.bits)}
+    if isinstance(plan, ListedPlan):
+        return {**fields, "columns": plan.rows}
+    assert isinstance(plan, CondensedPlan)
+    return {**fields, "lines": plan.lines, "columns": plan.columns, "bits": plan.bits}
+
+
+def _maps(job: Job, which: Pass, lines: int, channels: int) -> tuple[TensorMap, TensorMap] | None:
+    """Of the two streamed tensors."""
+    streamed = (job.query, job.inputs["grad_out"]) if which == Pass.KEY else (job.key, job.value)
+    first, second = (tensor_maps.tensor_map(job.recipe.device, tensor, lines, channels) for tensor in streamed)
+    return (first, second) if first and second else None
+
+
+def _tail(work: Work, tasks: int, workers: int) -> tuple[int, int]:
+    """How many of the last tasks to cut, and into how many splits each. Uneven plans already end on short tasks."""
+    last_round = tasks % workers
+    if last_round == 0 or tasks > FEW_ROUNDS * workers:
+        return 0, 1
+    splits = min(workers // last_round, int(work.even_tiles) // SHORTEST_TAIL_SPLIT, MOST_TAIL_SPLITS)
+    return (last_round, splits) if splits > 1 else (0, 1)
+
+
+def _interleave(job: Job, which: Pass, plan: Plan, schedule: Schedule) -> int:
+    streamed, heads = (job.query, job.heads_per_unit) if which == Pass.KEY else (job.key, 1)
+    if isinstance(plan, ListedPlan):  # its chunks are sized for one batch-head
+        return 1
+    if swaps_heads_and_rows(streamed.layout):
+        return schedule.units_per_pattern
+    head_bytes = job.dtype.itemsize * streamed.shape[2] * (job.key.shape[3] + job.value.shape[3])
+    budget = gpus.describe(job.recipe.device).cache_bytes * (TALL_CACHED_SHARE if plan.bands > 1 else CACHED_SHARE)
+    most = max(1, min(schedule.batch_heads, int(budget / (heads * head_bytes))))
+    return next(count for count in range(most, 0, -1) if schedule.batch_heads % count == 0)

@@ -1,0 +1,126 @@
+"""The tile engine's back end for compute capability 8.0 and up: `mma.sync`. See kernels/tile/sm80/consumer.cuh."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..variants import Pass, Variant
+from . import builds
+from .builds import WARP, WARPGROUP, WARPS, WIDE_BYTES, Build, Layout, key_roles, panel_bytes
+from .plan import TILE
+
+CYCLES = {64: (3000, 3500), 128: (4200, 7000), 256: (7000, 14_000), 512: (15_000, 28_000)}
+"""By the bytes of a line, rounded up to a power of two."""
+
+REGISTERS, MOST_REGISTERS = 65_536, 256
+"""Of a multiprocessor, and of a thread."""
+PLAIN_REGISTERS, OPTION_REGISTERS = 48, 24
+"""What a thread needs beside its sums, cells and operands; and what the options add."""
+BUSY_WARPS = 8
+"""With fewer on a multiprocessor, nothing runs while a warp waits."""
+RESERVED_BYTES = 1024
+"""The shared memory that each block costs beside its own, which also comes in multiples of this."""
+
+
+class Shape(NamedTuple):
+    """How a block runs a pass."""
+
+    stage_lines: int
+    held_in_registers: int  # how many of a band's matrices
+    roles: int = 1
+    stages: int = 2
+
+
+class Footprint(NamedTuple):
+    """Of one block."""
+
+    threads: int
+    registers: int  # for each thread, about
+    shared_bytes: int
+
+    def blocks(self, shared_bytes: int) -> int:
+        """How many fit a multiprocessor that can give one block `shared_bytes`."""
+        by_registers = REGISTERS // (self.threads * min(self.registers, MOST_REGISTERS))
+        return min(by_registers, (shared_bytes + RESERVED_BYTES) // (self.shared_bytes + RESERVED_BYTES))
+
+    def merit(self, shared_bytes: int) -> tuple[bool, int, int]:
+        """A block must fit, should not spill, and then keep enough warps busy."""
+        warps = self.blocks(shared_bytes) * self.threads // WARP
+        return warps > 0, min(MOST_REGISTERS - self.registers, 0), min(warps, BUSY_WARPS)
+
+
+class MmaSync(NamedTuple):
+    shared_bytes: int  # the most that a block can have
+
+    def serves(self, variant: Variant) -> bool:
+        return variant.row_bytes <= WIDE_BYTES
+
+    def most_bands(self, variant: Variant) -> tuple[int, int]:
+        return _most_bands(variant, self.shared_bytes)
+
+    def cycles(self, variant: Variant) -> tuple[float, float]:
+        return CYCLES[max(64, 1 << (variant.row_bytes - 1).bit_length())]
+
+    def build(self, which: Pass, variant: Variant, layout: Layout) -> Build:
+        return _build(which, variant, layout, self.shared_bytes)
+
+
+@functools.cache
+def _most_bands(variant: Variant, shared_bytes: int) -> tuple[int, int]:
+    """Two, where they do as well as one."""
+
+    def merit(which: Pass, bands: int) -> tuple[bool, int, int]:
+        layout = Layout(bands=bands, positions_from_runs=variant.needs_positions)
+        return footprint(which, variant, layout, shape_of(which, variant, layout, shared_bytes)).merit(shared_bytes)
+
+    forward, query, key = (merit(which, 2) >= merit(which, 1) for which in Pass)
+    return 2 if forward and query else 1, 2 if key and key_roles(variant) == 1 else 1
+
+
+def shape_of(which: Pass, variant: Variant, layout: Layout, shared_bytes: int) -> Shape:
+    return max(_shapes(which, variant, layout), key=lambda s: footprint(which, variant, layout, s).merit(shared_bytes))
+
+
+def _shapes(which: Pass, variant: Variant, layout: Layout) -> Iterator[Shape]:
+    """Shared memory's bandwidth bounds the products, so those that read it least come first, and win ties."""
+    roles = key_roles(variant) if which == Pass.KEY else 1
+    every = 0 if layout.scatter else 1 if which == Pass.FORWARD else 2
+    yield from (Shape(lines, every, roles) for lines in (TILE, TILE // 2))
+    for lines in (TILE, TILE // 2) if layout.scatter else (TILE, TILE // 2, TILE // 4):
+        yield from (Shape(lines, held, roles) for held in range(every, -1, -1))
+
+
+def footprint(which: Pass, variant: Variant, layout: Layout, shape: Shape) -> Footprint:
+    dims, panel = (variant.key_dim, variant.value_dim), panel_bytes(variant)
+    line_bytes = [_round_up(dim * variant.dtype.itemsize, panel) for dim in dims]
+    held = line_bytes[:1] if which == Pass.FORWARD else line_bytes
+    in_registers, in_shared = held[: shape.held_in_registers], held[shape.held_in_registers :]
+
+    sums = (dims[1], dims[0], max(dims) if shape.roles > 1 else sum(dims))[which]
+    passing = max(shape.stage_lines * len(held), layout.scatter * max(dims))  # cells, or the sums to scatter
+    registers = (sums + passing + sum(in_registers) // 4) * TILE // WARPGROUP
+    registers += PLAIN_REGISTERS + OPTION_REGISTERS * bool(variant.features)
+
+    lines = TILE * layout.bands
+    terms, positions = 8 * shape.stage_lines * (which == Pass.KEY), 12 * lines * layout.positions_from_runs
+    metadata = 8 * lines + 4 * TILE + terms + positions + 16
+    stash = 2 * TILE * TILE * (1 if which == Pass.KEY else 2) * layout.scatter
+    task = 4 * lines + 32
+    shared = shape.stages * (shape.stage_lines * sum(line_bytes) + metadata) + lines * sum(in_shared) + stash + task
+    return Footprint(layout.bands * shape.roles * WARPGROUP, _round_up(registers, 8), _round_up(shared, RESERVED_BYTES))
+
+
+@functools.cache
+def _build(which: Pass, variant: Variant, layout: Layout, shared_bytes: int) -> Build:
+    shape = shape_of(which, variant, layout, shared_bytes)
+    needs = footprint(which, variant, layout, shape)
+    blocks, lines_at_once = needs.blocks(shared_bytes), 16 * WARP // panel_bytes(variant)
+    assert blocks > 0, "every variant that is served has a shape that fits 99 KB"
+    copy_warps = min(needs.threads // WARPGROUP * WARPS, shape.stage_lines // lines_at_once)
+    macros = {**shape._asdict(), "blocks": blocks, "copy_warps": copy_warps, "streams_outputs": False}
+    kernel = builds.kernel(which, variant, layout, macros, back_end=80, shared_bytes=needs.shared_bytes)
+    return Build(kernel, needs.threads, blocks)
+
+
+def _round_up(size: int, step: int) -> int:
+    return size + -size % step

@@ -1,0 +1,153 @@
+// What a task is, and the copies that bring its lines and tiles to shared memory. A back end says when they are made.
+#pragma once
+#include "tile/copier.cuh"
+#include "tile/window.cuh"
+
+struct Loader {
+  using BandRows = Copier<kTileSize>::Indices;
+  using StageRows = Copier<kStageLines>::Indices;
+
+  // What is looked up a step ahead: its tile's place, and its columns unless they follow from that.
+  struct Found {
+    StageRows columns;
+    int place;
+  };
+
+  // One step of the stream, ready to be copied.
+  struct Step {
+    Found found;
+    int first_slot, repeat;
+  };
+
+  // The steps that have yet to be copied.
+  struct Stream {
+    int step, repeat;
+    Found next;
+  };
+
+  const Problem& problem;
+  const Gradients& grads;
+  const TilePlan& plan;
+  const Copier<kTileSize> band_copier;
+  const Copier<kStageLines> stage_copier;
+  Piece piece;
+  Site site;
+  u32 batch_head;
+  int key_head;
+
+  __device__ Loader(const Problem& problem, const Gradients& grads, const TilePlan& plan, int warp)
+      : problem(problem), grads(grads), plan(plan), band_copier(warp), stage_copier(warp) {}
+
+  __device__ int heads_per_unit() const { return !kIsKeyPass ? kPack : kIsGrouped ? grads.heads_per_unit : 1; }
+  __device__ int repeats() const { return kIsKeyPass && !kIsListed ? heads_per_unit() : 1; }
+  __device__ int steps() const { return (piece.end - piece.begin) * kParts * repeats(); }
+  __device__ Window window() const { return {plan, piece.segment}; }
+
+  // False for a spare piece.
+  __device__ bool start_task(u32 number) {
+    const bool in_tail = number >= plan.first_tail_task;
+    const u32 tail_task = number - plan.first_tail_task;
+    u32 item;
+    plan.schedule.locate(in_tail ? plan.first_tail_task + tail_task / plan.tail_splits : number, plan.piece_count, item,
+                         batch_head);
+    piece = plan.pieces[item];
+    if (uniform(piece.segment) == kNoSegment) return false;
+    if (in_tail) {
+      const u32 length = piece.end - piece.begin, step = tail_task % plan.tail_splits;
+      const int begin = piece.begin + length * step / plan.tail_splits,
+                end = piece.begin + length * (step + 1) / plan.tail_splits;
+      piece = {piece.segment, begin, end, int(tail_task)};
+    }
+    site = plan.schedule.site(piece.segment / plan.windows_per_pattern, batch_head, 0);
+    key_head = site.unit * heads_per_unit() / problem.heads_per_key;
+    if (kIsMarked && kHasMasks && problem.masks.is_causal)
+      piece = window().within_reach(piece, problem.masks.reach(site.batch));
+    return true;
+  }
+
+  __device__ void write(Task& task) const {
+    task.piece = piece, task.batch = site.batch, task.unit = site.unit, task.batch_head = batch_head,
+    task.repeats = repeats();
+  }
+
+  // Padding reads row 0; it has no bits, and its results are not stored.
+  __device__ BandRows rows_of(int band) const {
+    return band_copier.indices_of([&](int row) { return max(window().line(band * kBandLines + row / kPack), 0); });
+  }
+
+  __device__ const View<const Element>& held_key_like() const { return kIsKeyPass ? problem.key : problem.query; }
+  __device__ const View<const Element>& held_value_like() const { return kIsKeyPass ? problem.value : grads.out; }
+  __device__ int first_held_head() const { return kIsKeyPass ? key_head : head_of(site.unit, 0); }
+
+  template <int kDim, typename Scalar>
+  __device__ void copy_band(Matrix<kDim, kTileSize>& to, const View<Scalar>& from, const BandRows& rows) const {
+    band_copier.copy(rows, band_copier.transfer<kPack>(to, from, site.batch, first_held_head()));
+  }
+
+  __device__ Stream start_stream() const {
+    return {piece.begin * kParts, 0, piece.begin < piece.end ? find(piece.begin * kParts) : Found{}};
+  }
+
+  __device__ Step take_step(Stream& stream) const {
+    const int first = piece.begin * kParts, following = stream.step + 1 < piece.end * kParts ? stream.step + 1 : first;
+    const Found found = {stream.next.columns, kIsMarked ? stream.next.place : tile_at(stream.step)};
+    const Step step = {found, first_slot_at(stream.step), stream.repeat};
+    stream = {following, stream.repeat + (following == first), find_after(found, following)};
+    return step;
+  }
+
+  __device__ StageRows columns_of(const Step& step) const {
+    return kIsMarked ? columns_at(step.found.place, step.first_slot) : step.found.columns;
+  }
+
+  __device__ int streamed_head(const Step& step) const {
+    return kIsKeyPass ? site.unit * grads.heads_per_unit + step.repeat : key_head;
+  }
+
+  __device__ void copy_lines(StreamedLines& to, const StageRows& columns, int head) const {
+    const auto transfer = [&](auto& matrix, const View<const Element>& from) {
+      return stage_copier.transfer<kColumnPack>(matrix, from, site.batch, head);
+    };
+    const auto first = transfer(to.key_like(), kIsKeyPass ? problem.query : problem.key);
+    if constexpr (kValueIsKey) stage_copier.copy(columns, first);
+    else stage_copier.copy(columns, first, transfer(to.value_like(), kIsKeyPass ? grads.out : problem.value));
+  }
+
+  // It comes after the lines' copies, and runs while they do.
+  __device__ void describe(StageMetadata& metadata, int place, const StageRows& columns, int head) const {
+#if PASS == KEY_PASS
+    stage_copier.for_own_lines(columns, [&](int line, int row) {
+      const RowTerms* terms = grads.terms.at(site.batch, head + line % kColumnPack, row);
+      copy_word_async(shared_address(&metadata.lse2[line]), &terms->lse2);
+      copy_word_async(shared_address(&metadata.delta[line]), &terms->delta);
+    });
+#endif
+    if constexpr (kIsCondensed) {
+      copy_array<sizeof(metadata.bits)>(metadata.bits, plan.bits + i64(place) * kWindowLines);
+      if (kNeedsColumns) copy_array<sizeof(metadata.columns)>(metadata.columns, plan.columns + i64(place) * kTileSize);
+    } else {
+      const u32 bits = kIsMarked ? uniform(plan.marked.bits_of(piece.segment, place)) : 0;
+      if (kIsListed) window().list_bits(metadata, place, copy_thread(), problem.masks, site.batch);
+      else if (bits >= plan.kept_bits) window().mark_bits(metadata, place, copy_thread());
+      else copy_array<sizeof(metadata.bits)>(metadata.bits, plan.bits + i64(bits) * kWindowLines);
+      if (kNeedsColumns) window().write_columns(metadata, place, copy_thread());
+    }
+    window().find_positions(metadata, place, copy_thread());
+  }
+
+ private:
+  __device__ StageRows columns_at(int place, int first_slot) const {
+    return stage_copier.indices_of([&](int line) { return window().column(place, first_slot + line); });
+  }
+
+  __device__ Found find(int step) const {
+    if (kIsMarked) return {{}, plan.marked.place_of(piece.segment, tile_at(step))};
+    return {columns_at(tile_at(step), first_slot_at(step)), tile_at(step)};
+  }
+
+  __device__ Found find_after(const Found& previous, int step) const {
+    if (!kIsMarked || step == piece.begin * kParts) return find(step);
+    if (first_slot_at(step) > 0) return previous;
+    return {{}, plan.marked.place_of(piece.segment, tile_at(step), previous.place)};
+  }
+};
