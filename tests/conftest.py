@@ -6,6 +6,8 @@ import pytest
 import torch
 from problems import TARGETS
 
+from csr_attention.runtime import gpus
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
@@ -50,12 +52,13 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    capability = gpus.describe(torch.device("cuda", 0)).capability if torch.cuda.is_available() else (0, 0)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
-        elif item.get_closest_marker("hopper") and not (
-            torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-        ):
+        elif item.get_closest_marker("tiles") and capability < (8, 0):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU of compute capability 8.0 or more"))
+        elif item.get_closest_marker("hopper") and capability != (9, 0):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 
 
@@ -67,6 +70,13 @@ def seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def tf32():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture

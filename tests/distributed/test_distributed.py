@@ -303,7 +303,7 @@ def test_one_nccl_rank(nccl):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("engine", ["staged", "gather", pytest.param("tile", marks=pytest.mark.hopper), "auto"])
+@pytest.mark.parametrize("engine", ["staged", "gather", pytest.param("tile", marks=pytest.mark.tiles), "auto"])
 def test_two_gloo_ranks_sharing_a_gpu(groups, engine):
     variant = Variant(F16) if engine in ("tile", "auto") else Variant(F32)
     for name, rows, keys in [

@@ -10,7 +10,7 @@ from csr_attention.engines.staged import engine as staged
 from csr_attention.runtime import gpus
 from csr_attention.runtime.launch import Kernel
 
-pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
+pytestmark = [pytest.mark.gpu, pytest.mark.tiles]
 
 CUDA = "cuda"
 
@@ -104,8 +104,8 @@ def test_a_tiny_problem_is_not_even_surveyed():
 @pytest.mark.parametrize(
     "dtype, dim, scale, engine, reason",
     [
-        (F32, 32, None, "gather", "float16 or bfloat16, not torch.float32"),
-        (F16, 136, None, "gather", "at most 128"),
+        (F32, 32, None, "gather", "set_float32_matmul_precision"),
+        (F16, 264, None, "gather", "at most 256"),
         (F16, 32, -1.0, "gather", "positive scale"),
         (F16, 584, None, "staged", "at most 576"),
         (F64, 32, None, "staged", "not torch.float64"),
@@ -117,14 +117,21 @@ def test_what_tile_cannot_serve_goes_to_the_next_engine(dtype, dim, scale, engin
     assert found.engine == engine and reason in found.reason and found.fill is None and not plans(pattern)
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 9), (10, 0), (12, 0)], ids=str)
-def test_other_gpus_do_not_get_tile(monkeypatch, capability):
+def test_a_gpu_without_the_instructions_does_not_get_tile(monkeypatch):
     arguments = inputs(well_filled())
-    monkeypatch.setattr(gpus, "describe", lambda device: gpus.Gpu(capability, 100, 1 << 22))
+    monkeypatch.setattr(gpus, "describe", lambda device: gpus.Gpu((7, 5), 40, 1 << 22))
     found = explain(*arguments)
-    assert found.engine == "gather" and "Hopper" in found.reason
-    with pytest.raises(ValueError, match="Hopper"):
+    assert found.engine == "gather" and "compute capability 8.0" in found.reason
+    with pytest.raises(ValueError, match="compute capability 8.0"):
         sparse_attention(*arguments, engine="tile")
+
+
+def test_float32_gets_tile_just_while_torch_allows_tf32(engines_run, tf32):
+    arguments = inputs(well_filled(), F32)
+    for precision in ("high", "highest", "medium", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        sparse_attention(*arguments)
+    assert engines_run == ["tile", "gather", "tile", "gather"]
 
 
 @pytest.mark.parametrize("build, engine", [(well_filled, "tile"), (thin, "gather")])

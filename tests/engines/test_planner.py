@@ -21,8 +21,8 @@ SWEEP = 131_072
 USUAL = Geometry(pack=1, tall_bands=3)
 
 
-def on_hopper(test):
-    return pytest.mark.gpu(pytest.mark.hopper(test))
+def with_tiles(test):
+    return pytest.mark.gpu(pytest.mark.tiles(test))
 
 
 def counted(name, rows, keys, *heads, **csr_options):
@@ -213,14 +213,14 @@ def checked_plans(pattern, geometry):
     return forward, transposed
 
 
-@on_hopper
+@with_tiles
 @pytest.mark.parametrize("geometry", [USUAL, Geometry(1, 3, 2), Geometry(16, 3, 2)], ids=["narrow", "wide", "packed"])
 @pytest.mark.parametrize("name", [*SMALL, *LARGE])
 def test_the_gpu_planner_agrees_with_the_plain_one(name, geometry):
     checked_plans((SMALL | LARGE)[name](), geometry)
 
 
-@on_hopper
+@with_tiles
 @pytest.mark.parametrize("pack, bands", SHAPES)
 @pytest.mark.parametrize("kind", ["as given", "table", "strips", "dilation"])
 def test_every_kind_of_order_at_every_height(kind, pack, bands):
@@ -247,21 +247,21 @@ def test_every_kind_of_order_at_every_height(kind, pack, bands):
     assert_same_plan(on_cpu(transposed), plain_planner.transposed_plan(pattern, rows, keys, bands * TILE, bands))
 
 
-@on_hopper
+@with_tiles
 def test_a_key_in_more_windows_than_a_long_line_has_slots():
     pattern = patterns.window(8400, 1) | patterns.global_tokens(8400, [5])
     forward, _ = checked_plans(pattern, Geometry(32, 1))
     assert (forward.columns == 5).any(1).sum() > 4096
 
 
-@on_hopper
+@with_tiles
 def test_hubs_are_cut_into_short_pieces():
     for plan in checked_plans(LARGE["long rows"](), USUAL):
         _, begins, ends, _ = plan.work.pieces[: plan.work.piece_count].T
         assert plan.work.split_count > 0 and (ends - begins).max() <= plan.first_tiles.diff().max() / 4
 
 
-@on_hopper
+@with_tiles
 def test_positions_on_the_gpu():
     pattern, geometry = SMALL["heads"](), Geometry(2, 3)
     moved = pattern.to(CUDA)
@@ -271,7 +271,7 @@ def test_positions_on_the_gpu():
         assert_positions_are_right(pattern, on_cpu(plan), positions, transposed=source is not None)
 
 
-@on_hopper
+@with_tiles
 @pytest.mark.parametrize(
     "build, order, most",
     [
@@ -291,7 +291,7 @@ def test_lines_are_reordered_only_where_that_saves_tiles(build, order, most):
     assert forward <= most * len(as_given.bits) and transposed <= condenser.TRANSPOSE_SLACK * forward
 
 
-@on_hopper
+@with_tiles
 @pytest.mark.parametrize(
     "length, shuffle", [(20, False), (20, True), (4200, False)], ids=["sorted", "unsorted", "long"]
 )
@@ -310,7 +310,7 @@ def test_one_repeat_anywhere_is_found(length, shuffle):
         assert plan(repeating) is None, (place, copied)
 
 
-@on_hopper
+@with_tiles
 @pytest.mark.parametrize(
     "build, geometry",
     [

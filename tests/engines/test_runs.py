@@ -13,7 +13,7 @@ from csr_attention.engines.fused import marks
 from csr_attention.engines.fused.tile import marker
 from csr_attention.engines.fused.tile.plan import TILE, CondensedPlan, Geometry, MarkedPlan, Plan
 
-pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
+pytestmark = [pytest.mark.gpu, pytest.mark.tiles]
 
 CUDA = "cuda"
 TILES, GATHER = Target(CUDA, "tile"), Target(CUDA, "gather")

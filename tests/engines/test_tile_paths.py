@@ -9,14 +9,15 @@ from problems import BF16, F16, F64, SCORE_OPTIONS, Target, Variant, make_counts
 from reference import assert_agrees, attention, differentiate
 
 from csr_attention import Pattern, patterns
-from csr_attention.engines.fused.tile import sm90
+from csr_attention.engines.fused.tile import launches as launcher
 from csr_attention.engines.fused.tile.plan import TILE, Plan
 from csr_attention.engines.fused.variants import Pass
 from csr_attention.runtime import gpus, launch, tensor_maps
 
-pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
+pytestmark = [pytest.mark.gpu, pytest.mark.tiles]
 
 TARGET = Target("cuda", "tile")
+on_hopper = pytest.mark.hopper
 
 
 class Launch(NamedTuple):
@@ -24,7 +25,7 @@ class Launch(NamedTuple):
     scatter: bool
     plan: Plan
     tasks: int  # before the tail is cut
-    pipelines: int
+    workers: int
     tail: int
     tail_splits: int
 
@@ -32,7 +33,7 @@ class Launch(NamedTuple):
 @pytest.fixture
 def launches(monkeypatch):
     """The last launch of each pass that was added to a recipe."""
-    found, tails, add_pass, find_tail = [], [], sm90.add_pass, sm90._tail
+    found, tails, add_pass, find_tail = [], [], launcher.add_pass, launcher._tail
 
     def watched_tail(*args):
         tails.append((*args, *find_tail(*args)))
@@ -43,8 +44,8 @@ def launches(monkeypatch):
         found[:] = [each for each in found if each.which < which]
         found.append(Launch(which, scatter, plan, *tails.pop()[1:]))
 
-    monkeypatch.setattr(sm90, "_tail", watched_tail)
-    monkeypatch.setattr(sm90, "add_pass", watched_pass)
+    monkeypatch.setattr(launcher, "_tail", watched_tail)
+    monkeypatch.setattr(launcher, "add_pass", watched_pass)
     return found
 
 
@@ -88,6 +89,7 @@ def check_with_nan(problem, counts, where, rows):
     [(1590, 0.02, 1, 3), (1590, 0.02, 1, None), (1000, 0.9, 3, 4), (1000, 0.9, 3, None)],
     ids=["short-last-round", "short-only-round", "tall-last-round", "tall-only-round"],
 )
+@on_hopper
 def test_the_last_tasks_are_cut(launches, use_multiprocessors, size, density, bands, multiprocessors, nan):
     use_multiprocessors(multiprocessors)
     counts, rows = scattered(size, size, density), torch.arange(5, size, 50)
@@ -102,6 +104,11 @@ def test_the_last_tasks_are_cut(launches, use_multiprocessors, size, density, ba
         assert each.tail > 0 and each.tail_splits > 1 and (each.tail < each.tasks) == (multiprocessors is not None)
 
 
+def test_the_last_tasks_are_cut_on_any_gpu(launches):
+    TARGET.check(TARGET.problem(scattered(1000, 1100, 0.9), heads=3))
+    assert len(launches) == 3 and all(each.tail > 0 and each.tail_splits > 1 for each in launches)
+
+
 @pytest.mark.parametrize("rows", ["forwards", "backwards"])
 def test_bands_of_tall_windows_skip_tiles(launches, rows):
     counts = make_counts("causal", 2112, 2112)
@@ -111,7 +118,7 @@ def test_bands_of_tall_windows_skip_tiles(launches, rows):
     assert [each.which for each in launches] == list(Pass)
     for each in launches:
         plan = each.plan
-        assert plan.bands == 3 and plan.work.split_count > 0
+        assert plan.bands > 1 and plan.work.split_count > 0
         is_idle = ~plan.bits.view(-1, plan.bands, TILE).any(2)
         first, end = plan.first_tiles[:-1], plan.first_tiles[1:]
         assert is_idle[first].any() and is_idle[end - 1].any()
@@ -122,6 +129,7 @@ def test_bands_of_tall_windows_skip_tiles(launches, rows):
     [("causal", "", [3, 3, 2]), ("blocks", "", [2, 2, 2]), ("causal", SCORE_OPTIONS, [2, 2, 2])],
     ids=["causal", "blocks", "options"],
 )
+@on_hopper
 def test_wide_heads_in_tall_windows(launches, use_multiprocessors, name, options, bands):
     use_multiprocessors(5)
     blocks = torch.eye(9, dtype=torch.int8).kron(torch.ones(128, 128, dtype=torch.int8))[None, None]
@@ -149,6 +157,7 @@ def runs_and_holes():
 @pytest.mark.parametrize(
     "variant", [Variant(F16), Variant(F16, 17, 17), Variant(BF16, 64, 64), Variant(BF16, 72, 24)], ids=str
 )
+@on_hopper
 def test_tma_fetches_runs_of_lines(maps, variant, layout):
     problem = make_problem(variant, runs_and_holes(), TARGET.device, batch=2, heads=6, kv_heads=2)
     if layout == "shared by the batch":
@@ -157,6 +166,7 @@ def test_tma_fetches_runs_of_lines(maps, variant, layout):
     assert len(maps) >= 6 and all(maps)
 
 
+@on_hopper
 def test_tall_windows_without_tma(launches, monkeypatch):
     monkeypatch.setattr(tensor_maps, "tensor_map", lambda *args: None)
     TARGET.check(TARGET.problem(runs_and_holes(), heads=2))
@@ -164,21 +174,23 @@ def test_tall_windows_without_tma(launches, monkeypatch):
 
 
 @pytest.mark.parametrize("name, bands", [("hubs", 1), ("causal", 3)])
+@on_hopper
 def test_more_tasks_than_pipelines(launches, use_multiprocessors, name, bands):
     use_multiprocessors(2)
     problem = TARGET.problem(make_counts(name, 1500, 1500), heads=3)
     TARGET.check(problem)
     assert len(launches) == 3
     assert all(
-        each.tasks > 8 * each.pipelines and each.plan.bands == bands and each.plan.work.split_count for each in launches
+        each.tasks > 8 * each.workers and each.plan.bands == bands and each.plan.work.split_count for each in launches
     )
     first, second = TARGET.run(problem), TARGET.run(problem)  # whichever pipeline draws a task, the sums are the same
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 
+@on_hopper
 def test_more_tasks_than_the_whole_gpu_has_pipelines(launches):
     TARGET.check(TARGET.problem(make_counts("gaps", 1500, 1500), batch=6, heads=8))
-    assert len(launches) == 3 and all(each.tasks > 2 * each.pipelines for each in launches)
+    assert len(launches) == 3 and all(each.tasks > 2 * each.workers for each in launches)
 
 
 def assert_scattered(launches, pack):

@@ -59,7 +59,7 @@ def test_every_engine(target, name, options):
 
 
 @on_gpu
-@pytest.mark.hopper
+@pytest.mark.tiles
 @pytest.mark.parametrize("options", ["", "dropout", SCORE_OPTIONS], ids=["plain", "dropout", "options"])
 @pytest.mark.parametrize("name", LARGER)
 def test_tile_plans_from_the_shapes(name, options):
@@ -186,7 +186,7 @@ def test_what_must_wait_raises_during_a_capture(ask):
 
 
 @on_gpu
-@pytest.mark.hopper
+@pytest.mark.tiles
 @pytest.mark.parametrize(
     "sample, rows, engine",
     [
@@ -206,7 +206,7 @@ def test_the_choice_goes_by_the_shapes(sample, rows, engine):
 
 
 @on_gpu
-@pytest.mark.hopper
+@pytest.mark.tiles
 class TestRowsThatPickWholeTiles:
     """With many packed heads, the key pass finds all three gradients."""
 
@@ -255,7 +255,7 @@ class TestRowsThatPickWholeTiles:
 
 
 @on_gpu
-@pytest.mark.hopper
+@pytest.mark.tiles
 @pytest.mark.parametrize(
     "build",
     [lambda: patterns.documents([900, 3, 850], causal=True, device=CUDA), lambda: patterns.causal(1753, device=CUDA)],

@@ -79,7 +79,7 @@ def test_what_can_be_seen_without_waiting_is_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.hopper
+@pytest.mark.tiles
 def test_tile_does_not_take_repeats_for_one_entry():
     graph = Pattern.from_edge_index(torch.randint(64, (2, 9000), device="cuda"), 64, check=False)
     x = torch.randn(1, 2, 64, 64, device="cuda", dtype=torch.float16)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from csr_attention.engines.fused.gather import engine as gather
-from csr_attention.engines.fused.tile import sm90
+from csr_attention.engines.fused.tile.builds import Layout
+from csr_attention.engines.fused.tile.sm90 import Wgmma
 from csr_attention.engines.fused.variants import Pass, Variant
 from csr_attention.pattern.storage.cuda import Csr, check_kernel
 from csr_attention.runtime.launch import Kernel
@@ -49,10 +50,10 @@ def test_a_struct_that_differs_does_not(fields, message):
 @pytest.mark.parametrize(
     "kernel, reason",
     [
-        (sm90.kernel(Pass.FORWARD, Variant(torch.float16, 256, 256), sm90.Layout()), "wider lines"),
-        (sm90.kernel(Pass.FORWARD, Variant(torch.float32, 32, 32), sm90.Layout()), "16-bit values"),
-        (sm90.kernel(Pass.QUERY, Variant(torch.float16, 32, 32, frozenset({"edge_key"})), sm90.Layout()), "each entry"),
-        (sm90.kernel(Pass.FORWARD, Variant(torch.float16, 32, 32), sm90.Layout(pack=3)), "fill a band"),
+        (Wgmma().build(Pass.QUERY, Variant(torch.float16, 512, 512), Layout(bands=2)), "too much shared memory"),
+        (Wgmma().build(Pass.FORWARD, Variant(torch.float32, 32, 32), Layout()), "16-bit values"),
+        (Wgmma().build(Pass.QUERY, Variant(torch.float16, 32, 32, frozenset({"edge_key"})), Layout()), "each entry"),
+        (Wgmma().build(Pass.FORWARD, Variant(torch.float16, 32, 32), Layout(pack=3)), "fill a band"),
         (gather.kernel(Pass.FORWARD, Variant(torch.float32, 1024, 32)), "wider rows"),
         (gather.kernel(Pass.FORWARD, Variant(torch.float16, 20, 20)), "whole vectors"),
     ],

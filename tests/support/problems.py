@@ -36,6 +36,7 @@ VARIANTS = [
     Variant(BF16, options=EVERY_OPTION),
     Variant(BF16, 72, 24),
     Variant(BF16, 256, 256),
+    Variant(F16, 192, 128),
     Variant(F16, 17, 17),
     Variant(F16, 32, 128),
     Variant(F64),
@@ -56,7 +57,7 @@ class Target(NamedTuple):
 
     def serves(self, variant):
         if self.engine == "tile":
-            return variant.dtype.itemsize == 2 and max(variant[1:3]) <= 128 and "edge" not in variant.options
+            return variant.dtype.itemsize == 2 and max(variant[1:3]) <= 256 and "edge" not in variant.options
         return self.engine != "gather" or variant.dtype != F64
 
     def attend(self, *args, **kwargs):
@@ -90,7 +91,7 @@ TARGETS = [
     pytest.param(Target("cuda", "chunked"), id="cuda-chunked", marks=pytest.mark.gpu),
     pytest.param(Target("cuda", "staged"), id="cuda-staged", marks=pytest.mark.gpu),
     pytest.param(Target("cuda", "gather"), id="cuda-gather", marks=pytest.mark.gpu),
-    pytest.param(Target("cuda", "tile"), id="cuda-tile", marks=[pytest.mark.gpu, pytest.mark.hopper]),
+    pytest.param(Target("cuda", "tile"), id="cuda-tile", marks=[pytest.mark.gpu, pytest.mark.tiles]),
     pytest.param(Target("cuda", "auto"), id="cuda-auto", marks=pytest.mark.gpu),
 ]
 

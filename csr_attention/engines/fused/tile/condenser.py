@@ -64,6 +64,8 @@ def refusal(pattern: Pattern, geometry: Geometry) -> str | None:
         tiles = _most_tiles(pattern, Grid.of(pattern, geometry.height(1)))
     if tiles * TILE > MAX_SIZE / 2:
         return "its plan would list over a billion columns"
+    if pattern.may_repeat:
+        return "unchecked edges may repeat, and a tile's bit cannot count repeats"
     if pattern.is_measured and forward_plan(pattern, geometry) is None:
         return "the pattern repeats a column within a row, and a tile's bit cannot count repeats"
     return None
