@@ -83,10 +83,9 @@ class Step(NamedTuple):
     value_is_key: bool = False
 
     def kernels(self, back_end: BackEnd) -> Iterator[Kernel]:
-        """At each height of a tall window. Dropout alone finds its positions from runs."""
+        """At each height of a tall window."""
         variant, plan, tall, pack, scatter, value_is_key = self
-        from_runs = variant.needs_positions and (plan is MarkedPlan or "bias" not in variant.features)
-        layout = Layout(plan, pack=pack, positions_from_runs=from_runs, value_is_key=value_is_key)
+        layout = Layout(plan, pack=pack, value_is_key=value_is_key)
         if plan is ListedPlan:
             yield back_end.build(Pass.FORWARD, variant, layout._replace(format=MarkedPlan)).kernel
             yield back_end.build(Pass.KEY, variant._replace(groups=True), layout._replace(scatter=True)).kernel

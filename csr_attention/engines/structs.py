@@ -23,6 +23,7 @@ class Dropout(NamedTuple):
     seed: Pointer
     threshold: Number
     gain: Number
+    by_position: bool
 
 
 class Problem(NamedTuple):

@@ -30,7 +30,8 @@ struct EntryOptions {
       visible = bias != -infinity();
     }
     if (kHasDropout)
-      dropout = problem.dropout.keeps(batch * problem.heads + head, entry.position) ? problem.dropout.gain : 0;
+      dropout =
+          problem.dropout.keeps(batch * problem.heads + head, row, key, entry.position) ? problem.dropout.gain : 0;
     if (kHasEdgeKey) edge_key.load(problem.edge_key.at(batch, head, entry.position), visible);
     if (kHasEdgeValue) edge_value.load(problem.edge_value.at(batch, head, entry.position), visible);
   }

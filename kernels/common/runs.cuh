@@ -14,7 +14,6 @@ struct Runs {
   alignas(8) u32 height;  // the rows that share a line
   alignas(8) int rows;
   alignas(8) int keys;
-  alignas(8) u32 last_position;  // of any pattern's entries
 
   __device__ const int* line_offset(int pattern, u32 line) const { return offset + (pattern * (lines + 1) + line); }
 };

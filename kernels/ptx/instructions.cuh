@@ -43,6 +43,21 @@ __device__ inline uint4 load_vector_if(const void* from, bool wanted) {
   return x;
 }
 
+// The same for a word, and the reverse.
+__device__ inline int load_word_if(const int* from, bool wanted) {
+  int x = 0;
+  asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.u32 %0, [%1];}" : "+r"(x) : "l"(from), "r"(int(wanted)));
+  return x;
+}
+
+__device__ inline float load_word_if(const float* from, bool wanted) {
+  return __int_as_float(load_word_if(reinterpret_cast<const int*>(from), wanted));
+}
+
+__device__ inline void store_word_if(float* to, float x, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1;}" ::"l"(to), "f"(x), "r"(int(wanted)));
+}
+
 // Writes 16 bytes if `wanted`. It never branches.
 __device__ inline void store_vector_if(void* to, uint4 x, bool wanted) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4};}" ::"l"(to), "r"(x.x),

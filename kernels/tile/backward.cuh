@@ -1,6 +1,6 @@
 // What both backward passes do with a tile: recompute its weights, and find the gradients of its scores.
 #pragma once
-#include "tile/cells.cuh"
+#include "tile/bias.cuh"
 #include "tile/repair.cuh"
 
 struct TileGradients {
@@ -10,24 +10,29 @@ struct TileGradients {
   // `terms` gives the lse2s() and deltas() of the cells' queries. In the key pass, all is transposed.
   // `issue(half)` adds that half's products, which are left running.
   template <bool kFindsScoreGrads = true, typename Terms, typename Issue>
-  __device__ void find(const Problem& problem, const Gradients& grads, const TilePlan& plan, const Consumer& consumer,
-                       const Tile& tile, const Terms& terms, Issue issue) {
+  __device__ void find(const OwnLines& own, const Gradients& grads, const Tile& tile, const Terms& terms, Issue issue) {
+    const Consumer& consumer = own.consumer;
     float scores[kCells], products[kCells];  // query . key, and grad_out . value
     // Shared memory is slow to answer while products read it, so the terms are asked for early.
     const auto lse2s = terms.lse2s();
     if (kIsQueryPass) consumer.take_turn();  // this pass gains more from turns at its first products
     begin_products();
     issue_dot_products(scores, consumer.held_key_like(), consumer.streamed().key_like());
-    if (kFindsScoreGrads) issue_dot_products(products, consumer.held_value_like(), consumer.streamed().value_like());
+    const auto issue_second = [&] {
+      if (kFindsScoreGrads) issue_dot_products(products, consumer.held_value_like(), consumer.streamed().value_like());
+    };
+    if (!kHasBias) issue_second();  // or else once the bias has left its registers
     if (kIsQueryPass) consumer.pass_turn();
-    Cells cells(problem, plan, consumer, tile);
-    wait_for_products<kFindsScoreGrads>();
+    Cells cells(own, tile);
+    const CellBias bias(cells);
+    wait_for_products<kFindsScoreGrads && !kHasBias>();
     pin(scores);
+    bias.add_to(scores);
+    if (kHasBias) pin(scores), begin_products(), issue_second();
 
-    cells.add_bias(scores);
 #pragma unroll
     for (int cell = 0; cell < kCells; cell++)
-      scores[cell] = fmaf(scores[cell], cell_scale(problem) * kLog2E, -lse2s[cell]);
+      scores[cell] = fmaf(scores[cell], cell_scale(own.problem) * kLog2E, -lse2s[cell]);
     pin(scores);
     const auto deltas = terms.deltas();
     cells.hide(scores, -infinity());
@@ -36,7 +41,6 @@ struct TileGradients {
     if (kIsKeyPass) consumer.take_turn();
     if (!kScatter && tile.is_last) consumer.release_held();
 
-    const auto bias_grads = cells.per_entry(grads.bias);
 #pragma unroll
     for (int half = 0; half < kHalves; half++) {
 #pragma unroll
@@ -47,8 +51,6 @@ struct TileGradients {
         products[cell] = probability * (products[cell] * cells.dropout(cell) - deltas[cell]);
         // An atomic add cannot be repaired, so a hidden NaN must not get that far.
         if (kScatter && !cells.is_visible(cell)) products[cell] = 0;
-        if (kIsQueryPass && kHasBias && consumer.role == 0 && cells.is_visible(cell))
-          *bias_grads[cell] = products[cell];
       }
       if (kFindsScoreGrads) score_grads[half].pack(products + half * kHalfCells), pin(score_grads[half].words);
       if (kIsKeyPass || kScatter) weights[half].pack(scores + half * kHalfCells), pin(weights[half].words);
@@ -57,6 +59,7 @@ struct TileGradients {
       issue(half);
     }
     commit_products();
+    if (kIsQueryPass && consumer.role == 0) bias.store_gradients(grads.bias, products);
   }
 };
 

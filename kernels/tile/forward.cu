@@ -1,5 +1,5 @@
 // The tile engine's forward: for each tile, scores = Q K^T, an online softmax, and sums += weights V.
-#include "tile/cells.cuh"
+#include "tile/bias.cuh"
 #include "tile/repair.cuh"
 
 // A peak may lag this far behind the true maximum, which spares most tiles the rescaling. Weights stay below e^5.
@@ -12,26 +12,30 @@ struct OutputBand {
   float sums[kSums] = {};
   SoftmaxState<float> states[2];  // each thread of a quad totals its own cells
 
-  __device__ void add_tile(const Problem& problem, const TilePlan& plan, Consumer& consumer, const Tile& tile) {
+  __device__ void add_tile(const OwnLines& own, Consumer& consumer, const Tile& tile) {
+    const float scale = cell_scale(own.problem);
     float scores[kCells];
     begin_products();
     issue_dot_products(scores, consumer.held_key_like(), consumer.streamed().key_like());
-    Cells cells(problem, plan, consumer, tile);
+    Cells cells(own, tile);
+    const CellBias bias(cells);
     wait_for_products();
     pin(scores);
     if (tile.is_last) consumer.release_held();
 
-    cells.add_bias(scores);
+    bias.add_to(scores);
     cells.hide(scores, -infinity());
-    raise_peaks(scores, cell_scale(problem));
+    raise_peaks(scores, scale);
     pin(sums);
     consumer.take_turn();
     HalfWeights weights[kHalves];
 #pragma unroll
     for (int half = 0; half < kHalves; half++) {
 #pragma unroll
-      for (int cell = half * kHalfCells; cell < (half + 1) * kHalfCells; cell++)
-        scores[cell] = add_weight(scores[cell], cell_scale(problem), states[side_of(cell)]) * cells.is_kept(cell);
+      for (int cell = half * kHalfCells; cell < (half + 1) * kHalfCells; cell++) {
+        const float weight = add_weight(scores[cell], scale, states[side_of(cell)]);
+        scores[cell] = cells.is_kept(cell) ? weight : 0;
+      }
       weights[half].pack(scores + half * kHalfCells), pin(weights[half].words);
       if (half == kHalves - 1) consumer.pass_turn();
       begin_products();
@@ -95,8 +99,9 @@ struct OutputBand {
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     tile_forward(const __grid_constant__ Problem problem, const __grid_constant__ TilePlan plan) {
   run_block(problem, Gradients{}, plan, [&](Consumer& consumer) {
+    const OwnLines own(problem, plan, consumer);
     OutputBand band;
-    consumer.for_each_tile([&](const Tile& tile) { band.add_tile(problem, plan, consumer, tile); });
+    consumer.for_each_tile([&](const Tile& tile) { band.add_tile(own, consumer, tile); });
     if (needs_repair(consumer, band.is_sound()))
       repair_rows(plan, consumer, [&](const Site& site) { return OutputRow(problem, site); });
     else band.store(problem, plan, consumer);

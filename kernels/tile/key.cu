@@ -8,7 +8,7 @@
 // The values of this thread's columns, by cell. They are read at once, unless other work needs the registers.
 class PerColumn {
   static constexpr bool kReadsAhead =
-      BACK_END == 90 && kKeyDim + kValueDim <= 256 && !kMasksCells && !kNeedsPositions && !kScatter;
+      BACK_END == 90 && kKeyDim + kValueDim <= 256 && !kMasksCells && !kHasBias && !kHasDropout && !kScatter;
   const float* values;
   float2 pairs[kCells / 4];
 
@@ -57,6 +57,7 @@ __device__ inline void scatter_tile(const QuerySums&, const Consumer&, const Til
 template <bool kOfKeys, bool kOfValues>
 __device__ inline void find_gradients(const Problem& problem, const Gradients& grads, const TilePlan& plan,
                                       const KeySums& key_sums, const QuerySums& query_sums, Consumer& consumer) {
+  const OwnLines own(problem, plan, consumer);
   float keys[kKeySums] = {}, values[kValueSums] = {};
   const auto pin_sums = [&] {
     if (kOfKeys) pin(keys);
@@ -65,7 +66,7 @@ __device__ inline void find_gradients(const Problem& problem, const Gradients& g
   consumer.for_each_tile([&](const Tile& tile) {
     TileGradients found;
     pin_sums();
-    found.find<kOfKeys>(problem, grads, plan, consumer, tile, ColumnTerms{consumer.metadata()}, [&](int half) {
+    found.find<kOfKeys>(own, grads, tile, ColumnTerms{consumer.metadata()}, [&](int half) {
       if (kOfKeys) issue_weighted_half(keys, found.score_grads[half], consumer.streamed().key_like(), half);
       if (kOfValues) issue_weighted_half(values, found.weights[half], consumer.streamed().value_like(), half);
     });

@@ -27,10 +27,9 @@ constexpr int kPack = kIsKeyPass ? 1 : PACK, kColumnPack = kIsKeyPass ? PACK : 1
 enum Format { CondensedPlan, MarkedPlan, ListedPlan };
 constexpr bool kIsCondensed = FORMAT == CondensedPlan, kIsMarked = FORMAT == MarkedPlan,
                kIsListed = FORMAT == ListedPlan;
-constexpr bool kPositionsFromRuns = POSITIONS_FROM_RUNS;
 static_assert(kIsListed == (kIsKeyPass && kScatter),
               "only a listed plan packs the columns that a key pass scatters to");
-static_assert(!kIsListed || !kNeedsPositions, "a listed plan does not lead to its entries");
+static_assert(!kIsListed || !kHasBias, "a listed plan does not lead to its entries");
 
 constexpr int kBandLines = kTileSize / kPack;  // lines of the pattern in a band
 constexpr int kWindowLines = kBands * kBandLines;
@@ -42,7 +41,8 @@ static_assert(!kHasEdgeKey && !kHasEdgeValue, "a product of tiles has no place f
 
 constexpr bool kIsTall = kBands > 1;
 constexpr bool kNeedsColumns = kHasMasks || kScatter;
-constexpr bool kDescribesTiles = !kIsCondensed || kPositionsFromRuns;  // in the loader, not the plan
+constexpr bool kDescribesTiles =
+    !kIsCondensed || kHasDropout;  // whether the loader works out any of a stage's metadata
 
 // engines/fused/tile/plan.py describes the formats.
 struct TilePlan {
@@ -63,8 +63,8 @@ struct TilePlan {
   const u64* bits;             // [tile, kWindowLines]
   const int* lines;            // [window, kWindowLines]; -1 is padding
   const int* columns;          // [tile, 64]
-  const int* first_positions;  // [tile, kWindowLines]: where each word's entries start in `positions`
-  const int* positions;        // each entry's place in its head's CSR columns; present if needed
+  const int* first_positions;  // [tile, kWindowLines]: where each word's entries start in `positions`; for a bias
+  const int* positions;        // each entry's place in its head's CSR columns; null if that is its own index
 
   // A compact pattern, and its marked plan.
   Runs runs;
@@ -80,9 +80,12 @@ struct alignas(16) Task {
   int lines[kWindowLines];
 };
 
-// What travels with a stage's lines. All but the terms are of the whole tile.
+// What travels with a stage's lines. All but the words and the terms are of the whole tile.
 struct alignas(16) StageMetadata {
-  u64 bits[kWindowLines];
+  u64 bits[kWindowLines + kWindowLines % 2];
+#if HAS_DROPOUT
+  u32 dropout_words[kStageLines];
+#endif
 #if PASS == KEY_PASS
   float lse2[kStageLines], delta[kStageLines];
   int columns[kNeedsColumns ? kTileSize : 1];

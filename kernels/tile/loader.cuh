@@ -122,14 +122,20 @@ struct Loader {
       copy_word_async(shared_address(&metadata.delta[line]), &terms->delta);
     });
 #endif
+#if HAS_DROPOUT
+    stage_copier.for_own_lines(columns, [&](int line, int row) {
+      const int slice = site.batch * problem.heads + head + line % kColumnPack;
+      metadata.dropout_words[line] = kIsKeyPass ? problem.dropout.row_word(slice, row) : problem.dropout.key_word(row);
+    });
+#endif
     if constexpr (kIsCondensed) {
-      copy_array<sizeof(metadata.bits)>(metadata.bits, plan.bits + i64(place) * kWindowLines);
+      copy_array<kWindowLines * sizeof(u64)>(metadata.bits, plan.bits + i64(place) * kWindowLines);
       if (kNeedsColumns) copy_array<sizeof(metadata.columns)>(metadata.columns, plan.columns + i64(place) * kTileSize);
     } else {
       const u32 bits = kIsMarked ? uniform(plan.marked.bits_of(piece.segment, place)) : 0;
       if (kIsListed) window().list_bits(metadata, place, copy_thread(), problem.masks, site.batch);
       else if (bits >= plan.kept_bits) window().mark_bits(metadata, place, copy_thread());
-      else copy_array<sizeof(metadata.bits)>(metadata.bits, plan.bits + i64(bits) * kWindowLines);
+      else copy_array<kWindowLines * sizeof(u64)>(metadata.bits, plan.bits + i64(bits) * kWindowLines);
       if (kNeedsColumns) window().write_columns(metadata, place, copy_thread());
     }
     window().find_positions(metadata, place, copy_thread());

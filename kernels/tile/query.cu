@@ -55,12 +55,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
   run_block(problem, grads, plan, [&](Consumer& consumer) {
     const OwnTerms terms(problem, grads, consumer);
     const bool tainted = uniform(is_tainted(problem, consumer, terms));
+    const OwnLines own(problem, plan, consumer);
     float sums[kSums] = {};
     consumer.for_each_tile([&](const Tile& tile) {
       if (kScatter && tainted) return consumer.skip(tile);
       TileGradients found;
       pin(sums);
-      found.find(problem, grads, plan, consumer, tile, terms, [&](int half) {
+      found.find(own, grads, tile, terms, [&](int half) {
         issue_weighted_half(sums, found.score_grads[half], consumer.streamed().key_like(), half,
                             consumer.first_channel(kOwnDim));
       });

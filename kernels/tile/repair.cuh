@@ -12,18 +12,14 @@ __device__ inline bool needs_repair(const Consumer& consumer, bool is_sound) {
 
 // Each adds a line's entries in one tile. The whole warp calls them.
 template <typename Row>
-__device__ inline void add_condensed(Row& sums, const Window& window, i64 tile, int window_line, int line) {
+__device__ inline void add_condensed(Row& sums, const Window& window, i64 tile, int window_line) {
   const TilePlan& plan = window.plan;
   const i64 word = tile * kWindowLines + window_line;
-  const int* position = kNeedsPositions && !kPositionsFromRuns ? plan.positions + plan.first_positions[word] : nullptr;
+  int index = kHasBias ? plan.first_positions[word] : 0;
 #pragma unroll 1
-  for (u64 bits = plan.bits[word]; __any_sync(kWholeWarp, bits != 0); bits &= bits - 1) {
-    const int other = bits ? window.column(tile, __ffsll(bits) - 1) : 0;
-    Entry entry[1] = {{other, 0, bits != 0}};
-    if (bits && kPositionsFromRuns)
-      entry[0].position =
-          RowRuns(plan.runs, window.pattern(), kIsKeyPass ? other : line).position(kIsKeyPass ? line : other);
-    else if (bits && kNeedsPositions) entry[0].position = *position++;
+  for (u64 bits = plan.bits[word]; __any_sync(kWholeWarp, bits != 0); bits &= bits - 1, index++) {
+    const int position = kHasBias && bits && plan.positions ? plan.positions[index] : index;
+    const Entry entry[1] = {{bits ? window.column(tile, __ffsll(bits) - 1) : 0, position, bits != 0}};
     sums.add(entry);
   }
 }
@@ -36,7 +32,7 @@ __device__ inline void add_marked(Row& sums, const Window& window, int tile, int
     const int other = first + slot, key = kIsKeyPass ? line : other;
     const RowRuns runs(window.plan.runs, window.pattern(), line < 0 ? -1 : kIsKeyPass ? other : line);
     const bool listed = runs.lists(key);
-    const Entry entry[1] = {{listed ? other : 0, listed && kNeedsPositions ? int(runs.position(key)) : 0, listed}};
+    const Entry entry[1] = {{listed ? other : 0, listed && kHasBias ? int(runs.position(key)) : 0, listed}};
     if (__any_sync(kWholeWarp, listed)) sums.add(entry);
   }
 }
@@ -64,7 +60,7 @@ __device__ inline void redo_rows(const TilePlan& plan, const Consumer& consumer,
       const Window window = {plan, piece.segment};
       if (kIsMarked) add_marked(sums, window, tile, site.line);
       else if (kIsListed) add_listed(sums, window, tile);
-      else add_condensed(sums, window, tile, consumer.window_line(row), site.line);
+      else add_condensed(sums, window, tile, consumer.window_line(row));
     }
     if (site.line >= 0) finish(sums, row);
   });

@@ -82,9 +82,7 @@ struct Window {
 
   // Each row of a tile, and the first of its 64 keys. In the key pass a row is a column, once for each band.
   __device__ RowRuns row_runs(int place, u32 i) const {
-    const int slot = i % kTileSize;
-    const int row = !kIsKeyPass ? line(i) : kIsCondensed ? column(place, slot) : place * kTileSize + slot;
-    return {plan.runs, pattern(), row};
+    return {plan.runs, pattern(), kIsKeyPass ? place * kTileSize + int(i % kTileSize) : line(i)};
   }
 
   __device__ int first_key(int place, u32 i) const {

@@ -35,6 +35,28 @@ def test_batches_heads_rows_entries_and_calls_are_independent(target):
         assert abs(float((signs * signs.roll(1, dim)).mean())) < 0.02
 
 
+def test_no_rectangle_of_entries_is_dependent(target):
+    """A row's word and a key's make each entry's hash, so this is where a poor way of joining them would show."""
+    signs = weights_after_dropout(target, 0.5) - 1
+    for rows, keys in [(1, 1), (2, 1), (8, 8), (64, 16)]:
+        pairs = signs * signs.roll(rows, 2)
+        assert abs(float((pairs * pairs.roll(keys, 3)).mean())) < 0.02
+    assert float((signs > 0).sum(3).float().var()) == pytest.approx(32 / 4, rel=0.15)
+    assert float((signs > 0).sum(2).float().var()) == pytest.approx(256 / 4, rel=0.3)
+
+
+@pytest.mark.engines("staged", "chunked", "gather", "auto")
+@pytest.mark.parametrize("columns", [[0, 0, 1], [0, 1, 0]], ids=["adjacent", "apart"])
+def test_repeated_entries_are_dropped_each_by_itself(target, columns):
+    rows, device = 4000, target.device
+    offset, columns = torch.arange(rows + 1, device=device) * 3, torch.tensor(columns * rows, device=device)
+    query, value = torch.zeros(1, 1, rows, 32, device=device), torch.eye(2, 32, device=device)[None, None]
+    copies = target.attend(query, value, value, offset, columns, dropout_p=0.5)[0, 0, :, 0] * 3 / 2
+    torch.testing.assert_close(
+        copies.round().long().bincount().cpu() / rows, torch.tensor([0.25, 0.5, 0.25]), rtol=0.12, atol=0
+    )
+
+
 def test_a_probability_of_one_drops_everything(target):
     found = target.run(target.problem(make_counts("band", 70, 70)).having(dropout_p=1.0)._replace(grad_lse=None))
     assert found.pop("lse").isfinite().all()

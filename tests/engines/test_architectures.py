@@ -35,5 +35,5 @@ def test_every_head_fits_the_shared_memory(capability):
         back_end = architecture.back_end(variant)
         for which in Pass:
             for bands in {1, back_end.most_bands(variant)[which == Pass.KEY]}:
-                build = back_end.build(which, variant, Layout(bands=bands, positions_from_runs=bool(features)))
+                build = back_end.build(which, variant, Layout(bands=bands))
                 assert build.workers > 0 and build.kernel.shared_bytes <= architecture.shared_bytes, variant

@@ -236,13 +236,13 @@ def test_every_kind_of_order_at_every_height(kind, pack, bands):
         else:
             grid = (21, 8) if kind == "strips" else (7, 1)
             table, order = plain_planner.in_strips(length, *grid), Order(grid=torch.tensor(grid).int().to(CUDA))
-        plan, ascends = condenser.allocate_plan(source, Geometry(pack, bands), Layout(order, bands, 0))
+        plan = condenser.allocate_plan(source, Geometry(pack, bands), Layout(order, bands, 0))
         source.write_tiles(order, plan)
-        return plan, table.expand(2, -1), ascends
+        return plan, table.expand(2, -1)
 
-    forward, rows, ascends = build(sources.rows_of(pattern.to(CUDA)), 2, pack)
-    transposed, keys, _ = build(sources.keys_of(forward, 410), 3, 1)
-    assert ascends == (bands > 1)
+    forward, rows = build(sources.rows_of(pattern.to(CUDA)), 2, pack)
+    transposed, keys = build(sources.keys_of(forward, 410), 3, 1)
+    assert forward.ascends == (bands > 1)
     assert_same_plan(on_cpu(forward), plain_planner.forward_plan(pattern, rows, bands * TILE // pack, bands))
     assert_same_plan(on_cpu(transposed), plain_planner.transposed_plan(pattern, rows, keys, bands * TILE, bands))
 

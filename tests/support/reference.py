@@ -51,13 +51,18 @@ def attention(
     bias=None, edge_key=None, edge_value=None, scale=None, is_causal=False, query_start=None, dropout_p=0.0,
 ):  # fmt: skip
     """`(out, lse, weights)` for the arguments of `sparse_attention`, computed in their dtype, one head at a time."""
-    if isinstance(offset, Pattern):
-        offset, columns = offset.offset, offset.columns
+    pattern = offset if isinstance(offset, Pattern) else None
+    if pattern is not None:
+        offset, columns = pattern.offset, pattern.columns
     offset, columns, bias = (t if t is None or t.dim() == 3 else t[None, None] for t in (offset, columns, bias))
     batch, heads = max(len(query), len(key), len(value)), query.shape[1]
     (rows, dim), keys, slots = query.shape[2:], key.shape[2], columns.shape[2]
     keep = _keep(key_padding_mask, attn_mask, is_causal, query_start, (batch, heads, rows, keys), query.device)
-    kept = kept_by_dropout(dropout_p, (batch, heads, slots), query.device) if dropout_p else None
+    kept = None
+    if dropout_p:
+        kept = kept_by_dropout(
+            dropout_p, (batch, heads, slots), Pattern(offset, columns, keys) if pattern is None else pattern
+        )
 
     edge_key, edge_value = (_spelled_out(term, heads) for term in (edge_key, edge_value))
 
@@ -82,9 +87,11 @@ def attention(
     return tuple(torch.stack(parts).unflatten(0, (batch, heads)) for parts in zip(*results))
 
 
-def kept_by_dropout(probability, shape, device):
+def kept_by_dropout(probability, shape, pattern):
     """`[B, H, E]`: the entries that the next call would keep. Any mask is as right as another, so this one asks."""
-    return dropout.drop(torch.ones(shape, device=device), dropout.draw(probability, torch.device(device))) != 0
+    return (
+        dropout.drop(torch.ones(shape, device=pattern.device), dropout.draw(probability, pattern.device), pattern) != 0
+    )
 
 
 def _spelled_out(term, heads):

@@ -11,6 +11,7 @@ from ...call import dropout
 from ...call.core import Call
 from ...call.layouts import working_dtype
 from ...call.options import FUNCTIONS
+from ...pattern.repeats import has_repeats
 from . import products
 from .cells import Cells, Lines, cells_of
 from .costs import Costs
@@ -148,7 +149,11 @@ class Block:
         drawn, (batch, heads, _, _) = self._call.dropout, self._call.query.shape
         assert drawn is not None
         head = torch.arange(batch * heads, device=drawn.seed.device).view(batch, heads, 1, 1)[self._heads]
-        return dropout.keeps(drawn, head, self._cells.places).to(self._dtype).mul_(dropout.gain(drawn))
+        rows, keys = self._cells.positions
+        if has_repeats(self._call.pattern):
+            keys = self._cells.places.view(*rows.shape[:2], -1)
+        kept = dropout.keeps(drawn, dropout.row_words(drawn, head[..., None], rows), dropout.key_words(drawn, keys))
+        return kept.flatten(2, 3).to(self._dtype).mul_(dropout.gain(drawn))
 
     def _dots(self, rows: Tensor, keys: Tensor, edges: Edges | None) -> Tensor:
         dots = products.dots(rows, keys)

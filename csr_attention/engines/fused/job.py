@@ -9,6 +9,7 @@ from torch import Tensor
 from ...call.core import Call
 from ...call.layouts import row_strides
 from ...call.options import PER_ENTRY
+from ...pattern.repeats import has_repeats
 from ...runtime.recipe import Recipe, TensorSpec
 from ...runtime.structs import View
 from .. import structs
@@ -85,6 +86,7 @@ class Job:
 
     def _problem(self, results: Mapping[str, TensorSpec]) -> structs.Problem:
         numbers, stats, seed = self.recipe.numbers, results["stats"], self.inputs.get("seed")
+        by_position = seed is not None and has_repeats(self.pattern)
         return structs.Problem(
             query=view(self.query),
             key=view(self.key),
@@ -94,7 +96,7 @@ class Job:
             residual=view(results.get("residual")),
             stats=View(stats.address, *[stride // 2 for stride in stats.strides[:3]]),  # of pairs
             masks=structs.masks(self.inputs, numbers["query_start"], is_causal="is_causal" in self.call.options),
-            dropout=structs.Dropout(seed.address if seed else None, numbers["threshold"], numbers["gain"]),
+            dropout=structs.Dropout(seed.address if seed else None, numbers["threshold"], numbers["gain"], by_position),
             heads=self.heads,
             heads_per_key=self.heads // self.key.shape[1],
             scale=numbers["scale"],

@@ -21,7 +21,6 @@ class Runs(NamedTuple):
     height: int = 0
     rows: int = 0
     keys: int = 0
-    last_position: int = 0
 
 
 NO_RUNS = Runs()
@@ -49,7 +48,6 @@ def runs_of(pattern: stored.Pattern, *, with_lengths: bool = True) -> Runs:
         height=min(storage.height, storage.num_rows),
         rows=storage.num_rows,
         keys=storage.num_keys,
-        last_position=pattern.num_slots - 1,
     )
 
 

@@ -57,7 +57,7 @@ class Staged:
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     """The output and each row's log-sum-exp, differentiable by autograd."""
-    call = _without_unlisted_keys(call)
+    given, call = call.pattern, _without_unlisted_keys(call)
     if not call.options and not call.is_empty and torch.is_grad_enabled() and not transforms_active():
         count_flops(call.query, attention_flops, call)
         return apply(_Pipeline, call, call.query, call.key, call.value)
@@ -67,7 +67,7 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
             return by_head.forward(call)[:2]
     weights, lse = weigh(call)
     if call.dropout is not None:
-        weights = dropout.drop(weights, call.dropout)
+        weights = dropout.drop(weights, call.dropout, given)
     out = stages.spmm(weights, call.pattern, widened_keys(call.value), skip_zeros=call.can_hide)
     out = with_edge_values(out, weights, call)
     if (sinks := call.options.get("sink_logits")) is not None:

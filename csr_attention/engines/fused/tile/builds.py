@@ -11,7 +11,7 @@ from ..marks import MarkedTiles
 from ..runs import NO_RUNS, Runs
 from ..variants import Pass, Variant
 from .ends import QuerySums
-from .plan import CondensedPlan, Plan
+from .plan import CondensedPlan, MarkedPlan, Plan
 
 WARPGROUP, WARPS, WARP = 128, 4, 32
 NARROW_BYTES, WIDE_BYTES = 256, 512
@@ -52,7 +52,6 @@ class Layout(NamedTuple):
     bands: int = 1
     pack: int = 1
     scatter: bool = False
-    positions_from_runs: bool = False
     value_is_key: bool = False
 
 
@@ -88,6 +87,11 @@ def is_narrow(variant: Variant) -> bool:
     return variant.row_bytes <= NARROW_BYTES
 
 
+def has_bias(variant: Variant) -> bool:
+    """The one option for which a cell must be traced to its entry."""
+    return "bias" in variant.features
+
+
 def key_roles(variant: Variant) -> int:
     return 1 if variant.key_dim + variant.value_dim <= ONE_ROLE_CHANNELS else 2
 
@@ -104,5 +108,6 @@ def kernel(
     named = {**layout._asdict(), **shape, "format": layout.format.__name__, "lanes": min(max(variant.vectors, 2), WARP)}
     defines = {name.upper(): value for name, value in named.items()}
     defines |= {**variant.defines(which), "BACK_END": back_end, "SHARED_BYTES": shared_bytes}
+    defines["POSITIONS_FROM_RUNS"] = has_bias(variant) and layout.format is MarkedPlan
     name, structs = which.name.lower(), (Problem, Gradients, TilePlan, KeySums, *[QuerySums] * (which == Pass.KEY))
     return Kernel(f"tile/{name}.cu", f"tile_{name}", defines, structs, shared_bytes=shared_bytes)

@@ -14,6 +14,7 @@ import torch
 
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
+from ....pattern.repeats import has_repeats
 from ..marks import Grid
 from . import orders, sources
 from .guess import Guess, lines_met
@@ -76,9 +77,10 @@ def forward_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan | None:
         source, layout = sources.rows_of(pattern), survey(pattern, geometry)
         if not pattern.is_measured:
             return _bounded_plan(pattern, source, Grid.of(pattern, geometry.height(1)), geometry.most_splits)
-        plan, ascends = allocate_plan(source, geometry, layout)
+        plan = allocate_plan(source, geometry, layout)
         source.write_tiles(layout.order, plan)
-        return plan if ascends or int(count_bits(plan.bits).sum()) == pattern.nnz else None
+        repeats = has_repeats(pattern, lambda: not plan.ascends and int(count_bits(plan.bits).sum()) != pattern.nnz)
+        return None if repeats else plan
 
     return pattern.derived(("tile plan", geometry[:3], _room(pattern, geometry)), build)
 
@@ -91,13 +93,13 @@ def transposed_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
         source, layout, for_keys = sources.keys_of(forward, keys), survey(pattern, geometry), geometry.for_keys
         if not pattern.is_measured:
             return _bounded_plan(pattern, source, Grid.of(pattern, TILE, True), geometry.most_splits)
-        same = layout.order if rows == keys and not geometry.counts_runs else Order()
+        same = layout.order if rows == keys else Order()
         layout = layout._replace(order=same, bands=min(layout.bands, for_keys.tall_bands))
-        plan = allocate_plan(source, for_keys, layout)[0] if geometry.pack == 1 else None
+        plan = allocate_plan(source, for_keys, layout) if geometry.pack == 1 else None
         if plan is None or len(plan.bits) * plan.bands > TRANSPOSE_SLACK * len(forward.bits) * forward.bands:
-            enough = math.inf if geometry.counts_runs else TRANSPOSE_SLACK * unpacked_tiles(pattern, geometry)
+            enough = TRANSPOSE_SLACK * unpacked_tiles(pattern, geometry)
             layout = _choose_layout(source, for_keys, enough, same, partial(orders.by_middle_slot, source))
-            plan, _ = allocate_plan(source, for_keys, layout)
+            plan = allocate_plan(source, for_keys, layout)
         source.write_tiles(layout.order, plan)
         return plan
 
@@ -114,9 +116,7 @@ def unpacked_tiles(pattern: Pattern, geometry: Geometry) -> float:
     return pattern.derived(("unpacked tiles", geometry[:3]), lambda: estimate_tiles(sources.rows_of(pattern), ways)[0])
 
 
-def positions(pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> Positions | None:
-    if geometry.counts_runs:
-        return None
+def positions(pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> Positions:
     forward = _existing_plan(pattern, geometry)
     plans = (transposed_plan(pattern, geometry), forward) if is_transposed else (forward,)
     return pattern.derived(("tile positions", geometry[:3], is_transposed), lambda: find_positions(pattern, *plans))
@@ -132,16 +132,16 @@ def estimate_tiles(source: Source, ways: Sequence[tuple[Order, int]]) -> list[fl
     return [source.items * (tiles / items if items else 1) for tiles, items, _ in totals]
 
 
-def allocate_plan(source: Source, geometry: Geometry, layout: Layout) -> tuple[CondensedPlan, bool]:
-    """A plan that lacks only `Source.write_tiles`, and whether every line's columns ascend strictly."""
+def allocate_plan(source: Source, geometry: Geometry, layout: Layout) -> CondensedPlan:
+    """A plan that lacks only `Source.write_tiles`."""
     height = geometry.height(layout.bands)
     windows = source.windows(height)
     counts = source.count_tiles([Candidate(layout.order, height, windows)])
     lines, first_tiles = counts.new_empty(windows, height), counts.new_empty(windows + 1)
     work, tiles, ascends = schedule(counts, first_tiles)
     columns, bits = counts.new_empty(tiles, TILE), counts.new_empty(tiles, height, dtype=torch.int64)
-    plan = CondensedPlan(work, layout.bands, height, windows // source.patterns, lines, first_tiles, columns, bits)
-    return plan, ascends
+    per_pattern = windows // source.patterns
+    return CondensedPlan(work, layout.bands, height, per_pattern, lines, first_tiles, columns, bits, ascends)
 
 
 def _bounded_plan(pattern: Pattern, source: Source, grid: Grid, most_splits: int) -> CondensedPlan:

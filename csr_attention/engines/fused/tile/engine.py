@@ -15,10 +15,9 @@ from ..architectures import architecture_of
 from ..engine import FusedEngine
 from ..gather.engine import Gather
 from ..job import Job, heads_per_unit
-from ..runs import is_compact
 from ..variants import ELEMENTS, Pass, Variant, variant_of
 from . import condenser, launches, lister, marker
-from .builds import LATENT, WIDE_BYTES, is_latent, is_narrow
+from .builds import LATENT, WIDE_BYTES, has_bias, is_latent, is_narrow
 from .plan import TILE, Geometry, Plan, Planner, Positions
 
 MAX_PACK = 32
@@ -34,8 +33,8 @@ THIN_FILL = 0.025
 SMALL_PATTERN, THIN_GAIN = 150_000, 1.25
 """That is allowed only up to this many entries, where it is a megabyte or two, and only to win by this factor."""
 
-BIAS_COST, DROPOUT_COST = 3.5, 2.3
-"""Both need each cell's place among the entries, which slows tiles this much more than it does `gather`."""
+BIAS_COST = 1.8
+"""A bias needs each cell's place among the entries, which slows tiles this much more than it does `gather`."""
 KEY_PASS_SHARE = 0.4
 """The key pass's share of a tile's time."""
 SCATTER_TILES = 4
@@ -84,7 +83,7 @@ class Tile(FusedEngine):
 
     def add_forward(self, job: Job, extras: Sequence[str]) -> None:
         tiles, problem = Tiles.of(job.call), job.start_forward(extras)
-        launches.add_pass(job, Pass.FORWARD, *tiles.plan_for(job, Pass.FORWARD), problem)
+        launches.add_pass(job, Pass.FORWARD, *tiles.plan_for(Pass.FORWARD), problem)
 
     def add_backward(self, job: Job, deterministic: bool) -> None:
         tiles = Tiles.of(job.call)
@@ -96,9 +95,9 @@ class Tile(FusedEngine):
         if scatter and is_narrow(tiles.variant) and lister.suits(job.call):
             launches.add_pass(job, Pass.KEY, lister.plan(job.pattern, tiles.geometry.pack), None, problem, grads)
             return
-        launches.add_pass(job, Pass.QUERY, *tiles.plan_for(job, Pass.QUERY), problem, grads, scatter=scatter)
+        launches.add_pass(job, Pass.QUERY, *tiles.plan_for(Pass.QUERY), problem, grads, scatter=scatter)
         if not scatter:
-            launches.add_pass(job, Pass.KEY, *tiles.plan_for(job, Pass.KEY), problem, grads)
+            launches.add_pass(job, Pass.KEY, *tiles.plan_for(Pass.KEY), problem, grads)
 
 
 class Tiles(NamedTuple):
@@ -139,27 +138,25 @@ class Tiles(NamedTuple):
         tiles = self.of_rows if self.scatters else self.of_keys
         return self.pattern.outline.nnz * self.geometry.pack / (tiles * TILE * TILE)
 
-    def plan_for(self, job: Job, which: Pass) -> tuple[Plan, Positions | None]:
-        is_transposed, (pattern, _, geometry, planner) = which == Pass.KEY, self
+    def plan_for(self, which: Pass) -> tuple[Plan, Positions | None]:
+        is_transposed, (pattern, variant, geometry, planner) = which == Pass.KEY, self
         plan = (planner.transposed_plan if is_transposed else planner.forward_plan)(pattern, geometry)
         assert plan is not None, "the choice of engine asks plan_refusal first"
-        needs_positions = job.variant(which).needs_positions
-        return plan, planner.positions(pattern, geometry, is_transposed=is_transposed) if needs_positions else None
+        return plan, planner.positions(pattern, geometry, is_transposed=is_transposed) if has_bias(variant) else None
 
 
 def geometry_of(call: Call, variant: Variant) -> Geometry:
     bands = architecture_of(call.query.device).back_end(variant).most_bands(variant)
     (batch, heads, _, _), (b, h, _, _), shared = call.query.shape, call.pattern.shape, heads_per_unit(call)
     batch_heads, pack = batch * heads // (b * h * shared), math.gcd(shared, TILE if is_latent(variant) else MAX_PACK)
-    counts_runs = call.dropout is not None and "bias" not in call.options and is_compact(call.pattern)
-    return Geometry(pack, *bands, SPLIT_BANDS >> (batch_heads - 1).bit_length(), counts_runs)
+    return Geometry(pack, *bands, SPLIT_BANDS >> (batch_heads - 1).bit_length())
 
 
 def _seconds(call: Call, tiles: Tiles) -> float:
     (batch, heads, rows, _), (pattern, variant, geometry, _) = call.query.shape, tiles
     architecture = architecture_of(pattern.device)
     per_tile, per_band = architecture.back_end(variant).cycles(variant)
-    per_tile *= BIAS_COST if "bias" in call.options else DROPOUT_COST if call.dropout is not None else 1
+    per_tile *= BIAS_COST if has_bias(variant) else 1
     per_tile = max(per_tile, STEP_PRODUCTS * TILE * TILE * variant.row_bytes / 2 / architecture.products)
 
     of_rows = tiles.of_rows

@@ -53,8 +53,7 @@ def _add_launch(
     job: Job, which: Pass, plan: Plan, positions: Positions | None, scatter: bool = False, **structs: Any
 ) -> None:
     work, variant = plan.work, job.variant(which)
-    from_runs, value_is_key = variant.needs_positions and positions is None, is_latent(variant) and job.value_is_key
-    layout = Layout(type(plan), plan.bands, plan.pack, scatter, from_runs, value_is_key)
+    layout = Layout(type(plan), plan.bands, plan.pack, scatter, is_latent(variant) and job.value_is_key)
     build = architecture_of(job.recipe.device).back_end(variant).build(which, variant, layout)
     schedule = job.schedule(job.heads_per_unit if which == Pass.KEY and not scatter else plan.pack)
     multiprocessors = gpus.describe(job.recipe.device).multiprocessors
@@ -76,25 +75,22 @@ def _add_launch(
         splits=job.split_buffers(which, work.siblings, lines=TILE * split_bands, counters=WARPS * split_bands),
         tasks_drawn=job.recipe.counters(1),
         schedule=schedule._replace(interleave=_interleave(job, which, plan, schedule)),
-        **_tiles(job, plan, positions, layout),
+        **_tiles(job, plan, positions),
     )
     blocks = min(arguments.task_count, multiprocessors) if build.is_persistent else arguments.task_count
     job.recipe.launch(build.kernel, blocks, build.threads, **structs, plan=arguments)
 
 
-def _tiles(job: Job, plan: Plan, positions: Positions | None, layout: Layout) -> dict[str, Any]:
+def _tiles(job: Job, plan: Plan, positions: Positions | None) -> dict[str, Any]:
     """The fields of a `TilePlan` that depend on the plan's format."""
-    fields: dict[str, Any] = {}
-    if layout.positions_from_runs or not isinstance(plan, CondensedPlan):
-        fields["runs"] = runs_of(job.pattern, with_lengths=layout.positions_from_runs)
-    if positions:
-        fields |= {"first_positions": positions.first, "positions": positions.entries}
+    if isinstance(plan, CondensedPlan):
+        fields = {"first_positions": positions.first, "positions": positions.entries} if positions else {}
+        return {**fields, "lines": plan.lines, "columns": plan.columns, "bits": plan.bits}
+    runs = runs_of(job.pattern, with_lengths="bias" in job.call.options)
     if isinstance(plan, MarkedPlan):
-        return {**fields, "marked": plan.tiles, "bits": plan.bits, "kept_bits": len(plan.bits)}
-    if isinstance(plan, ListedPlan):
-        return {**fields, "columns": plan.rows}
-    assert isinstance(plan, CondensedPlan)
-    return {**fields, "lines": plan.lines, "columns": plan.columns, "bits": plan.bits}
+        return {"runs": runs, "marked": plan.tiles, "bits": plan.bits, "kept_bits": len(plan.bits)}
+    assert isinstance(plan, ListedPlan)
+    return {"runs": runs, "columns": plan.rows}
 
 
 def _maps(job: Job, which: Pass, lines: int, channels: int) -> tuple[TensorMap, TensorMap] | None:

@@ -27,7 +27,6 @@ class Geometry(NamedTuple):
     tall_bands: int  # the most bands in a window
     key_bands: int = 3  # and in a window of the key pass, if fewer
     most_splits: int = 0  # of one band, where windows are cut without the host's seeing how long they are
-    counts_runs: bool = False  # whether kernels find each cell's entry from the runs, for which keys stay in order
 
     @property
     def for_keys(self) -> "Geometry":
@@ -88,6 +87,7 @@ class CondensedPlan(Plan):
     # The next two may have spare tiles at the end, without bits.
     columns: Tensor  # [tiles, 64] int32; a window's spare slots repeat its last column, and have no bits
     bits: Tensor  # [tiles, height] int64; bit s says whether the line lists the column in slot s
+    ascends: bool = False  # whether every line is known to list its columns in the order of their slots
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Positions(NamedTuple):
     """Each cell's entry, in a condensed plan."""
 
     first: Tensor  # [tiles, height] int32: where the entries of each word start in `entries`
-    entries: Tensor  # int32: each entry's place in its head's `columns`, then a spare 0 that kernels may read
+    entries: Tensor | None  # int32: each entry's place in its head's `columns`; None if `first` is that place itself
 
 
 class Planner(Protocol):

@@ -1,4 +1,4 @@
-"""Leads from a condensed plan's bits to the caller's entries, for what is given per entry: bias and dropout."""
+"""Leads from a condensed plan's bits to the caller's entries, for a bias and its gradient."""
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ def count_bits(words: Tensor) -> Tensor:
 
 def find_positions(pattern: Pattern, plan: CondensedPlan, source: CondensedPlan | None = None) -> Positions:
     """For a transposed plan, `source` is the plan that it was made from, whose order of lines its slots follow."""
+    if source is None and plan.ascends:
+        return Positions(_first_places(pattern, plan), None)
     (b, h, _, _), entries = pattern.shape, pattern.num_slots
     rows, columns = (index.view(b * h, entries).long() for index in (pattern.rows, pattern.indices()[1]))
     if source is None:
@@ -31,7 +33,16 @@ def find_positions(pattern: Pattern, plan: CondensedPlan, source: CondensedPlan 
     rank.masked_fill_(~pattern.listed.view_as(rank), torch.iinfo(torch.int64).max)
     counts = count_bits(plan.bits).T.flatten()
     first = prefix_sums(counts)[:-1].int().view(plan.height, -1).T.contiguous()
-    return Positions(first, torch.nn.functional.pad((rank.flatten().argsort() % entries).int(), (0, 1)))
+    return Positions(first, (rank.flatten().argsort() % entries).int())
+
+
+def _first_places(pattern: Pattern, plan: CondensedPlan) -> Tensor:
+    """Each word's entries follow those of its line in the window's earlier tiles."""
+    earlier = prefix_sums(count_bits(plan.bits).T.flatten())[:-1].view(plan.height, -1).T
+    tiles = torch.arange(len(plan.bits), device=pattern.device)
+    window = torch.searchsorted(plan.first_tiles[1:], tiles.int(), right=True)
+    starts = pattern.indices()[0].flatten(0, 1)[window[:, None] // plan.windows_per_pattern, plan.lines[window]]
+    return (starts + earlier - earlier[plan.first_tiles[window]]).int().contiguous()
 
 
 def _places(plan: CondensedPlan) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..variants import Pass, Variant
 from . import builds
-from .builds import WARP, WARPGROUP, WARPS, WIDE_BYTES, Build, Layout, key_roles, panel_bytes
+from .builds import WARP, WARPGROUP, WARPS, WIDE_BYTES, Build, Layout, has_bias, key_roles, panel_bytes
 from .plan import TILE
 
 CYCLES = {64: (3000, 3500), 128: (4200, 7000), 256: (7000, 14_000), 512: (15_000, 28_000)}
@@ -70,7 +70,7 @@ def _most_bands(variant: Variant, shared_bytes: int) -> tuple[int, int]:
     """Two, where they do as well as one."""
 
     def merit(which: Pass, bands: int) -> tuple[bool, int, int]:
-        layout = Layout(bands=bands, positions_from_runs=variant.needs_positions)
+        layout = Layout(bands=bands)
         return footprint(which, variant, layout, shape_of(which, variant, layout, shared_bytes)).merit(shared_bytes)
 
     forward, query, key = (merit(which, 2) >= merit(which, 1) for which in Pass)
@@ -102,8 +102,8 @@ def footprint(which: Pass, variant: Variant, layout: Layout, shape: Shape) -> Fo
     registers += PLAIN_REGISTERS + OPTION_REGISTERS * bool(variant.features)
 
     lines = TILE * layout.bands
-    terms, positions = 8 * shape.stage_lines * (which == Pass.KEY), 12 * lines * layout.positions_from_runs
-    metadata = 8 * lines + 4 * TILE + terms + positions + 16
+    words = shape.stage_lines * (2 * (which == Pass.KEY) + ("dropout" in variant.features))
+    metadata = (8 + 12 * has_bias(variant)) * lines + 4 * (TILE + words) + 16
     stash = 2 * TILE * TILE * (1 if which == Pass.KEY else 2) * layout.scatter
     task = 4 * lines + 32
     shared = shape.stages * (shape.stage_lines * sum(line_bytes) + metadata) + lines * sum(in_shared) + stash + task

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..variants import Pass, Variant
 from . import builds
-from .builds import WARPGROUP, WARPS, WIDE_BYTES, Build, Layout, is_latent, is_narrow, key_roles, panel_bytes
+from .builds import WARPGROUP, WARPS, WIDE_BYTES, Build, Layout, has_bias, is_latent, is_narrow, key_roles, panel_bytes
 from .plan import TILE, MarkedPlan
 
 SHARED_BYTES = 227 * 1024
@@ -32,7 +32,7 @@ class Wgmma:
         """As many warpgroups as fit in a multiprocessor's registers."""
         if not is_narrow(variant):
             return (1, 1) if is_latent(variant) else (2, 2 // key_roles(variant))
-        return (3, 3) if variant.dim <= PANEL else (2, 2) if variant.needs_positions else (3, 2)
+        return (3, 3) if variant.dim <= PANEL else (2, 2) if has_bias(variant) else (3, 2)
 
     def cycles(self, variant: Variant) -> tuple[float, float]:
         return CYCLES[max(32, 1 << (variant.dim - 1).bit_length())]
@@ -44,7 +44,7 @@ class Wgmma:
 def shape_of(which: Pass, variant: Variant, layout: Layout) -> Shape:
     if is_latent(variant):
         return Shape(stage_lines=32 if layout.value_is_key else 16, roles=2 if which == Pass.FORWARD else 3)
-    takes_turns = layout.bands > 1 and not variant.needs_positions  # a turn should not wait for global memory
+    takes_turns = layout.bands > 1 and not has_bias(variant)  # a turn should not wait for global memory
     if not is_narrow(variant):
         roles = key_roles(variant) if which == Pass.KEY else 1
         has_room = which == Pass.FORWARD or roles > 1 or (which == Pass.QUERY and layout.bands == 1)
@@ -56,7 +56,7 @@ def shape_of(which: Pass, variant: Variant, layout: Layout) -> Shape:
         return Shape(held_stages=1 if has_two_panels and which != Pass.FORWARD else 2, takes_turns=takes_turns)
     if has_two_panels or layout.scatter:
         return Shape(pipelines=2)
-    return Shape(pipelines=4 if which == Pass.FORWARD and not variant.needs_positions else 3)
+    return Shape(pipelines=4 if which == Pass.FORWARD and variant.features <= {"masks"} else 3)
 
 
 @functools.cache
