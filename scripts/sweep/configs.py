@@ -1,0 +1,81 @@
+"""Small configurations of any transformers model, made from its default one by the names of its settings."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+Settings = dict[str, Any]
+
+WORDS, VOCABULARY = 100, 256
+"""Inputs use the first numbers, and special tokens the rest."""
+
+DEPTH = re.compile(r"(\w+_)?(num_hidden_layers|n_layers?|num_layers|num_decoder_layers|(en|de)coder_layers)|depth")
+COUNTS = {
+    r"(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
+    r"\w*(intermediate_(size|dim)\w*|ffn_dim|ffn_hidden_size|mlp_dim)|d_ff": 32,
+    r"\w*num_(local_)?experts|n_routed_experts|zero_expert_num": 8,
+    r"num_experts_per_tok\w*|moe_top_?k|moe_k|top_k_experts|n_group|topk_group": 2,
+    r"sliding_window(_size)?|attention_chunk_size|local_attention": 6,
+    r"index_topk": 4,
+    r"index_block_size|index_topk_blocks": 2,
+    r"(mamba_)?chunk_size": 16,
+}
+"""The most of each. These seldom have to fit another setting, and the windows are short enough to matter."""
+
+WIDTHS = {
+    r"(?!conv|mamba)(\w+_)?(hidden_size|hidden_dim|embed_dim|d_model)(_global)?|n_embd|embedding_size|dim": 64,
+    r"(?!index|mamba|linear)\w*(attention_heads|num_heads|n_heads?|key_value_heads|kv_heads)": 4,
+    r"(?!qk_|mamba)(\w+_)?head_dim|d_kv|kv_channels|qk_nope_head_dim|\w+_lora_rank": 16,
+    r"qk_rope_head_dim|rotary_dim|linear_num_\w+_heads|mamba_d_state|ssm_state_size": 8,
+}
+
+
+def small_configs(config_class: type[PreTrainedConfig]) -> Iterator[Settings]:
+    """Settings to try in turn, since some models need their depth or their width."""
+    for narrow, shallow in ((True, True), (True, False), (False, True)):
+        yield _shrunk(config_class().to_dict(), narrow, shallow)
+
+
+def _shrunk(settings: Settings, narrow: bool, shallow: bool) -> Settings:
+    limits = COUNTS | WIDTHS if narrow else COUNTS
+    small = _shallow(settings) if shallow else dict(settings)
+    for name, value in small.items():
+        most = next((most for names, most in limits.items() if re.fullmatch(names, str(name))), None)
+        if isinstance(value, dict):
+            small[name] = _shrunk(value, narrow, shallow)
+        elif most and type(value) is int:
+            small[name] = min(value, most)
+        elif most and isinstance(value, list) and all(type(item) is int for item in value):
+            small[name] = [min(item, most) for item in value]
+        elif re.search(r"token_(id|index)$", str(name)) and type(value) is int and value >= WORDS:
+            small[name] = WORDS + value % (VOCABULARY - WORDS)
+    return _fitted(small, settings) if narrow else small
+
+
+def _shallow(settings: Settings) -> Settings:
+    """Keeps the first two layers, and the first of each other kind."""
+    small = dict(settings)
+    for name, depth in settings.items():
+        if DEPTH.fullmatch(str(name)) and type(depth) is int and depth > 2:
+            lists = {key: value for key, value in settings.items() if isinstance(value, list) and len(value) == depth}
+            kinds = [[values[layer] for values in lists.values()] for layer in range(depth)]
+            kept = sorted({0, 1, *map(kinds.index, kinds)})
+            small |= {name: len(kept)} | {key: [values[layer] for layer in kept] for key, values in lists.items()}
+    return small
+
+
+def _fitted(small: Settings, usual: Settings) -> Settings:
+    """Mends the settings that follow from others."""
+    if 2 < (usual.get("num_key_value_heads") or 0) < usual.get("num_attention_heads", 0):
+        small["num_key_value_heads"] = 2
+    if small.get("qk_rope_head_dim"):
+        small.pop("qk_head_dim", None)
+        if usual.get("head_dim") == usual["qk_rope_head_dim"]:
+            small["head_dim"] = small["qk_rope_head_dim"]
+    if isinstance(rope := small.get("rope_parameters"), dict) and rope.get("rope_type"):
+        half = int((small.get("head_dim") or 16) * rope.get("partial_rotary_factor", 1)) // 2
+        if "mrope_section" in rope or "ignore_keys_at_rope_validation" in usual:
+            rope["mrope_section"] = [half - half // 3 * 2, half // 3, half // 3]
+    return small

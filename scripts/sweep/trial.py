@@ -1,0 +1,186 @@
+"""One model type with `attn_implementation="csr"`, beside the same weights with eager attention."""
+
+import copy
+import importlib
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import AttentionInterface, PreTrainedModel
+from transformers.models.auto import configuration_auto, modeling_auto
+
+from csr_attention.integrations.transformers import register
+
+from .configs import Settings, small_configs
+from .inputs import Inputs, candidates, text
+
+MATCHES, REFUSES, UNUSED, NOT_BUILT, DIFFERS, FAILS = OUTCOMES = (
+    "matches",
+    "refuses",
+    "never calls the attention function",
+    "not built",
+    "differs",
+    "fails",
+)
+
+MOST_PARAMETERS = 60_000_000
+TOLERANCE = 1e-3
+"""Of the largest value, in float32."""
+
+_HEADS = (
+    modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    modeling_auto.MODEL_MAPPING_NAMES,
+)
+
+
+class Result(NamedTuple):
+    outcome: str
+    note: str
+
+
+def model_types() -> list[str]:
+    """Those with a model class, and whose code looks its attention function up."""
+    files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    folders = {file.parent.name for file in files if "ALL_ATTENTION_FUNCTIONS" in file.read_text("utf-8")}
+    names = configuration_auto.CONFIG_MAPPING_NAMES
+    return [name for name in names if configuration_auto.model_type_to_module_name(name) in folders and _classes(name)]
+
+
+def _classes(model_type: str) -> list[type[PreTrainedModel]]:
+    """Those that the auto classes would load come first."""
+    module = importlib.import_module(f"transformers.models.{configuration_auto.model_type_to_module_name(model_type)}")
+    names = [*(head.get(model_type) for head in _HEADS), *sorted(module.__all__, key=len)]
+    classes = (getattr(module, name, None) for name in dict.fromkeys(names) if isinstance(name, str) and name[0].isupper() and "Process" not in name and "Tokenizer" not in name)
+    config_class = configuration_auto.CONFIG_MAPPING[model_type]
+    return [
+        found
+        for found in classes
+        if isinstance(found, type) and issubclass(found, PreTrainedModel)
+        if found.config_class is config_class and found.forward is not PreTrainedModel.forward
+    ]
+
+
+def run(model_type: str) -> Result:
+    try:
+        eager, settings, inputs = _runnable(model_type)
+    except Exception as error:
+        return Result(NOT_BUILT, _describe(error))
+
+    calls, checked = _counted_calls(), []
+    try:
+        ours = _build(type(eager), settings, "csr")
+        ours.load_state_dict(eager.state_dict())
+        for name, check in _checks(eager, inputs):
+            try:
+                expected = check(eager)
+            except Exception:  # as where a model cannot have a static cache
+                continue
+            if (error := _error(check(ours), expected)) > TOLERANCE:
+                return Result(DIFFERS, f"in {name}, by {error:.1e}")
+            checked.append(name)
+    except Exception as error:
+        is_refusal = isinstance(error, NotImplementedError) and "attn_implementation=" in str(error)
+        return Result(REFUSES if is_refusal else FAILS, _describe(error))
+    return Result(MATCHES if next(calls) else UNUSED, f"{type(eager).__name__}: {', '.join(checked)}")
+
+
+def _counted_calls() -> Iterator[int]:
+    register()
+    attend, calls = AttentionInterface()["csr"], itertools.count()
+    AttentionInterface.register("csr", lambda *inputs, **options: (next(calls), attend(*inputs, **options))[1])
+    return calls
+
+
+def _runnable(model_type: str) -> tuple[PreTrainedModel, Settings, Inputs]:
+    """The first small model that runs with eager attention. Raises what went wrong first."""
+    errors: list[Exception] = []
+    for model_class in _classes(model_type)[:2]:
+        for settings in small_configs(model_class.config_class):
+            try:
+                model = _build(model_class, settings, "eager")
+                return model, settings, _inputs(model)
+            except Exception as error:
+                errors.append(error.with_traceback(None))
+    raise errors[0]
+
+
+def _inputs(model: PreTrainedModel) -> Inputs:
+    problem: Exception = ValueError("it takes none of the inputs that the sweep can make")
+    for inputs in candidates(model):
+        try:
+            if _outputs(model, inputs)[0].isfinite().all():
+                return inputs
+        except Exception as error:
+            problem = error.with_traceback(None)
+    raise problem
+
+
+def _build(model_class: Any, settings: Settings, implementation: str) -> PreTrainedModel:
+    def make() -> PreTrainedModel:
+        config = model_class.config_class(**copy.deepcopy(settings))
+        return model_class._from_config(config, attn_implementation=implementation, dtype=torch.float32).eval()
+
+    with torch.device("meta"):
+        if (count := make().num_parameters()) > MOST_PARAMETERS:
+            raise ValueError(f"it still has {count:,} parameters")
+    torch.manual_seed(0)
+    model = make()
+    for module in model.modules():  # the usual weights are so small that all keys would score alike
+        if isinstance(module, torch.nn.Linear):
+            torch.nn.init.normal_(module.weight, std=module.in_features**-0.5)
+    return model
+
+
+def _checks(eager: PreTrainedModel, inputs: Inputs) -> Iterator[tuple[str, Callable[[Any], list[Tensor]]]]:
+    yield "outputs", lambda model: _outputs(model, inputs)
+    yield "gradients", lambda model: _gradients(model, inputs)
+    if eager.can_generate():
+        prompt = {name: value for name, value in inputs.items() if name != "decoder_input_ids"}
+        prompt |= text(pad_left=not eager.config.is_encoder_decoder) if "input_ids" in inputs else {}
+        yield "generate", lambda model: _logits(model, prompt, None)
+        yield "static cache", lambda model: _logits(model, prompt, "static")
+
+
+def _forward(model: PreTrainedModel, inputs: Inputs) -> list[Tensor]:
+    """The floating tensors among the outputs."""
+    torch.manual_seed(0)  # some models draw masks or noise
+    found = model(**{name: value.clone() for name, value in inputs.items()})
+    found = found.values() if isinstance(found, dict) else [found] if isinstance(found, Tensor) else found
+    return [tensor for tensor in found if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel()]
+
+
+_outputs = torch.no_grad()(_forward)
+
+
+def _gradients(model: PreTrainedModel, inputs: Inputs) -> list[Tensor]:
+    """As one vector, since some are zero but for rounding."""
+    outputs = [output for output in _forward(model, inputs) if output.requires_grad]
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    found = torch.autograd.grad(outputs, parameters, list(map(torch.randn_like, outputs)), materialize_grads=True)
+    return [torch.cat([gradient.flatten() for gradient in found])]
+
+
+def _logits(model: Any, prompt: Inputs, cache: str | None) -> list[Tensor]:
+    options = {"max_new_tokens": 3, "do_sample": False, "disable_compile": True, "cache_implementation": cache}
+    return list(model.generate(**prompt, **options, output_logits=True, return_dict_in_generate=True).logits)
+
+
+def _error(found: list[Tensor], expected: list[Tensor]) -> float:
+    """The largest, as a share of each tensor's largest value, wherever eager attention's is finite."""
+
+    def one(ours: Tensor, theirs: Tensor) -> float:
+        ours, theirs = (tensor.where(theirs.isfinite(), 0) for tensor in (ours, theirs))
+        return float(((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1e-30)).nan_to_num(torch.inf))
+
+    return max(itertools.starmap(one, zip(found, expected, strict=True)))
+
+
+def _describe(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:200]
