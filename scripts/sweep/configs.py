@@ -76,6 +76,5 @@ def _fitted(small: Settings, usual: Settings) -> Settings:
             small["head_dim"] = small["qk_rope_head_dim"]
     if isinstance(rope := small.get("rope_parameters"), dict) and rope.get("rope_type"):
         half = int((small.get("head_dim") or 16) * rope.get("partial_rotary_factor", 1)) // 2
-        if "mrope_section" in rope or "ignore_keys_at_rope_validation" in usual:
-            rope["mrope_section"] = [half - half // 3 * 2, half // 3, half // 3]
+        rope["mrope_section"] = [half // 3, half // 3, half - half // 3 * 2]  # which most models ignore
     return small

@@ -31,8 +31,10 @@ MOST_PARAMETERS = 60_000_000
 TOLERANCE = 1e-3
 """Of the largest value, in float32."""
 
+_MODELS = Path(transformers.__file__).parent / "models"
 _HEADS = (
     modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -47,7 +49,7 @@ class Result(NamedTuple):
 
 def model_types() -> list[str]:
     """Those with a model class, and whose code looks its attention function up."""
-    files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    files = _MODELS.glob("*/modeling_*.py")
     folders = {file.parent.name for file in files if "ALL_ATTENTION_FUNCTIONS" in file.read_text("utf-8")}
     names = configuration_auto.CONFIG_MAPPING_NAMES
     return [name for name in names if configuration_auto.model_type_to_module_name(name) in folders and _classes(name)]
@@ -55,16 +57,18 @@ def model_types() -> list[str]:
 
 def _classes(model_type: str) -> list[type[PreTrainedModel]]:
     """Those that the auto classes would load come first."""
-    module = importlib.import_module(f"transformers.models.{configuration_auto.model_type_to_module_name(model_type)}")
-    names = [*(head.get(model_type) for head in _HEADS), *sorted(module.__all__, key=len)]
-    classes = (getattr(module, name, None) for name in dict.fromkeys(names) if isinstance(name, str) and name[0].isupper() and "Process" not in name and "Tokenizer" not in name)
-    config_class = configuration_auto.CONFIG_MAPPING[model_type]
-    return [
+    folder = configuration_auto.model_type_to_module_name(model_type)
+    files = sorted(_MODELS.glob(f"{folder}/modeling_*.py"))
+    modules = [importlib.import_module(f"transformers.models.{folder}.{file.stem}") for file in files]
+    config_class, usual = configuration_auto.CONFIG_MAPPING[model_type], [head.get(model_type) for head in _HEADS]
+    classes = [
         found
-        for found in classes
+        for module in modules
+        for found in vars(module).values()
         if isinstance(found, type) and issubclass(found, PreTrainedModel)
         if found.config_class is config_class and found.forward is not PreTrainedModel.forward
     ]
+    return sorted(classes, key=lambda found: [*usual, found.__name__].index(found.__name__))
 
 
 def run(model_type: str) -> Result:
@@ -169,6 +173,7 @@ def _gradients(model: PreTrainedModel, inputs: Inputs) -> list[Tensor]:
 
 def _logits(model: Any, prompt: Inputs, cache: str | None) -> list[Tensor]:
     options = {"max_new_tokens": 3, "do_sample": False, "disable_compile": True, "cache_implementation": cache}
+    options |= {"decoder_start_token_id": 1} if model.config.is_encoder_decoder else {}
     return list(model.generate(**prompt, **options, output_logits=True, return_dict_in_generate=True).logits)
 
 

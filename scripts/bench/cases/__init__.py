@@ -1,9 +1,9 @@
 """Every case, by name."""
 
 from ..case import Entry, Setup
-from . import blocks, cpu, graphs, largest, sequences, workloads
+from . import blocks, cpu, graphs, largest, models, sequences, workloads
 
-GROUPS = ("workloads", "jobs", "largest", "layers", "blocks", "cpu")
+GROUPS = ("workloads", "jobs", "largest", "layers", "models", "blocks", "cpu")
 BY_DEFAULT = {"cuda": ["workloads", "jobs"], "cpu": ["workloads"]}
 
 
@@ -11,4 +11,4 @@ def catalogue(setup: Setup) -> dict[str, Entry]:
     files = {path: workloads.file_entry(path, setup.file_layout) for path in setup.files}
     jobs = sequences.ENTRIES | graphs.ENTRIES
     layers = graphs.layer_entries(setup.edge_dims)
-    return workloads.ENTRIES | jobs | largest.ENTRIES | layers | blocks.ENTRIES | cpu.ENTRIES | files
+    return workloads.ENTRIES | jobs | largest.ENTRIES | layers | models.ENTRIES | blocks.ENTRIES | cpu.ENTRIES | files

@@ -22,6 +22,7 @@ PEERS = {
     "paddle": Peer(GPU),
     "flex": Peer(GPU, compiles=2),
     **{name: Peer(GPU, compiles=2) for name in FLEX_BLOCKS},
+    "sdpa": Peer(BOTH),  # as transformers calls it
     "sdpa-cudnn": Peer(GPU),
     "sdpa-efficient": Peer(GPU),
     "sdpa-cpu": Peer(CPU),
