@@ -86,8 +86,8 @@ def run(model_type: str) -> Result:
                 expected = check(eager)
             except Exception:  # as where a model cannot have a static cache
                 continue
-            if (error := _error(check(ours), expected)) > TOLERANCE:
-                return Result(DIFFERS, f"in {name}, by {error:.1e}")
+            if (gap := _error(check(ours), expected)) > TOLERANCE:
+                return Result(DIFFERS, f"in {name}, by {gap:.1e}")
             checked.append(name)
     except Exception as error:
         is_refusal = isinstance(error, NotImplementedError) and "attn_implementation=" in str(error)
@@ -106,7 +106,7 @@ def _runnable(model_type: str) -> tuple[PreTrainedModel, Settings, Inputs]:
     """The first small model that runs with eager attention. Raises what went wrong first."""
     errors: list[Exception] = []
     for model_class in _classes(model_type)[:2]:
-        for settings in small_configs(model_class.config_class):
+        for settings in small_configs(configuration_auto.CONFIG_MAPPING[model_type]):
             try:
                 model = _build(model_class, settings, "eager")
                 return model, settings, _inputs(model)

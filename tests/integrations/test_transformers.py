@@ -221,7 +221,6 @@ def test_no_mask_of_queries_by_keys_is_built(device):
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        ("gemma2", {}, "softcap"),
         ("llama", {"output_attentions": True}, "output_attentions"),
         ("bloom", {}, "computes with its attention mask"),
     ],

@@ -6,7 +6,7 @@ import pytest
 import torch
 from observer import checkpointed, operations
 
-from csr_attention import patterns
+from csr_attention import Pattern, patterns
 
 transformers = pytest.importorskip("transformers")
 
@@ -28,7 +28,7 @@ from transformers import masking_utils  # noqa: E402
 from csr_attention.integrations.transformers import Context, attention, register  # noqa: E402
 
 SPARSE = ["deepseek", "glm", "minimax"]
-DECODERS = ["gemma3", "gpt_oss", "qwen3", "mistral", "llama4", *SPARSE]
+DECODERS = ["gemma2", "gemma3", "gpt_oss", "qwen3", "mistral", "llama4", *SPARSE]
 LENGTHS = [[1, 6, 5], [9, 3]]
 POSITIONS = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in LENGTHS])
 BOUNDS = torch.tensor([0, 1, 7, 12, 21, 24], dtype=torch.int32)
@@ -95,7 +95,7 @@ def each_alone(kind, ids):
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
-@pytest.mark.parametrize("kind", ["gemma3", "gpt_oss", "qwen3", "modernbert", "deepseek", "glm"])
+@pytest.mark.parametrize("kind", ["gemma2", "gemma3", "gpt_oss", "qwen3", "mistral", "modernbert", "deepseek", "glm"])
 def test_each_packed_document_gives_what_it_gives_alone(device, kind, packing):
     ids = tokens()["input_ids"][:2]
     close(own(kind, device)(**on(device, {"input_ids": ids} | PACKINGS[packing])).logits, each_alone(kind, ids))
@@ -165,13 +165,27 @@ def test_other_mask_functions(create, rule):
     close(logits(own("mistral")), logits(build("mistral", "eager")))
 
 
+@pytest.mark.parametrize("make_pattern", [None, full])
 @pytest.mark.parametrize("additive", [False, True])
-def test_a_four_dimensional_mask(additive):
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_four_dimensional_mask(kind, additive, make_pattern):
+    """Gemma 2 caps its scores before it adds the mask."""
     keep = (torch.rand(3, 1, LENGTH, LENGTH) < 0.5) | torch.eye(LENGTH, dtype=torch.bool)
     added = (torch.randn(keep.shape) * additive).masked_fill(~keep, torch.finfo(torch.float32).min)
-    ids, kind = tokens()["input_ids"], "llama"
+    ids = tokens()["input_ids"]
     expected = build(kind, "eager")(ids, attention_mask=added).logits
-    close(own(kind)(ids, attention_mask=added if additive else keep).logits, expected)
+    close(sparse(kind, "cpu", make_pattern)(ids, attention_mask=added if additive else keep).logits, expected)
+
+
+def test_a_mask_that_does_not_cover_the_scores_is_refused():
+    with pytest.raises(ValueError, match=r"attention_mask must broadcast to the scores, \[3, 4, 12, 12\]"):
+        own("llama")(tokens()["input_ids"], attention_mask=torch.zeros(3, 1, LENGTH, LENGTH - 1))
+
+
+def test_a_position_bias_is_read_in_place(monkeypatch):
+    monkeypatch.delattr(Pattern, "gather")
+    inputs = tokens() | {"decoder_input_ids": torch.randint(3, VOCABULARY, (3, 7))}
+    assert_same_step(own("t5"), build("t5", "eager"), inputs)
 
 
 @pytest.mark.parametrize(

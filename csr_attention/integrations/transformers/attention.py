@@ -16,6 +16,7 @@ from .decoding import attend_densely
 from .keywords import check_keywords
 from .layer import Layer
 from .mask import Mask, RuleTensor, make_eager_mask, make_mask
+from .scores import Scores
 from .sight import Sight
 
 _MEANINGFUL_NAME = re.compile(r"^eager$|^$|sdpa|flash|flex_attention|[/|]")
@@ -74,30 +75,32 @@ class _Attention:
         dropout: float = 0.0,
         scaling: float | None = None,
         position_bias: Tensor | None = None,
+        softcap: float | None = None,
         s_aux: Tensor | None = None,
         sinks: Tensor | None = None,
         **keywords: Any,
     ) -> tuple[Tensor, None]:
         check_keywords(module, keywords)
-        if s_aux is not None and sinks is not None and s_aux is not sinks:
-            raise ValueError("s_aux and sinks are two names for the learnt sinks; pass one")
-        sinks = s_aux if sinks is None else sinks
+        sinks = _sinks(s_aux, sinks, query.shape[1])
         mask = attention_mask.mask if isinstance(attention_mask, RuleTensor) else attention_mask
         layer, dense_mask = Layer.of(module, query, key, mask, keywords), None if isinstance(mask, Mask) else mask
+        is_additive = dense_mask is not None and dense_mask.is_floating_point()
+        scores = Scores(position_bias, softcap, dense_mask if is_additive else None)
 
-        is_plain = position_bias is None and sinks is None and dense_mask is None and not dropout
+        is_plain = scores.are_plain and sinks is None and dense_mask is None and not dropout
         if is_plain and self.may_be_dense and (out := attend_densely(layer, query, key, value, scaling)) is not None:
             return out, None
 
         pattern, padding, start = self._sight(layer, query)
-        is_additive = dense_mask is not None and dense_mask.is_floating_point()
-        result = sparse_attention(
+        by_lse = sinks is not None and is_traced(query)
+        out = sparse_attention(
             query, key, value, pattern, key_padding_mask=padding, attn_mask=None if is_additive else dense_mask,
-            bias=_bias(pattern, position_bias, dense_mask if is_additive else None),
-            is_causal=start is not None, query_start=start,
-            scale=scaling, dropout_p=dropout, return_lse=sinks is not None, engine=self.engine,
+            **scores.options(pattern, (*query.shape[:3], key.shape[2]), is_thin=self.patterns is not None),
+            sink_logits=None if by_lse else sinks, is_causal=start is not None, query_start=start,
+            scale=scaling, dropout_p=dropout, return_lse=by_lse, engine=self.engine,
         )  # fmt: skip
-        out = result if sinks is None else _with_sinks(sinks, *result)
+        if sinks is not None and by_lse:
+            out = (out[0] * (out[1] - sinks[:, None]).sigmoid()[..., None]).to(out[0].dtype)
         return out.transpose(1, 2).contiguous(), None
 
     def _sight(self, layer: Layer, query: Tensor) -> Sight:
@@ -110,17 +113,10 @@ class _Attention:
             return layer.sight() if self.patterns is None else layer.sight_within(self.patterns, self.per_layer)
 
 
-def _bias(pattern: Pattern, position_bias: Tensor | None, additive_mask: Tensor | None) -> Tensor | None:
-    bias = None if position_bias is None else pattern.gather(position_bias)
-    if additive_mask is None:
-        return bias
-    added = pattern.gather(additive_mask)
-    added = added.masked_fill(added == torch.finfo(added.dtype).min, -torch.inf)  # how transformers spells hidden
-    return added if bias is None else bias + added
-
-
-def _with_sinks(sinks: Tensor, out: Tensor, lse: Tensor) -> Tensor:
-    """Each head's learnt sink is one more score, whose value is zero."""
-    if sinks.numel() != out.shape[1]:
-        raise ValueError(f"sinks must hold one value for each of the {out.shape[1]} heads, got {list(sinks.shape)}")
-    return (out * (lse - sinks.reshape(-1, 1)).sigmoid()[..., None]).to(out.dtype)
+def _sinks(s_aux: Tensor | None, sinks: Tensor | None, heads: int) -> Tensor | None:
+    if s_aux is not None and sinks is not None and s_aux is not sinks:
+        raise ValueError("s_aux and sinks are two names for the learnt sinks; pass one")
+    sinks = s_aux if sinks is None else sinks
+    if sinks is not None and sinks.numel() != heads:
+        raise ValueError(f"sinks must hold one value for each of the {heads} heads, got {list(sinks.shape)}")
+    return None if sinks is None else sinks.flatten()

@@ -21,7 +21,6 @@ HONOURED = {
 """Beside the attention function's named arguments."""
 
 UNSUPPORTED = {
-    "softcap": "caps its attention scores",
     "score_mod": "modifies its attention scores",
     "window_size": "has a window that its mask may not",
     "output_attentions": "was asked for dense attention weights",
