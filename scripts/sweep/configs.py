@@ -19,7 +19,7 @@ COUNTS = {
     r"num_experts_per_tok\w*|moe_top_?k|moe_k|top_k_experts|n_group|topk_group": 2,
     r"sliding_window(_size)?|attention_chunk_size|local_attention": 6,
     r"index_topk": 4,
-    r"index_block_size|index_topk_blocks": 2,
+    r"index_block_size|index_topk_blocks|index_kpool": 2,
     r"(mamba_)?chunk_size": 16,
 }
 """The most of each. These seldom have to fit another setting, and the windows are short enough to matter."""
@@ -29,13 +29,31 @@ WIDTHS = {
     r"(?!index|mamba|linear)\w*(attention_heads|num_heads|n_heads?|key_value_heads|kv_heads)": 4,
     r"(?!qk_|mamba)(\w+_)?head_dim|d_kv|kv_channels|qk_nope_head_dim|\w+_lora_rank": 16,
     r"qk_rope_head_dim|rotary_dim|linear_num_\w+_heads|mamba_d_state|ssm_state_size": 8,
+    r"image_size": 384,
+    r"image_embedding_size": 24,
 }
+
+UNSET = {
+    **{"head_dim": 16, "num_key_value_heads": 2, "vocab_size": VOCABULARY, "pad_token_id": 0, "vocabulary_map": {}},
+    **{"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1, "prediction_length": 4},
+}
+"""For default configurations that leave out what their model needs."""
 
 
 def small_configs(config_class: type[PreTrainedConfig]) -> Iterator[Settings]:
     """Settings to try in turn, since some models need their depth or their width."""
+    usual = config_class().to_dict()
     for narrow, shallow in ((True, True), (True, False), (False, True)):
-        yield _shrunk(config_class().to_dict(), narrow, shallow)
+        yield (small := _shrunk(usual, narrow, shallow))
+        if (filled := _filled(small)) != small:
+            yield filled
+
+
+def _filled(settings: Settings) -> Settings:
+    return {
+        name: _filled(value) if isinstance(value, dict) else UNSET.get(name) if value is None else value
+        for name, value in settings.items()
+    }
 
 
 def _shrunk(settings: Settings, narrow: bool, shallow: bool) -> Settings:
@@ -70,6 +88,8 @@ def _fitted(small: Settings, usual: Settings) -> Settings:
     """Mends the settings that follow from others."""
     if 2 < (usual.get("num_key_value_heads") or 0) < usual.get("num_attention_heads", 0):
         small["num_key_value_heads"] = 2
+    if small.get("mamba_d_head") and small.get("mamba_n_heads"):
+        small |= {"mamba_n_heads": 8, "mamba_d_head": small["hidden_size"] * small.get("mamba_expand", 2) // 8}
     if small.get("qk_rope_head_dim"):
         small.pop("qk_head_dim", None)
         if usual.get("head_dim") == usual["qk_rope_head_dim"]:

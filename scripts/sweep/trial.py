@@ -18,16 +18,18 @@ from csr_attention.integrations.transformers import register
 from .configs import Settings, small_configs
 from .inputs import Inputs, candidates, text
 
-MATCHES, REFUSES, UNUSED, NOT_BUILT, DIFFERS, FAILS = OUTCOMES = (
+MATCHES, AS_SDPA, REFUSES, UNKNOWN, UNUSED, NOT_BUILT, DIFFERS, FAILS = OUTCOMES = (
     "matches",
+    "differs from eager attention only as sdpa does",
     "refuses",
+    "raises KeyError from its own table of implementations",
     "never calls the attention function",
     "not built",
     "differs",
     "fails",
 )
 
-MOST_PARAMETERS = 60_000_000
+MOST_PARAMETERS = 80_000_000
 TOLERANCE = 1e-3
 """Of the largest value, in float32."""
 
@@ -77,22 +79,38 @@ def run(model_type: str) -> Result:
     except Exception as error:
         return Result(NOT_BUILT, _describe(error))
 
-    calls, checked = _counted_calls(), []
+    def twin(implementation: str) -> PreTrainedModel:
+        model = _build(type(eager), settings, implementation)
+        model.load_state_dict(eager.state_dict())
+        return model
+
+    calls, checked, outcome = _counted_calls(), [], MATCHES
     try:
-        ours = _build(type(eager), settings, "csr")
-        ours.load_state_dict(eager.state_dict())
+        ours = twin("csr")
         for name, check in _checks(eager, inputs):
             try:
                 expected = check(eager)
             except Exception:  # as where a model cannot have a static cache
                 continue
-            if (gap := _error(check(ours), expected)) > TOLERANCE:
-                return Result(DIFFERS, f"in {name}, by {gap:.1e}")
+            if (gap := _error(found := check(ours), expected)) > TOLERANCE:
+                if not (eager._supports_sdpa and _is_like_sdpa(found, check(twin("sdpa")), expected)):
+                    return Result(DIFFERS, f"in {name}, by {gap:.1e}")
+                outcome = AS_SDPA
             checked.append(name)
     except Exception as error:
-        is_refusal = isinstance(error, NotImplementedError) and "attn_implementation=" in str(error)
-        return Result(REFUSES if is_refusal else FAILS, _describe(error))
-    return Result(MATCHES if next(calls) else UNUSED, f"{type(eager).__name__}: {', '.join(checked)}")
+        return Result(_outcome_of(error), _describe(error))
+    return Result(outcome if next(calls) else UNUSED, f"{type(eager).__name__}: {', '.join(checked)}")
+
+
+def _is_like_sdpa(found: list[Tensor], sdpa: list[Tensor], eager: list[Tensor]) -> bool:
+    """By giving its result, or in a deep model by rounding no worse."""
+    return _error(found, sdpa) <= TOLERANCE or _error(found, eager) <= _error(sdpa, eager) <= 10 * TOLERANCE
+
+
+def _outcome_of(error: Exception) -> str:
+    if isinstance(error, NotImplementedError) and "attn_implementation=" in str(error):
+        return REFUSES
+    return UNKNOWN if isinstance(error, KeyError) and error.args == ("csr",) else FAILS
 
 
 def _counted_calls() -> Iterator[int]:

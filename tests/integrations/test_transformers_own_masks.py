@@ -182,6 +182,19 @@ def test_a_mask_that_does_not_cover_the_scores_is_refused():
         own("llama")(tokens()["input_ids"], attention_mask=torch.zeros(3, 1, LENGTH, LENGTH - 1))
 
 
+@pytest.mark.parametrize("padding", [None, "right"])
+def test_a_bidirectional_mask_made_for_one_query_serves_all(padding):
+    """As BridgeTower makes it."""
+
+    def states(model):
+        embeddings = model.bert.embeddings(ids)
+        mask = masking_utils.create_bidirectional_mask(model.config, embeddings[:, :1], keep if padding else None)
+        return model.bert.encoder(embeddings, attention_mask=mask).last_hidden_state
+
+    ids, keep = tokens(padding).values()
+    close(states(own("bert")), states(build("bert", "eager")))
+
+
 def test_a_position_bias_is_read_in_place(monkeypatch):
     monkeypatch.delattr(Pattern, "gather")
     inputs = tokens() | {"decoder_input_ids": torch.randint(3, VOCABULARY, (3, 7))}

@@ -1,6 +1,7 @@
 """One call of the attention function: from its mask and its keywords to what each query sees."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,10 +29,7 @@ class Layer(NamedTuple):
         batch, rows, keys, device = query.shape[0], query.shape[2], key.shape[2], query.device
         if isinstance(mask, Mask):
             if mask.rule.num_queries != rows or mask.rule.num_keys != keys:
-                raise ValueError(
-                    f"attention_mask is for {mask.rule.num_queries} queries and {mask.rule.num_keys} keys, but the "
-                    f"layer has {rows} and {keys}; pass a mask with one value for each key"
-                )
+                mask = _broadcast(mask, rows, keys)
             return Layer(module, mask, keywords, device, False)
         if mask is not None and mask.dim() != 4:
             raise ValueError(f"{type(module).__name__} got an attention_mask that is not 4-D: {list(mask.shape)}")
@@ -145,6 +143,17 @@ class Layer(NamedTuple):
             or "CrossAttention" in type(module).__name__
             or (getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True))
         )
+
+
+def _broadcast(mask: Mask, rows: int, keys: int) -> Mask:
+    """A mask that hides only padding serves any queries, and one that hides nothing any keys."""
+    rule = mask.rule
+    if not rule.is_bidirectional or (rule.num_keys != keys and rule.padding is not None):
+        raise ValueError(
+            f"attention_mask is for {rule.num_queries} queries and {rule.num_keys} keys, but the "
+            f"layer has {rows} and {keys}; pass a mask with one value for each key"
+        )
+    return Mask(replace(rule, num_queries=rows, num_keys=keys), mask.marks, None)
 
 
 def _is_causal_unasked(module: nn.Module, rows: int, keys: int, keywords: dict[str, Any]) -> bool:
