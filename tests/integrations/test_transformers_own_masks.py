@@ -303,7 +303,7 @@ def test_a_decoded_token_reads_no_value_on_the_host(window):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "is_static"), [("qwen3", False), ("llama", True), ("deepseek", False)])
+@pytest.mark.parametrize(("kind", "is_static"), [("llama", True), ("mistral", True), ("deepseek", False)])
 def test_a_decoded_token_does_not_wait_for_the_gpu(kind, is_static):
     model, (ids, keep) = own(kind, "cuda"), on("cuda", tokens("left")).values()
     cache = transformers.StaticCache(model.config, LENGTH) if is_static else None

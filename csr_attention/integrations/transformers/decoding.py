@@ -10,14 +10,17 @@ from .layer import Layer
 def attend_densely(layer: Layer, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor | None:
     """`[B, 1, H, Dv]` from torch's dense attention on that stretch, or None for any other call.
 
-    On a GPU torch's quick kernels take no mask, and reading a mask or a static cache's end would wait for the device.
-    So there, those are other calls.
+    On a GPU torch's quick kernels take no mask, so a padded batch is another call. Finding that out waits for the
+    device once a token, as `sdpa` does. A static cache is another call too: its steps may be captured, so never wait.
     """
     rule, (batch, heads, rows, dim), groups = layer.mask.rule, query.shape, key.shape[1]
     if rows != 1 or is_traced(query) or query.requires_grad or layer.chooses or layer.has_lengths:
         return None
-    rule = rule.settled() if query.is_cpu else rule
-    if not rule.reach.is_band or not (query.is_cpu or rule.is_plain) or value.shape[1] != groups:
+    if not rule.reach.is_band or value.shape[1] != groups:
+        return None
+    if query.is_cpu or not (layer.mask.step or isinstance(rule.query_start, Tensor)):
+        rule = rule.settled()
+    if not (query.is_cpu or rule.is_plain):
         return None
     place, padding = rule.query_start - rule.key_start, rule.held_padding(query.device)
     first, last = max(place - rule.reach.back, 0), min(place + rule.reach.ahead + 1, rule.num_keys)
