@@ -14,20 +14,22 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from csr_attention.engines.fused import marks
+from csr_attention import Pattern
+from csr_attention.dispatch.prepared import check_call
+from csr_attention.engines.fused import marks, totals
 from csr_attention.engines.fused.architectures import ARCHITECTURES
 from csr_attention.engines.fused.gather import engine as gather
 from csr_attention.engines.fused.gather import lines
 from csr_attention.engines.fused.tile import ends, lister, orders, schedule, sources
 from csr_attention.engines.fused.tile.builds import LATENT, BackEnd, Layout
 from csr_attention.engines.fused.tile.plan import CondensedPlan, ListedPlan, MarkedPlan, Plan
-from csr_attention.engines.fused.variants import Pass, Variant
+from csr_attention.engines.fused.variants import Pass, Variant, variant_of
 from csr_attention.engines.staged import row_products, warp_softmax
 from csr_attention.pattern.storage import cuda as indices
 from csr_attention.pattern.storage import tables
@@ -70,6 +72,21 @@ class Outcome(NamedTuple):
 
 def with_features(dtype: torch.dtype, key_dim: int, value_dim: int, features: str, *, groups: bool = False) -> Variant:
     return Variant(dtype, key_dim, value_dim, frozenset(features.split()), groups)
+
+
+def with_options(dtype: torch.dtype, key_dim: int, value_dim: int, **options: Any) -> Variant:
+    """That of a backward, for a call with eight heads and one entry."""
+    key, value = (torch.empty(1, 8, 1, dim, dtype=dtype) for dim in (key_dim, value_dim))
+    call = check_call(key, key, value, Pattern.from_dense(torch.ones(1, 1) > 0), None, None, options)
+    return variant_of(call, learns=True)
+
+
+SLOPES, TABLE = torch.ones(8), torch.ones(8, 32, requires_grad=True)
+SCORE_MODS = {
+    "alibi": lambda s, b, h, i, j: s + SLOPES[h] * (j - i),
+    "softcap": lambda s, b, h, i, j: 50 * torch.tanh(s / 50),
+    "relative": lambda s, b, h, i, j: s + TABLE[h, (j - i).clamp(-16, 15)],
+}
 
 
 class Step(NamedTuple):
@@ -154,7 +171,9 @@ def gather_kernels(variants: Iterable[Variant], reading: lines.Reading = "Entrie
 
 def gather_builds() -> Iterator[Build]:
     hot = gather_kernels(Variant(dtype, dim, dim) for dtype in (F32, F16, BF16) for dim in HOT_DIMS)
-    others = []
+    hot += gather_kernels([with_options(BF16, 64, 64, score_mod=SCORE_MODS["alibi"])])
+    learnt = with_options(F32, 32, 32, score_mod=SCORE_MODS["relative"], sink_logits=SLOPES)
+    others = gather_kernels([learnt._replace(groups=True, sums_exactly=True)])
     for reading in ("Runs", "Marks"):
         hot += gather_kernels([Variant(F32, 64, 64)], reading)
         others += gather_kernels([with_features(F16, 64, 64, f"{SCORE_OPTIONS} edge_key", groups=True)], reading)
@@ -187,6 +206,7 @@ def small_builds() -> Iterator[Build]:
         *(indices.COUNT_DIGITS, indices.MOVE_ENTRIES, indices.FINISH_TRANSPOSE),
         *(tables.kernel(name, kind, dtype) for name in ("sort_lines", "pack_lines") for kind, dtype in table_types),
         *(row_products.kernel(name, dtype) for name in ("sample", "combine") for dtype in (F32, torch.float64)),
+        *(totals.CLEAR_TOTALS, totals.ROUND_TOTAL, totals.SUM_SINK_TERMS),
         *(lines.MEASURE_LINES, lines.CUT_LONG_LINES, lister.LIST_ROWS),
         *(*sources.COUNT_TILES.values(), *sources.WRITE_TILES.values(), sources.TRANSPOSE_BITS, sources.FIND_STARTS),
         *(*orders.FIND_GRID.values(), *orders.MIN_HASH.values(), schedule.SCHEDULE),

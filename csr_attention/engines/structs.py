@@ -42,6 +42,15 @@ class Problem(NamedTuple):
     heads: int
     heads_per_key: int
     scale: Number
+    sink_logits: Pointer
+    sink_stride: int
+    arguments: tuple[Number | Pointer, ...]
+
+
+class Total(NamedTuple):
+    sums: Pointer = None
+    copies: int = 0
+    length: int = 0
 
 
 class Gradients(NamedTuple):
@@ -55,6 +64,7 @@ class Gradients(NamedTuple):
     edge_key: View
     edge_value: View
     heads_per_unit: int
+    totals: tuple[Total, ...]
 
 
 class KeySums(NamedTuple):

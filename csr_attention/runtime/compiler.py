@@ -17,7 +17,17 @@ from typing import NamedTuple
 from . import nvrtc
 from .dependencies import require
 
-Defines = Mapping[str, int | str]
+
+class Header(NamedTuple):
+    """Generated source. As a macro's value it becomes the name of a file with this text, for `#include MACRO`."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return f"generated/{hashlib.sha256(self.text.encode()).hexdigest()[:32]}.cuh"
+
+
+Defines = Mapping[str, int | str | Header]
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 SOURCES = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"  # wheel or checkout
@@ -47,6 +57,7 @@ def known_architectures() -> Sequence[int]:
 def compile_source(source: str, defines: Defines, target: str, appendix: str = "") -> Compiled:
     """Compiles one `.cu` file, followed by `appendix`, for a target such as "sm_90a" or "compute_80"."""
     headers = {name.encode(): text for name, text in sources().items()}
+    headers |= {str(value).encode(): value.text.encode() for value in defines.values() if isinstance(value, Header)}
     options = [option.encode() for option in _options(defines, target)]
     library, text = _library(), sources()[source] + appendix.encode()
     folders = [os.path.dirname(library), os.environ.get("LD_LIBRARY_PATH")]  # NVRTC opens its builtins by name
@@ -88,8 +99,12 @@ def _form(target: str) -> str:
 
 
 def _options(defines: Defines, target: str) -> list[str]:
-    macros = [f"-D{name}={value if isinstance(value, str) else int(value)}" for name, value in sorted(defines.items())]
+    macros = [f"-D{name}={_spelled(value)}" for name, value in sorted(defines.items())]
     return [f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v", *macros]
+
+
+def _spelled(value: int | str | Header) -> int | str:
+    return f"<{value}>" if isinstance(value, Header) else value if isinstance(value, str) else int(value)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Kernel arguments by field name. A `NamedTuple` stands for the CUDA struct of its name, and the compiler checks it.
 
 Every scalar field takes one 8-byte slot. A field may also be another struct, or `Annotated[tuple[Item, ...], count]`.
+The last may be `tuple[Item, ...]`: an array of at least one item, whose length a generated header decides.
 """
 
 import array
@@ -53,7 +54,7 @@ def double_bits(value: float) -> int:
 def slots_of(struct: tuple[Any, ...]) -> list[Any]:
     """The struct's numbers, tensors, placeholders and Nones in order, and padding."""
     slots = _flattened(struct)
-    if len(slots) != _slot_count(type(struct)):
+    if (more := len(slots) - _slot_count(type(struct))) and not (more > 0 and _is_open(type(struct))):
         raise TypeError(f"{struct} does not have the layout of its type")
     return slots + [0] * (-len(slots) % _PADDED_SLOTS)
 
@@ -74,7 +75,8 @@ def layout_assertions(struct: type) -> str:
     """CUDA source that compiles only if the struct of this name has the same fields at the same offsets."""
     name, size = struct.__name__, SLOT_BYTES * _slot_count(struct)
     complaint = f'"{name} differs from its class in {struct.__module__}"'
-    claims = [f"sizeof({name}) == ({size} + alignof({name}) - 1) / alignof({name}) * alignof({name})"]
+    relation = ">=" if _is_open(struct) else "=="
+    claims = [f"sizeof({name}) {relation} ({size} + alignof({name}) - 1) / alignof({name}) * alignof({name})"]
     for slot, path in enumerate(_paths(struct, f"(({name}*)0)[0]")):  # NVRTC lacks offsetof, but has its intrinsic
         claims.append(f"__INTADDR__(&{path}) == {SLOT_BYTES * slot} && sizeof({path}) <= {SLOT_BYTES}")
     return "".join(f"\nstatic_assert({claim}, {complaint});" for claim in claims)
@@ -104,11 +106,17 @@ def _paths(kind: Any, path: str) -> Iterator[str]:
         items, count = typing.get_args(kind)
         for index in range(count):
             yield from _paths(typing.get_args(items)[0], f"{path}[{index}]")
+    elif typing.get_origin(kind) is tuple:
+        yield from _paths(typing.get_args(kind)[0], f"{path}[0]")
     elif hasattr(kind, "_fields"):
         for name, field in kind.__annotations__.items():
             yield from _paths(field, f"{path}.{name}")
     else:
         yield path
+
+
+def _is_open(struct: type) -> bool:
+    return typing.get_origin([*struct.__annotations__.values()][-1]) is tuple
 
 
 @functools.cache

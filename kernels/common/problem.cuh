@@ -1,10 +1,14 @@
 // One call of a fused engine, as its kernels see it. engines/structs.py mirrors these structs.
 //
-// Compile with ELEMENT (f32, f16 or bf16), KEY_DIM and VALUE_DIM, and a 0 or 1 for each HAS_ option.
+// Compile with ELEMENT (f32, f16 or bf16), KEY_DIM and VALUE_DIM, and a 0 or 1 for each HAS_ option and SUMS_EXACTLY.
 #pragma once
 #include "ptx/instructions.cuh"
 #include "common/dropout.cuh"
 #include "common/masks.cuh"
+#include "common/row_stats.cuh"
+#include "common/softmax_state.cuh"
+#include "functions/mods.cuh"
+#include "functions/totals.cuh"
 
 // The values of PASS: the forward, then the backward's pass over queries and its pass over keys.
 #define FORWARD_PASS 0
@@ -20,35 +24,12 @@ static_assert(kKeyDim % kVector == 0 && kValueDim % kVector == 0, "the host pads
 
 constexpr bool kHasMasks = HAS_MASKS, kHasBias = HAS_BIAS, kHasDropout = HAS_DROPOUT;
 constexpr bool kHasEdgeKey = HAS_EDGE_KEY, kHasEdgeValue = HAS_EDGE_VALUE;
+constexpr bool kHasSinks = HAS_SINKS, kHasScoreMod = HAS_SCORE_MOD;
 constexpr bool kIsGrouped = HAS_GROUPS;  // whether a unit of the key pass can have several heads
 constexpr bool kNeedsPositions = kHasBias || kHasDropout || kHasEdgeKey || kHasEdgeValue;
 // A row with one entry has a score gradient of exactly 0, but only if the backward sees that entry's value as the
 // output. Dropout's gain would round it, so in 16 bits the output is also saved without.
 constexpr bool kSavesUngained = kHasDropout && sizeof(Element) == 2;
-
-// Tile kernels fold a row's peak into one multiply-add, which rounds too coarsely for huge scores.
-constexpr float kLargestTrustedPeak = 4096;
-__device__ inline bool is_trusted(float peak) { return fabsf(peak) <= kLargestTrustedPeak || peak == -infinity(); }
-
-// A row's log-sum-exp in two terms: added up, a large peak would swallow the other.
-struct alignas(8) RowStats {
-  float peak, log_total;
-
-  // In base 2. A NaN sends the row, and the keys that it lists, to the repair.
-  __device__ float lse2() const { return is_trusted(peak) ? (peak + log_total) * kLog2E : not_a_number(); }
-};
-
-// What the backward's query pass leaves for its key pass.
-struct alignas(16) RowTerms {
-  float lse2;   // log-sum-exp in base 2, for tensor cores
-  float delta;  // grad_out . out - grad_lse
-  RowStats stats;
-
-  __device__ static RowTerms load(const RowTerms* from) {
-    const float4 x = __ldg(reinterpret_cast<const float4*>(from));
-    return {x.x, x.y, {x.z, x.w}};
-  }
-};
 
 struct Problem {
   View<const Element> query, key, value;
@@ -63,6 +44,20 @@ struct Problem {
   alignas(8) int heads;
   alignas(8) int heads_per_key;
   alignas(8) float scale;
+  const float* sink_logits;  // [head]
+  i64 sink_stride;
+  Slot arguments[ScoreMod::kSlots + ProductMod::kSlots + 1];
+
+  __device__ ScoreMod score_mod(int batch, int head) const { return ScoreMod(arguments, batch, head); }
+  __device__ ProductMod product_mod(int head, int d) const { return ProductMod(arguments + ScoreMod::kSlots, head, d); }
+
+  // Counts a head's sink into a row's whole state, once. Returns the factor by which the row's sums must shrink.
+  __device__ float add_sink(SoftmaxState<float>& state, int head) const {
+    if (!kHasSinks) return 1;
+    const float logit = __ldg(sink_logits + head * sink_stride), shrink = state.raise(logit);
+    state.total += state.weight(logit);
+    return shrink;
+  }
 
   __device__ float gain() const { return kHasDropout ? dropout.gain : 1; }
 
@@ -74,10 +69,14 @@ struct Problem {
 // The key pass works on units: runs of `heads_per_unit` heads with the same keys and the same pattern.
 struct Gradients {
   View<const Element> out;
-  View<const float> lse;  // may be absent
-  View<RowTerms> terms;
+  View<const float> lse;            // may be absent
+  View<RowTerms> terms;             // with sinks every row's must be written, since their gradient comes from these
   View<Element> query, key, value;  // `key` and `value` have a head per unit
   View<float> bias;
   View<Element> edge_key, edge_value;
   alignas(8) int heads_per_unit;
+  Total totals[ScoreMod::kLearnt + ProductMod::kLearnt + 1];
+
+  __device__ GlobalSink<SUMS_EXACTLY> score_mod_sink() const { return {totals}; }
+  __device__ GlobalSink<SUMS_EXACTLY, kVector> product_mod_sink() const { return {totals + ScoreMod::kLearnt}; }
 };

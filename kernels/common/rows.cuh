@@ -77,8 +77,9 @@ struct KeyBatch {
 
 // `sum` is of the values that dropout kept, without its gain.
 __device__ inline void store_output(const Problem& problem, const Site& site, const ValueFragment& sum,
-                                    const SoftmaxState<float>& state) {
-  const ValueFragment out = sum.times(state.normaliser());
+                                    SoftmaxState<float> state) {
+  const float shrink = problem.add_sink(state, site.unit);
+  const ValueFragment out = sum.times(shrink * state.normaliser());
   out.times(problem.gain()).store(problem.out.at(site.batch, site.unit, site.line));
   if (kSavesUngained && problem.ungained.data) out.store(problem.ungained.at(site.batch, site.unit, site.line));
   if constexpr (sizeof(Element) == 2)
@@ -91,6 +92,7 @@ struct OutputRow {
   const Site site;
   const KeyHead key_head;
   const KeyFragment query;
+  const ScoreMod score_mod;
   ValueFragment sum;
   SoftmaxState<float> state;
 
@@ -98,7 +100,8 @@ struct OutputRow {
       : problem(problem),
         site(site),
         key_head(problem, site),
-        query(KeyFragment::load(problem.query.at(site.batch, site.unit, site.line))) {}
+        query(KeyFragment::load(problem.query.at(site.batch, site.unit, site.line))),
+        score_mod(problem.score_mod(site.batch, site.unit)) {}
 
   template <int kCount>
   __device__ void add(const Entry (&entries)[kCount]) {
@@ -106,7 +109,9 @@ struct OutputRow {
     float scores[kCount], highest = -infinity();
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
-      scores[i] = masked_score(query.dot(batch.key(i)), problem.scale, batch.options[i].bias, batch.options[i].visible);
+      const float score = masked_score(query.dot(batch.key(i)), problem.scale, batch.options[i].bias, true);
+      const float modified = score_mod.value(score, site.line, entries[i].other);
+      scores[i] = batch.options[i].visible ? modified : -infinity();
       highest = fmaxf(highest, scores[i]);
     }
     sum = sum.times(state.raise(highest));
@@ -114,6 +119,7 @@ struct OutputRow {
     for (int i = 0; i < kCount; i++) {
       const float weight = state.weight(scores[i]);
       state.total += weight;
+      if (ScoreMod::kCanHide && scores[i] == -infinity()) continue;  // its value was read, and may be NaN
       sum.add(batch.value(i), weight * (batch.options[i].dropout != 0));
     }
   }
@@ -128,15 +134,23 @@ struct OutputRow {
 
 // One entry's probability after dropout, and the gradient of its score. Both are exactly 0 for a hidden entry.
 struct EntryGradient {
+  bool visible;
   float weight, score;
+  float unmodified, of_modified;  // what `score_mod` was given, and the gradient of what it returned
 
-  __device__ EntryGradient(const EntryOptions& options, float scale, const RowStats& stats, float delta,
-                           float query_dot_key, float grad_dot_value) {
-    const float shifted = masked_score(query_dot_key, scale, options.bias, true) - stats.peak;
-    const float probability = exponential(shifted - stats.log_total);
-    weight = options.visible ? probability * options.dropout : 0;
-    score = options.visible ? probability * (grad_dot_value * options.dropout - delta) : 0;
+  __device__ EntryGradient(const EntryOptions& options, float scale, const ScoreMod& mod, int row, int key,
+                           const RowStats& stats, float delta, float product, float grad_dot_value) {
+    unmodified = masked_score(product, scale, options.bias, true);
+    const ScoreModSlopes modified = mod.with_slopes(unmodified, row, key);
+    const float probability = exponential(modified.value - stats.peak - stats.log_total);
+    visible = options.visible && !(ScoreMod::kCanHide && modified.value == -infinity());
+    weight = visible ? probability * options.dropout : 0;
+    of_modified = probability * (grad_dot_value * options.dropout - delta);
+    score = visible ? of_modified * modified.by_score : 0;
   }
+
+  // Whether the entry's rows may be added to sums. Those that were not read are zeros, which do no harm.
+  __device__ bool is_harmless() const { return !ScoreMod::kCanHide || visible; }
 };
 
 // Float32 sums that key and value gradients are added to, when one pass finds all the gradients. Usually absent.
@@ -153,6 +167,8 @@ struct QueryGradientRow {
   const KeyFragment query;
   const ValueFragment grad_out;
   const RowStats stats;
+  ScoreMod score_mod;
+  bool learns = false;  // whether to add the gradients of learnt tensors, which `flush` must then complete
   float delta;
   KeyFragment sum;
 
@@ -165,7 +181,8 @@ struct QueryGradientRow {
         key_head(problem, site),
         query(KeyFragment::load(problem.query.at(site.batch, site.unit, site.line))),
         grad_out(ValueFragment::load(grads.out.at(site.batch, site.unit, site.line))),
-        stats(*problem.stats.at(site.batch, site.unit, site.line)) {
+        stats(*problem.stats.at(site.batch, site.unit, site.line)),
+        score_mod(problem.score_mod(site.batch, site.unit)) {
     // When the softmax is sharp, gradients are small differences from delta, which the rounded output cannot give.
     ValueFragment out = ValueFragment::load(problem.saved_out().at(site.batch, site.unit, site.line));
     if constexpr (sizeof(Element) == 2)
@@ -180,12 +197,16 @@ struct QueryGradientRow {
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
       const KeyFragment key = batch.key(i);
-      const EntryGradient grad(batch.options[i], problem.scale, stats, delta, query.dot(key),
-                               grad_out.dot(batch.value(i)));
-      sum.add(key, grad.score);
-      if (batch.options[i].visible) store_entry_gradients(entries[i], grad);
+      const EntryGradient grad(batch.options[i], problem.scale, score_mod, site.line, entries[i].other, stats, delta,
+                               query.dot(key), grad_out.dot(batch.value(i)));
+      if (grad.is_harmless()) sum.add(key, grad.score);
+      if (grad.visible) store_entry_gradients(entries[i], grad);
+      if (ScoreMod::kLearnt && learns && grad.visible && lane_in_subwarp() == 0)
+        score_mod.add_gradients(grad.unmodified, site.line, entries[i].other, grad.of_modified, grads.score_mod_sink());
     }
   }
+
+  __device__ void flush() { score_mod.flush(grads.score_mod_sink()); }
 
   // The host zeroes these tensors wherever there can be hidden entries or padding.
   __device__ void store_entry_gradients(const Entry& entry, const EntryGradient& grad) const {
@@ -221,6 +242,7 @@ struct KeyGradientRow {
   const int first_head;
   const HeadRows<const Element> first_queries, first_grad_outs;
   const HeadRows<RowTerms> first_terms;
+  const ScoreMod first_score_mod;
   KeyFragment key, key_sum;
   ValueFragment value, value_sum;
 
@@ -231,7 +253,8 @@ struct KeyGradientRow {
         first_head(site.unit * grads.heads_per_unit),
         first_queries(problem.query, site.batch, first_head),
         first_grad_outs(grads.out, site.batch, first_head),
-        first_terms(grads.terms, site.batch, first_head, 0) {
+        first_terms(grads.terms, site.batch, first_head, 0),
+        first_score_mod(problem.score_mod(site.batch, first_head)) {
     const int key_head = first_head / problem.heads_per_key;
     key = KeyFragment::load(problem.key.at(site.batch, key_head, site.line));
     value = ValueFragment::load(problem.value.at(site.batch, key_head, site.line));
@@ -249,6 +272,7 @@ struct KeyGradientRow {
     Packed<kKeyDim> queries[kCount];
     Packed<kValueDim> grad_outs[kCount];
     RowTerms terms[kCount];
+    const ScoreMod score_mod = kIsGrouped ? problem.score_mod(site.batch, first_head + step) : first_score_mod;
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
       const int row = entries[i].other;
@@ -259,9 +283,10 @@ struct KeyGradientRow {
     }
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
-      const EntryGradient grad(options[i], problem.scale, terms[i].stats, terms[i].delta,
-                               options[i].with_edge_key(key).dot(queries[i]),
+      const EntryGradient grad(options[i], problem.scale, score_mod, entries[i].other, site.line, terms[i].stats,
+                               terms[i].delta, options[i].with_edge_key(key).dot(queries[i]),
                                options[i].with_edge_value(value).dot(grad_outs[i]));
+      if (!grad.is_harmless()) continue;
       key_sum.add(queries[i], grad.score);
       value_sum.add(grad_outs[i], grad.weight);
     }

@@ -1,7 +1,7 @@
 """The operations that a program is made of. Each has its type, its PyTorch, its CUDA and its derivatives on one line.
 
-The CUDA is a format string of the arguments, and its helpers are in `cuda/prelude.py`. A derivative is a format string
-too, one for each argument, in which `{y}` is the result; "" stands for zero.
+The CUDA is a format string of the arguments, and its helpers are in kernels/functions/math.cuh. A derivative is a
+format string too, one for each argument, in which `{y}` is the result; "" stands for zero.
 """
 
 from collections.abc import Callable, Mapping
@@ -48,7 +48,7 @@ _AT_LEAST, _AT_MOST = "{0} >= {1} ? 1.f : 0.f", "{0} <= {1} ? 1.f : 0.f"
 OPERATIONS: Mapping[str, Operation] = {
     "add": _numeric(torch.add, "{0} + {1}", "1.f", "1.f"),
     "sub": _numeric(torch.sub, "{0} - {1}", "1.f", "-1.f"),
-    "mul": _numeric(torch.mul, "{0} * {1}", "{1}", "{0}"),
+    "mul": _numeric(torch.mul, "fn::product({0}, {1})", "{1}", "{0}"),
     "neg": _numeric(torch.neg, "-{0}", "-1.f"),
     "abs": _numeric(torch.abs, "fn::absolute({0})", "fn::sign({0})"),
     "sign": _numeric(torch.sign, "fn::sign({0})"),
@@ -66,20 +66,20 @@ OPERATIONS: Mapping[str, Operation] = {
     "ceil": _numeric(torch.ceil, "ceilf({0})"),
     "round": _numeric(torch.round, "rintf({0})"),
     "trunc": _numeric(torch.trunc, "truncf({0})"),
-    "div": _real(torch.div, "{0} * fn::inverse({1})", "fn::inverse({1})", "-{y} * fn::inverse({1})"),
+    "div": _real(torch.div, "{0} / {1}", "fn::inverse({1})", "-{y} * fn::inverse({1})"),
     "reciprocal": _real(torch.reciprocal, "fn::inverse({0})", "-{y} * {y}"),
     "sqrt": _real(torch.sqrt, "fn::root({0})", "0.5f * fn::inverse({y})"),
     "rsqrt": _real(torch.rsqrt, "rsqrtf({0})", "-0.5f * {y} * {y} * {y}"),
-    "exp": _real(torch.exp, "fn::two_to({0} * fn::kLog2E)", "{y}"),
+    "exp": _real(torch.exp, "fn::e_to({0})", "{y}"),
     "exp2": _real(torch.exp2, "fn::two_to({0})", "{y} * fn::kLn2"),
     "expm1": _real(torch.expm1, "expm1f({0})", "{y} + 1.f"),
-    "log": _real(torch.log, "fn::log_two({0}) * fn::kLn2", "fn::inverse({0})"),
+    "log": _real(torch.log, "fn::log_e({0})", "fn::inverse({0})"),
     "log2": _real(torch.log2, "fn::log_two({0})", "fn::inverse({0}) * fn::kLog2E"),
-    "log10": _real(torch.log10, "fn::log_two({0}) * 0.30102999566f", "fn::inverse({0}) * 0.43429448190f"),
+    "log10": _real(torch.log10, "fn::log_ten({0})", "fn::inverse({0}) * 0.43429448190f"),
     "log1p": _real(torch.log1p, "log1pf({0})", "fn::inverse({0} + 1.f)"),
     "sin": _real(torch.sin, "fn::sine({0})", "fn::cosine({0})"),
     "cos": _real(torch.cos, "fn::cosine({0})", "-fn::sine({0})"),
-    "tan": _real(torch.tan, "fn::sine({0}) * fn::inverse(fn::cosine({0}))", "1.f + {y} * {y}"),
+    "tan": _real(torch.tan, "tanf({0})", "1.f + {y} * {y}"),
     "asin": _real(torch.asin, "asinf({0})", "rsqrtf(1.f - {0} * {0})"),
     "acos": _real(torch.acos, "acosf({0})", "-rsqrtf(1.f - {0} * {0})"),
     "atan": _real(torch.atan, "atanf({0})", "fn::inverse(1.f + {0} * {0})"),
@@ -89,10 +89,10 @@ OPERATIONS: Mapping[str, Operation] = {
     "tanh": _real(torch.tanh, "fn::squash({0})", "1.f - {y} * {y}"),
     "asinh": _real(torch.asinh, "asinhf({0})", "rsqrtf({0} * {0} + 1.f)"),
     "atanh": _real(torch.atanh, "atanhf({0})", "fn::inverse(1.f - {0} * {0})"),
-    "erf": _real(torch.erf, "erff({0})", "1.12837916710f * fn::two_to(-{0} * {0} * fn::kLog2E)"),
+    "erf": _real(torch.erf, "erff({0})", "1.12837916710f * fn::e_to(-{0} * {0})"),
     "sigmoid": _real(torch.sigmoid, "fn::logistic({0})", "{y} * (1.f - {y})"),
     "softplus": _real(partial(functional.softplus, threshold=40), "fn::softplus({0})", "fn::logistic({0})"),
-    "leaky_relu": _real(functional.leaky_relu, "{0} > 0.f ? {0} : {0} * {1}", "{0} > 0.f ? 1.f : {1}", ""),
+    "leaky_relu": _real(functional.leaky_relu, "{0} > 0.f ? {0} : fn::product({0}, {1})", "{0} > 0.f ? 1.f : {1}", ""),
     "and": Operation(BITWISE, torch.bitwise_and, "{0} & {1}"),
     "or": Operation(BITWISE, torch.bitwise_or, "{0} | {1}"),
     "xor": Operation(BITWISE, torch.bitwise_xor, "{0} ^ {1}"),

@@ -1,6 +1,6 @@
 """What the two fused engines share: a call finds its recipe by its tensors' layouts, and runs it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,15 +9,17 @@ from torch import Tensor
 from ...call import dropout
 from ...call.core import DENSE, Call, Forward, Gradients
 from ...call.layouts import ROW_BYTES_LIMIT, VECTOR_BYTES, empty_rows, unshared
+from ...call.options import FUNCTIONS
 from ...runtime.captures import is_capturing
 from ...runtime.private import stream_handle
 from ...runtime.recipe import Recipe
 from ...runtime.structs import float_bits
-from .job import NUMBERS, Job
+from . import functions
+from .job import Job
 from .runs import indices_of
 from .variants import ELEMENTS
 
-_NO_OPTIONS: tuple[Mapping[str, Tensor], Sequence[int]] = ({}, (0, 0, 0))
+_NO_OPTIONS: tuple[Mapping[str, Tensor], Sequence[int], Sequence[Hashable]] = ({}, (0, 0, 0), ())
 
 
 class _Prepared(NamedTuple):
@@ -81,12 +83,12 @@ class FusedEngine:
         The recipe depends on the layout of every tensor. A call's memo already stands for those of the first three.
         """
         query, key, value, pattern, scale, options, memo = call
-        tensors, numbers = _tensors_and_numbers(call) if options else _NO_OPTIONS
+        tensors, numbers, structure = _of_options(call) if options else _NO_OPTIONS
         inputs = [query, key, value, *tensors.values(), *more]
         values = [float_bits(scale), *numbers]
         stream = stream_handle(query.get_device())
         key_address, value_address = key.data_ptr(), value.data_ptr()
-        facts: list[Any] = [self, mode, stream, key_address == value_address, *options]
+        facts: list[Any] = [self, mode, stream, key_address == value_address, *options, *structure]
         in_memo = None if tensors or more else tuple(facts)
         if memo and (prepared := memo.get(in_memo)):
             values += query.data_ptr(), key_address, value_address
@@ -114,32 +116,37 @@ class FusedEngine:
         copied = [place for place, item in enumerate(inputs.items()) if _holds_rows(*item) and not _is_aligned(item[1])]
         read = [_aligned_like(t, "meta") if place in copied else t for place, t in enumerate(tensors)]
         indices = {f"index {i}": tensor for i, tensor in enumerate(indices_of(call.pattern) if takes_indices else ())}
-        job = Job(call, {**dict(zip(inputs, read)), **indices})
+        job = Job(call, {**dict(zip(inputs, read)), **indices}, is_deterministic=mode and "grad_out" in inputs)
         if "grad_out" in inputs:
             self.add_backward(job, mode)
         else:
             self.add_forward(job, self.extras(call) if mode else ())
-        return _Prepared(job.recipe.finished(), copied, job.recipe.makes_like(call.operands.values()), takes_indices)
+        return _Prepared(job.finished(), copied, job.recipe.makes_like(call.operands.values()), takes_indices)
 
 
 def _run(prepared: _Prepared, values: list[int], inputs: list[Tensor]) -> list[Tensor]:
     for place in prepared.copied:
         inputs[place] = _aligned(inputs[place])
-        values[len(NUMBERS) + place] = inputs[place].data_ptr()
+        values[len(prepared.recipe.numbers) + place] = inputs[place].data_ptr()
     return prepared.recipe.run(values)
 
 
-def _tensors_and_numbers(call: Call) -> tuple[Mapping[str, Tensor], Sequence[int]]:
-    """Of the options. The numbers are those of `job.NUMBERS` after the scale."""
-    tensors = {name: value for name, value in call.options.items() if isinstance(value, Tensor)}
-    start = 0 if "query_start" in tensors else call.options.get("query_start", 0)
-    if (drop := call.dropout) is None:
-        return tensors, (start, 0, 0)
-    return {**tensors, "seed": drop.seed}, (start, dropout.threshold(drop), float_bits(dropout.gain(drop)))
+def _of_options(call: Call) -> tuple[Mapping[str, Tensor], Sequence[int], Sequence[Hashable]]:
+    """Their tensors, the job's numbers after the scale, and what else a recipe depends on."""
+    options = call.options
+    tensors = {name: value for name, value in options.items() if isinstance(value, Tensor)}
+    numbers = [0 if "query_start" in tensors else options.get("query_start", 0), 0, 0]
+    structure: list[Hashable] = []
+    if (drop := call.dropout) is not None:
+        tensors["seed"], numbers[1:] = drop.seed, (dropout.threshold(drop), float_bits(dropout.gain(drop)))
+    for name in FUNCTIONS:
+        if name in options:
+            functions.add_inputs(name, options[name], tensors, numbers, structure)
+    return tensors, numbers, structure
 
 
 def _holds_rows(name: str, tensor: Tensor) -> bool:
-    return tensor.dim() == 4 and tensor.dtype in ELEMENTS and name != "stats"
+    return tensor.dim() == 4 and tensor.dtype in ELEMENTS and name != "stats" and not name.startswith(FUNCTIONS)
 
 
 def _is_aligned(tensor: Tensor) -> bool:

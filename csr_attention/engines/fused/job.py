@@ -1,23 +1,25 @@
 """A forward or a backward of a fused engine, on its way to becoming a `Recipe`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ...call.core import Call
-from ...call.layouts import row_strides
+from ...call.layouts import VECTOR_BYTES, row_strides
 from ...call.options import PER_ENTRY
 from ...pattern.repeats import has_repeats
 from ...runtime.recipe import Recipe, TensorSpec
-from ...runtime.structs import View
+from ...runtime.structs import Pointer, View
 from .. import structs
 from ..structs import broadcast_view, view
+from . import functions
+from .totals import Totals
 from .variants import Pass, Variant, variant_of
 
 NUMBERS = ("scale", "query_start", "threshold", "gain")
-"""What may change from one run of a recipe to the next, besides addresses."""
+"""What may change from one run of a recipe to the next, besides addresses and the numbers of functions."""
 
 ROW_TERMS_BYTES = 16
 
@@ -25,14 +27,17 @@ ROW_TERMS_BYTES = 16
 class Job:
     """Declares the outputs and the structs that both engines' kernels take. An engine adds the launches."""
 
-    def __init__(self, call: Call, inputs: Mapping[str, Tensor]) -> None:
+    def __init__(self, call: Call, inputs: Mapping[str, Tensor], *, is_deterministic: bool = False) -> None:
         self.call, self.pattern = call, call.pattern
-        self.recipe = Recipe(call.pattern.device, inputs, NUMBERS)
+        self.recipe = Recipe(call.pattern.device, inputs, (*NUMBERS, *functions.number_names(call)))
         self.inputs = self.recipe.inputs
         self.query, self.key, self.value = self.inputs["query"], self.inputs["key"], self.inputs["value"]
         self.batch, self.heads, _, _ = self.query.shape
         self.dtype, self.heads_per_unit = call.query.dtype, heads_per_unit(call)
-        self._variant = variant_of(call)
+        self._variant = variant_of(call, learns="grad_out" in inputs)
+        if is_deterministic and any(function.learnt for _, function, _ in functions.functions_of(call)):
+            self._variant = self._variant._replace(sums_exactly=True)
+        self._totals = Totals(self.recipe)
         self.value_is_key = _is_prefix(inputs["value"], inputs["key"])
 
     def variant(self, which: Pass) -> Variant:
@@ -67,15 +72,23 @@ class Job:
         per_entry = {name: view(self._per_entry_gradient(name)) for name in PER_ENTRY}
 
         rows = self.query.shape[:3]
-        terms = self.recipe.scratch(ROW_TERMS_BYTES * math.prod(rows))
+        scratch = self.recipe.scratch(ROW_TERMS_BYTES * math.prod(rows))
+        terms = View(scratch, *row_strides(self.query.layout, (*rows, 1))[:3])
+        if (sinks := self.call.options.get("sink_logits")) is not None:
+            self._totals.of_sinks(self._like(sinks), sinks, self.inputs["sink_logits"], terms, self.batch, rows[2])
         return self._problem(self.inputs), structs.Gradients(
             out=view(self.inputs["grad_out"]),
             lse=view(self.inputs.get("grad_lse")),
-            terms=View(terms, *row_strides(self.query.layout, (*rows, 1))[:3]),
+            terms=terms,
             heads_per_unit=self.heads_per_unit,
+            totals=(*self._learnt_totals(), structs.Total()),
             **{name: view(grad) for name, grad in grads.items()},
             **per_entry,
         )
+
+    def finished(self) -> Recipe:
+        self._totals.finish()
+        return self.recipe.finished()
 
     def split_buffers(self, which: Pass, siblings: Tensor | None, lines: int, counters: int) -> structs.SplitBuffers:
         """For the splits of `lines` lines. The first counter is left to the caller."""
@@ -86,6 +99,7 @@ class Job:
 
     def _problem(self, results: Mapping[str, TensorSpec]) -> structs.Problem:
         numbers, stats, seed = self.recipe.numbers, results["stats"], self.inputs.get("seed")
+        sinks = self.inputs.get("sink_logits")
         by_position = seed is not None and has_repeats(self.pattern)
         return structs.Problem(
             query=view(self.query),
@@ -100,8 +114,22 @@ class Job:
             heads=self.heads,
             heads_per_key=self.heads // self.key.shape[1],
             scale=numbers["scale"],
+            sink_logits=sinks.address if sinks else None,
+            sink_stride=sinks.strides[0] if sinks else 0,
+            arguments=functions.slots(self.call, self.inputs, numbers),
             **{name: broadcast_view(self.inputs.get(name)) for name in PER_ENTRY},
         )
+
+    def _learnt_totals(self) -> Iterator[structs.Total]:
+        for name, function, _ in functions.functions_of(self.call):
+            ways = VECTOR_BYTES // self.dtype.itemsize if name == "product_mod" else 1
+            for tensor in [function.tensors[place] for place in function.learnt]:
+                yield self._totals.of_learnt(self._like(tensor), tensor, ways=ways, is_exact=self._variant.sums_exactly)
+
+    def _like(self, tensor: Tensor) -> Pointer:
+        """A contiguous output."""
+        strides = [math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.dim())]
+        return self.recipe.output(tensor.shape, strides, tensor.dtype).address
 
     def _rows(
         self, like: TensorSpec | None, shape: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False

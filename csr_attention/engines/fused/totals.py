@@ -1,0 +1,86 @@
+"""The gradients that are sums over many rows: of learnt tensors and of sinks. See kernels/functions/totals.cuh."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...call.layouts import VECTOR_BYTES
+from ...runtime.launch import Kernel
+from ...runtime.recipe import Recipe, TensorSpec
+from ...runtime.structs import Pointer, View
+from ..structs import Total
+
+THREADS = 256
+EXACT_BYTES = 80
+MOST_COPIES, COPIED_ELEMENTS = 64, 1 << 16
+"""A tensor has as many copies as hold this many elements together."""
+SECTOR_ELEMENTS = 8
+"""Atomics wait for each other within so many floats."""
+
+
+class Clearing(NamedTuple):
+    vectors: Pointer
+    count: int  # type: ignore[assignment]
+
+
+class Rounding(NamedTuple):
+    total: Total
+    ways: int
+    is_exact: bool
+    gradient: Pointer
+    count: int  # type: ignore[assignment]
+    bytes: int
+    is_bfloat: bool
+
+
+class SinkTerms(NamedTuple):
+    logits: Pointer
+    logits_stride: int
+    terms: View
+    heads: int
+    rows: int
+    count: int  # type: ignore[assignment]
+    total: Total
+
+
+CLEAR_TOTALS, ROUND_TOTAL, SUM_SINK_TERMS = (
+    Kernel("functions/totals.cu", name, {}, (Clearing, Rounding, SinkTerms))
+    for name in ("clear_totals", "round_total", "sum_sink_terms")
+)
+
+
+class Totals:
+    """Declares the sums of a backward, and the launches that `finish` them into contiguous gradients."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._last: list[tuple[Kernel, int, tuple[object, ...]]] = []
+
+    def of_learnt(self, gradient: Pointer, like: Tensor, *, ways: int, is_exact: bool) -> Total:
+        """For the passes to add to."""
+        length = -(-like.numel() // (ways * SECTOR_ELEMENTS)) * SECTOR_ELEMENTS
+        copies = min(1 << max(COPIED_ELEMENTS // max(ways * length, 1), 1).bit_length() - 1, MOST_COPIES)
+        nbytes = copies * ways * length * (EXACT_BYTES if is_exact else 4)
+        total, vectors = Total(self._recipe.scratch(nbytes), copies, length), nbytes // VECTOR_BYTES
+        if vectors:
+            self._recipe.launch(CLEAR_TOTALS, -(-vectors // THREADS), THREADS, job=Clearing(total.sums, vectors))
+        self._round(gradient, like, total, ways, is_exact)
+        return total
+
+    def of_sinks(self, gradient: Pointer, like: Tensor, logits: TensorSpec, terms: View, batch: int, rows: int) -> None:
+        """From the `terms` that the passes leave for every row."""
+        heads, copies = len(like), min(1 << (batch * rows // THREADS).bit_length(), MOST_COPIES)
+        total = Total(self._recipe.scratch(4 * copies * heads), copies, heads)
+        job = SinkTerms(logits.address, logits.strides[0], terms, heads, rows, batch * rows, total)
+        self._last.append((SUM_SINK_TERMS, copies * heads, job))
+        self._round(gradient, like, total, 1, False)
+
+    def finish(self) -> None:
+        for kernel, blocks, job in self._last:
+            if blocks:
+                self._recipe.launch(kernel, blocks, THREADS, job=job)
+
+    def _round(self, gradient: Pointer, like: Tensor, total: Total, ways: int, is_exact: bool) -> None:
+        job = Rounding(total, ways, is_exact, gradient, like.numel(), like.itemsize, like.dtype == torch.bfloat16)
+        self._last.append((ROUND_TOTAL, -(-job.count // THREADS), job))
