@@ -18,6 +18,7 @@ class Standing(NamedTuple):
     ours: Row  # "auto" if it was run, else the fastest engine
     yardstick: Row | None
     specialist: Row | None  # the fastest
+    fastest: Row | None  # of all peers
 
     def speedup(self, other: Row) -> float:
         return other["step_ms"] / self.ours["step_ms"]
@@ -40,7 +41,7 @@ def standings(results: Results, names: Iterable[str]) -> list[Standing]:
         fixed = results["problems"].get(name, {}).get("yardstick")
         yardsticks = {fixed} if fixed else PEERS.keys() - specialists
         if ours := _fastest(rows, ["auto"] if "auto" in rows else ENGINES):
-            peers = _fastest(rows, yardsticks), _fastest(rows, specialists - yardsticks)
+            peers = _fastest(rows, yardsticks), _fastest(rows, specialists - yardsticks), _fastest(rows, PEERS)
             found.append(Standing(Path(name).name, ours, *peers))
     return found
 

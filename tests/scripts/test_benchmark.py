@@ -137,6 +137,15 @@ def test_a_job_names_its_yardstick():
     assert (s.yardstick["contestant"], s.specialist["contestant"]) == ("flash", "fla")
 
 
+def test_the_chart_names_the_fastest_right_peer_and_has_no_background(tmp_path):
+    pytest.importorskip("matplotlib")
+    found = results_of({"auto": 2, "flex": 8, "fla": 3, "pyg": 1}, wrong=[("a", "pyg")], yardstick="flex")
+    results.save(found, tmp_path / "json")
+    assert benchmark.main(["--report", str(tmp_path / "json"), "--chart", str(tmp_path / "chart.svg")]) == 0
+    text = (tmp_path / "chart.svg").read_text("utf-8")
+    assert ">1.50× fla<" in text and ">0.50× pyg<" in text and "flex" not in text and "#ffffff" not in text
+
+
 def test_runs_merge_to_the_median_and_hide_no_wrong_result():
     runs = [results_of({"auto": ms}) for ms in (9, 1)] + [results_of({"auto": 2, "flex": 5}, wrong=[("b", "auto")])]
     runs[0]["rows"].append({"problem": "a", "contestant": "flex", "status": "failed"})
