@@ -11,6 +11,8 @@ Settings = dict[str, Any]
 WORDS, VOCABULARY = 100, 256
 """Inputs use the first numbers, and special tokens the rest."""
 
+IMAGE = 256
+
 DEPTH = re.compile(r"(\w+_)?(num_hidden_layers|n_layers?|num_layers|num_decoder_layers|(en|de)coder_layers)|depth")
 COUNTS = {
     r"(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
@@ -29,8 +31,8 @@ WIDTHS = {
     r"(?!index|mamba|linear)\w*(attention_heads|num_heads|n_heads?|key_value_heads|kv_heads)": 4,
     r"(?!qk_|mamba)(\w+_)?head_dim|d_kv|kv_channels|qk_nope_head_dim|\w+_lora_rank": 16,
     r"qk_rope_head_dim|rotary_dim|linear_num_\w+_heads|mamba_d_state|ssm_state_size": 8,
-    r"image_size": 384,
-    r"image_embedding_size": 24,
+    r"image_size": IMAGE,
+    r"image_embedding_size": IMAGE // 16,
 }
 
 UNSET = {
@@ -90,6 +92,8 @@ def _fitted(small: Settings, usual: Settings) -> Settings:
         small["num_key_value_heads"] = 2
     if small.get("mamba_d_head") and small.get("mamba_n_heads"):
         small |= {"mamba_n_heads": 8, "mamba_d_head": small["hidden_size"] * small.get("mamba_expand", 2) // 8}
+    if "backbone_feature_sizes" in small:
+        small["backbone_feature_sizes"] = [[IMAGE // stride] * 2 for stride in (4, 8, 16)]
     if small.get("qk_rope_head_dim"):
         small.pop("qk_head_dim", None)
         if usual.get("head_dim") == usual["qk_rope_head_dim"]:

@@ -14,6 +14,8 @@ from .configs import WORDS
 Inputs = dict[str, Tensor]
 
 BATCH, TOKENS, PADDING = 2, 12, 2
+LARGEST_IMAGE = 512
+"""Beyond it, eager attention needs gigabytes."""
 
 
 def text(*, pad_left: bool = False) -> Inputs:
@@ -50,7 +52,7 @@ def _images(config: Any, names: Any) -> Iterator[Inputs]:
     size = _pair(_setting(config, "image_size", "crop_size", default=64))
     frames = _setting(config, "num_frames", default=2)
     for name in ("pixel_values", "pixel_values_videos"):
-        if name in names:
+        if name in names and max(size) <= LARGEST_IMAGE:
             yield {name: torch.randn(BATCH, channels, *size)}
             yield {name: torch.randn(BATCH, frames, channels, *size)}
 
