@@ -135,8 +135,13 @@ HOT_STEPS = [
     Step(plain(192, 128), tall=True),
     Step(plain(128), ListedPlan, pack=16),
     Step(plain(*LATENT), pack=64, scatter=True, value_is_key=True),
+    Step(with_options(BF16, 128, 128, score_mod=SCORE_MODS["alibi"]), MarkedPlan, tall=True),
 ]
 OTHER_STEPS = [
+    Step(with_options(BF16, 128, 128, score_mod=SCORE_MODS["softcap"]), MarkedPlan, tall=True),
+    Step(with_options(BF16, 128, 128, score_mod=SCORE_MODS["relative"]), MarkedPlan, tall=True),
+    Step(with_options(F16, 64, 64, score_mod=SCORE_MODS["relative"], sink_logits=SLOPES), pack=16, scatter=True),
+    Step(with_options(F16, 64, 64, score_mod=SCORE_MODS["alibi"]), ListedPlan, pack=16),
     Step(with_features(BF16, 128, 128, "masks"), ListedPlan, pack=16),
     Step(with_features(F16, 24, 40, "masks"), ListedPlan, pack=8),
     Step(with_features(F16, 32, 32, SCORE_OPTIONS), MarkedPlan),

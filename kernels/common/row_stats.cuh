@@ -3,15 +3,22 @@
 #include "common/base.cuh"
 
 // Tile kernels fold a row's peak into one multiply-add, which rounds too coarsely for huge scores.
+#if HAS_SCORE_MOD
+constexpr float kLargestTrustedPeak = 131072;  // a term such as ALiBi's grows so large, and rounds its sum as coarsely
+#else
 constexpr float kLargestTrustedPeak = 4096;
+#endif
 __device__ inline bool is_trusted(float peak) { return fabsf(peak) <= kLargestTrustedPeak || peak == -infinity(); }
 
 // A row's log-sum-exp in two terms: added up, a large peak would swallow the other.
 struct alignas(8) RowStats {
   float peak, log_total;
 
-  // In base 2. A NaN sends the row, and the keys that it lists, to the repair.
-  __device__ float lse2() const { return is_trusted(peak) ? (peak + log_total) * kLog2E : not_a_number(); }
+  // In base 2, and 0 for a row that sees nothing. A NaN sends the row, and the keys that it lists, to the repair.
+  __device__ float lse2() const {
+    const float lse = peak + log_total;
+    return !is_trusted(peak) ? not_a_number() : lse == -infinity() ? 0 : lse * kLog2E;
+  }
 };
 
 // What the backward's query pass leaves for its key pass.

@@ -48,6 +48,7 @@ struct Absent {
 struct ScoreMod : Absent {
   static constexpr bool kUsesI = false, kUsesJ = false;
 
+  ScoreMod() = default;
   __device__ ScoreMod(const Slot* arguments, int b, int h) {}
   __device__ float value(float score, int i, int j) const { return score; }
   __device__ ScoreModSlopes with_slopes(float score, int i, int j) const { return {score, 1}; }

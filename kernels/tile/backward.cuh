@@ -1,7 +1,7 @@
 // What both backward passes do with a tile: recompute its weights, and find the gradients of its scores.
 #pragma once
-#include "tile/bias.cuh"
 #include "tile/repair.cuh"
+#include "tile/scores.cuh"
 
 struct TileGradients {
   HalfWeights weights[kHalves];      // after dropout
@@ -9,8 +9,9 @@ struct TileGradients {
 
   // `terms` gives the lse2s() and deltas() of the cells' queries. In the key pass, all is transposed.
   // `issue(half)` adds that half's products, which are left running.
-  template <bool kFindsScoreGrads = true, typename Terms, typename Issue>
-  __device__ void find(const OwnLines& own, const Gradients& grads, const Tile& tile, const Terms& terms, Issue issue) {
+  template <typename Terms, typename Issue>
+  __device__ void find(const OwnLines& own, CellMods& mods, const Gradients& grads, const Tile& tile,
+                       const Terms& terms, Issue issue) {
     const Consumer& consumer = own.consumer;
     float scores[kCells], products[kCells];  // query . key, and grad_out . value
     // Shared memory is slow to answer while products read it, so the terms are asked for early.
@@ -19,16 +20,26 @@ struct TileGradients {
     begin_products();
     issue_dot_products(scores, consumer.held_key_like(), consumer.streamed().key_like());
     const auto issue_second = [&] {
-      if (kFindsScoreGrads) issue_dot_products(products, consumer.held_value_like(), consumer.streamed().value_like());
+      issue_dot_products(products, consumer.held_value_like(), consumer.streamed().value_like());
     };
     if (!kHasBias) issue_second();  // or else once the bias has left its registers
     if (kIsQueryPass) consumer.pass_turn();
     Cells cells(own, tile);
     const CellBias bias(cells);
-    wait_for_products<kFindsScoreGrads && !kHasBias>();
+    mods.start(tile);
+    wait_for_products<!kHasBias>();
     pin(scores);
     bias.add_to(scores);
     if (kHasBias) pin(scores), begin_products(), issue_second();
+
+    const auto excess = [&](int cell, const auto& deltas) { return products[cell] * own.dropout(cell) - deltas[cell]; };
+    if constexpr (kHasScoreMod) {  // its slopes have no registers to wait in
+      wait_for_products();
+      pin(products);
+#pragma unroll
+      for (int cell = 0; cell < kCells; cell++) products[cell] = excess(cell, terms.deltas());
+      mods.differentiate(cells, scores, products, lse2s);
+    }
 
 #pragma unroll
     for (int cell = 0; cell < kCells; cell++)
@@ -37,7 +48,7 @@ struct TileGradients {
     const auto deltas = terms.deltas();
     cells.hide(scores, -infinity());
     wait_for_products();
-    if (kFindsScoreGrads) pin(products);
+    pin(products);
     if (kIsKeyPass) consumer.take_turn();
     if (!kScatter && tile.is_last) consumer.release_held();
 
@@ -46,13 +57,12 @@ struct TileGradients {
 #pragma unroll
       for (int cell = half * kHalfCells; cell < (half + 1) * kHalfCells; cell++) {
         const float probability = fast_exp2(scores[cell]);
-        scores[cell] = probability * cells.dropout(cell);
-        if (!kFindsScoreGrads) continue;
-        products[cell] = probability * (products[cell] * cells.dropout(cell) - deltas[cell]);
+        scores[cell] = probability * own.dropout(cell);
+        products[cell] = probability * (kHasScoreMod ? products[cell] : excess(cell, deltas));
         // An atomic add cannot be repaired, so a hidden NaN must not get that far.
-        if (kScatter && !cells.is_visible(cell)) products[cell] = 0;
+        if (kScatter && !kHasScoreMod && !cells.is_visible(cell)) products[cell] = 0;
       }
-      if (kFindsScoreGrads) score_grads[half].pack(products + half * kHalfCells), pin(score_grads[half].words);
+      score_grads[half].pack(products + half * kHalfCells), pin(score_grads[half].words);
       if (kIsKeyPass || kScatter) weights[half].pack(scores + half * kHalfCells), pin(weights[half].words);
       if (kIsKeyPass && half == kHalves - 1) consumer.pass_turn();
       begin_products();

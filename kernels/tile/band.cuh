@@ -16,6 +16,12 @@ struct Band {
     return {task().batch, head_of(task().unit, row), task().lines[window_line(row)]};
   }
 
+  // The query head of one of this thread's cells, when the tiles are streamed for the `repeat`th time.
+  __device__ int head_of_cell(int cell, int repeat) const {
+    if (kIsListed) return task().unit * kColumnPack + column_of(cell) % kColumnPack;
+    return kIsKeyPass ? task().unit * task().repeats + repeat : head_of(task().unit, own_row(side_of(cell)));
+  }
+
   __device__ bool is_whole() const { return uniform(task().piece.split) == kWhole; }
   __device__ int repeats() const { return kIsKeyPass && kIsGrouped && !kIsListed ? uniform(task().repeats) : 1; }
 

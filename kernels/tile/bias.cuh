@@ -2,9 +2,6 @@
 #pragma once
 #include "tile/cells.cuh"
 
-// The factor from a cell, once it has its bias, to its score.
-__device__ inline float cell_scale(const Problem& problem) { return kHasBias ? 1 : problem.scale; }
-
 class CellBias {
   Cells& cells;
   u32 positions[kCells];  // in the head's `columns`; they mean nothing for cells that are not visible
@@ -21,12 +18,12 @@ class CellBias {
   }
 
   // From dot products to scores. A NaN under a bias of -inf may be left to the repair, unless a cell's own gradient
-  // leaves the tile.
+  // leaves the tile, or a function may turn -inf into something else.
   __device__ void add_to(float (&products)[kCells]) const {
 #pragma unroll
     for (int cell = 0; kHasBias && cell < kCells; cell++) {
       products[cell] = masked_score(products[cell], cells.own.problem.scale, values[cell], true);
-      if (kIsQueryPass) cells.hide_if(cell, values[cell] == -infinity());
+      if (kIsQueryPass || kHasScoreMod) cells.hide_if(cell, values[cell] == -infinity());
     }
   }
 

@@ -21,6 +21,18 @@ struct OwnLines {
       dropout_words[side] = kIsKeyPass ? dropout.key_word(line) : dropout.row_word(batch * problem.heads + head, line);
     }
   }
+
+  // Of a cell in the current stage.
+  __device__ bool is_kept(int cell) const {
+#if HAS_DROPOUT
+    const uint2 pair = *reinterpret_cast<const uint2*>(consumer.metadata().dropout_words + column_of(cell / 2 * 2));
+    return problem.dropout.keeps(dropout_words[side_of(cell)], cell % 2 ? pair.y : pair.x);
+#else
+    return true;
+#endif
+  }
+
+  __device__ float dropout(int cell) const { return is_kept(cell) ? problem.gain() : 0; }
 };
 
 class Cells {
@@ -28,7 +40,8 @@ class Cells {
 
   const Problem& problem;
   const Consumer& consumer;
-  u32 visible;  // a bit for each cell
+  u32 visible;                 // a bit for each cell
+  int lines[2], first_column;  // read for each tile, or what follows from them would hold registers all along
 
  public:
   const OwnLines& own;
@@ -40,6 +53,8 @@ class Cells {
       : problem(own.problem), consumer(own.consumer), own(own), tile(tile) {
 #pragma unroll
     for (int side = 0; side < 2; side++) listed[side] = consumer.metadata().bits[consumer.window_line(own_row(side))];
+    lines[0] = line(0), lines[1] = line(1);
+    first_column = kNeedsColumns ? consumer.metadata().columns[0] + slot_of(0) : 0;
     const auto part = [&](int side) { return (listed[side] & kept_keys(side)) >> tile.first_slot; };
     visible = own_bits(part(0), part(1)) | kSpareBits;
     if (kMasksCells && problem.masks.is_causal) hide_later_keys();
@@ -48,17 +63,6 @@ class Cells {
 
   __device__ bool is_visible(int cell) const { return visible & bit_of(cell); }
   __device__ void hide_if(int cell, bool is_hidden) { visible &= is_hidden ? ~bit_of(cell) : ~0u; }
-
-  __device__ bool is_kept(int cell) const {
-#if HAS_DROPOUT
-    const uint2 pair = *reinterpret_cast<const uint2*>(consumer.metadata().dropout_words + column_of(cell / 2 * 2));
-    return problem.dropout.keeps(own.dropout_words[side_of(cell)], cell % 2 ? pair.y : pair.x);
-#else
-    return true;
-#endif
-  }
-
-  __device__ float dropout(int cell) const { return is_kept(cell) ? problem.gain() : 0; }
 
   // Sets the cells that are not visible to `value`. Full tiles skip the work.
   __device__ void hide(float (&cells)[kCells], float value) const {
@@ -72,9 +76,17 @@ class Cells {
 
   __device__ int slot_of(int cell) const { return tile.first_slot + column_of(cell); }
 
-  __device__ int head(int side) const {
-    const Task& task = consumer.task();
-    return kIsKeyPass ? task.unit * task.repeats + tile.repeat : head_of(task.unit, own_row(side));
+  __device__ int head(int side) const { return consumer.head_of_cell(2 * side, tile.repeat); }
+
+  struct Pair {
+    int row, key;
+  };
+
+  // It means nothing for a cell that is not listed, and the column only in variants that need columns.
+  __device__ Pair pair_at(int cell) const {
+    const int listed_column = kNeedsColumns ? consumer.metadata().columns[slot_of(cell)] : 0;
+    const int other = kIsMarked ? first_column + (column_of(cell) - column_of(0)) : listed_column;
+    return kIsKeyPass ? Pair{other, lines[side_of(cell)]} : Pair{lines[side_of(cell)], other};
   }
 
  private:
@@ -94,7 +106,7 @@ class Cells {
   __device__ u64 kept_keys(int side) const {
     if (!kMasksCells || !problem.masks.key_padding) return ~0ull;
     const auto keeps = [&](int key) { return problem.masks.keeps_key(consumer.task().batch, key); };
-    if (kIsKeyPass) return keeps(line(side)) ? ~0ull : 0;
+    if (kIsKeyPass) return keeps(lines[side]) ? ~0ull : 0;
     const int* keys = consumer.metadata().columns + lane_in_warp();
     return __ballot_sync(kWholeWarp, keeps(keys[0])) | u64(__ballot_sync(kWholeWarp, keeps(keys[kWarpSize])))
                                                            << kWarpSize;
@@ -103,7 +115,6 @@ class Cells {
   // Calls `visit(cell, side, row, key)` for every cell. Only cheap visits are worth unrolling all the way.
   template <int kUnroll, typename Visit>
   __device__ void for_each_cell(Visit visit) const {
-    const int lines[2] = {line(0), line(1)};
 #pragma unroll kUnroll
     for (int first = 0; first < kCells; first += 4) {
 #pragma unroll

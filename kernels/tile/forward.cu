@@ -1,6 +1,6 @@
 // The tile engine's forward: for each tile, scores = Q K^T, an online softmax, and sums += weights V.
-#include "tile/bias.cuh"
 #include "tile/repair.cuh"
+#include "tile/scores.cuh"
 
 // A peak may lag this far behind the true maximum, which spares most tiles the rescaling. Weights stay below e^5.
 constexpr float kPeakSlack = 5;
@@ -12,7 +12,7 @@ struct OutputBand {
   float sums[kSums] = {};
   SoftmaxState<float> states[2];  // each thread of a quad totals its own cells
 
-  __device__ void add_tile(const OwnLines& own, Consumer& consumer, const Tile& tile) {
+  __device__ void add_tile(const OwnLines& own, const CellMods& mods, Consumer& consumer, const Tile& tile) {
     const float scale = cell_scale(own.problem);
     float scores[kCells];
     begin_products();
@@ -24,6 +24,7 @@ struct OutputBand {
     if (tile.is_last) consumer.release_held();
 
     bias.add_to(scores);
+    mods.modify(cells, scores);
     cells.hide(scores, -infinity());
     raise_peaks(scores, scale);
     pin(sums);
@@ -34,7 +35,7 @@ struct OutputBand {
 #pragma unroll
       for (int cell = half * kHalfCells; cell < (half + 1) * kHalfCells; cell++) {
         const float weight = add_weight(scores[cell], scale, states[side_of(cell)]);
-        scores[cell] = cells.is_kept(cell) ? weight : 0;
+        scores[cell] = own.is_kept(cell) ? weight : 0;
       }
       weights[half].pack(scores + half * kHalfCells), pin(weights[half].words);
       if (half == kHalves - 1) consumer.pass_turn();
@@ -73,7 +74,12 @@ struct OutputBand {
   __device__ void store(const Problem& problem, const TilePlan& plan, const Consumer& consumer) {
     for (SoftmaxState<float>& state : states) state.total = lane_sum<4>(state.total);
     if (!consumer.is_whole()) return store_split(plan, consumer);
-    const float factors[2] = {states[0].normaliser(), states[1].normaliser()};
+    float factors[2];
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+      const float shrink = problem.add_sink(states[side], consumer.site(own_row(side)).unit);
+      factors[side] = shrink * states[side].normaliser();
+    }
     consumer.store_rows<kOwnDim>(problem.out, sums, {factors[0] * problem.gain(), factors[1] * problem.gain()});
     if (kSavesUngained && problem.ungained.data) consumer.store_rows<kOwnDim>(problem.ungained, sums, factors);
 
@@ -100,8 +106,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     tile_forward(const __grid_constant__ Problem problem, const __grid_constant__ TilePlan plan) {
   run_block(problem, Gradients{}, plan, [&](Consumer& consumer) {
     const OwnLines own(problem, plan, consumer);
+    const CellMods mods(problem, Gradients{}, consumer);
     OutputBand band;
-    consumer.for_each_tile([&](const Tile& tile) { band.add_tile(own, consumer, tile); });
+    consumer.for_each_tile([&](const Tile& tile) { band.add_tile(own, mods, consumer, tile); });
     if (needs_repair(consumer, band.is_sound()))
       repair_rows(plan, consumer, [&](const Site& site) { return OutputRow(problem, site); });
     else band.store(problem, plan, consumer);

@@ -3,12 +3,13 @@
 // With SCATTER, over a listed plan, it also adds each tile's query gradients to float32 sums, and there is no query
 // pass. Where rows pick whole blocks of keys for many heads, its tiles are full, whereas those of the rows are thin.
 #include "tile/query_sums.cuh"
+#include "tile/roles.cuh"
 #include "tile/scatter.cuh"
 
 // The values of this thread's columns, by cell. They are read at once, unless other work needs the registers.
 class PerColumn {
-  static constexpr bool kReadsAhead =
-      BACK_END == 90 && kKeyDim + kValueDim <= 256 && !kMasksCells && !kHasBias && !kHasDropout && !kScatter;
+  static constexpr bool kReadsAhead = BACK_END == 90 && kKeyDim + kValueDim <= 256 && !kMasksCells && !kHasBias &&
+                                      !kHasDropout && !kHasScoreMod && !kScatter;
   const float* values;
   float2 pairs[kCells / 4];
 
@@ -58,18 +59,26 @@ template <bool kOfKeys, bool kOfValues>
 __device__ inline void find_gradients(const Problem& problem, const Gradients& grads, const TilePlan& plan,
                                       const KeySums& key_sums, const QuerySums& query_sums, Consumer& consumer) {
   const OwnLines own(problem, plan, consumer);
+  CellMods mods(problem, grads, consumer);
   float keys[kKeySums] = {}, values[kValueSums] = {};
   const auto pin_sums = [&] {
     if (kOfKeys) pin(keys);
     if (kOfValues) pin(values);
   };
   consumer.for_each_tile([&](const Tile& tile) {
+    const ColumnTerms terms = {consumer.metadata()};
     TileGradients found;
     pin_sums();
-    found.find<kOfKeys>(own, grads, tile, ColumnTerms{consumer.metadata()}, [&](int half) {
-      if (kOfKeys) issue_weighted_half(keys, found.score_grads[half], consumer.streamed().key_like(), half);
-      if (kOfValues) issue_weighted_half(values, found.weights[half], consumer.streamed().value_like(), half);
-    });
+    if constexpr (!kOfKeys) {
+      add_value_gradients(values, own, mods, tile, terms.lse2s());
+    } else if constexpr (!kOfValues) {
+      add_key_gradients(keys, own, tile, terms.deltas());
+    } else {
+      found.find(own, mods, grads, tile, terms, [&](int half) {
+        issue_weighted_half(keys, found.score_grads[half], consumer.streamed().key_like(), half);
+        issue_weighted_half(values, found.weights[half], consumer.streamed().value_like(), half);
+      });
+    }
     const int* const columns = consumer.metadata().columns;
     const int rows[2] = {kScatter ? columns[own_row(0)] : 0, kScatter ? columns[own_row(1)] : 0};
     wait_for_products();

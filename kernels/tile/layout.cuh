@@ -30,6 +30,7 @@ constexpr bool kIsCondensed = FORMAT == CondensedPlan, kIsMarked = FORMAT == Mar
 static_assert(kIsListed == (kIsKeyPass && kScatter),
               "only a listed plan packs the columns that a key pass scatters to");
 static_assert(!kIsListed || !kHasBias, "a listed plan does not lead to its entries");
+static_assert(!kIsListed || ScoreMod::kLearnt == 0, "only a query pass finds the gradients of learnt tensors");
 
 constexpr int kBandLines = kTileSize / kPack;  // lines of the pattern in a band
 constexpr int kWindowLines = kBands * kBandLines;
@@ -40,7 +41,8 @@ static_assert(!kValueIsKey || (!kIsKeyPass && kValueDim <= kKeyDim), "only strea
 static_assert(!kHasEdgeKey && !kHasEdgeValue, "a product of tiles has no place for a term of each entry");
 
 constexpr bool kIsTall = kBands > 1;
-constexpr bool kNeedsColumns = kHasMasks || kScatter;
+constexpr bool kModUsesColumns = kIsKeyPass ? ScoreMod::kUsesI : ScoreMod::kUsesJ;
+constexpr bool kNeedsColumns = kHasMasks || kScatter || kModUsesColumns;
 constexpr bool kDescribesTiles =
     !kIsCondensed || kHasDropout;  // whether the loader works out any of a stage's metadata
 

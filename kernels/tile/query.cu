@@ -15,8 +15,7 @@ __device__ inline bool is_tainted(const Problem& problem, const Consumer& consum
 #pragma unroll
   for (int side = 0; side < 2; side++) {
     const auto query = row_in<kKeyDim>(problem.query, consumer.site(own_row(side)));
-    sum += dot_in_quad<kKeyDim>(query, query) + terms.delta.sides[side];
-    if (terms.lse2.sides[side] != -infinity()) sum += terms.lse2.sides[side];
+    sum += dot_in_quad<kKeyDim>(query, query) + terms.delta.sides[side] + terms.lse2.sides[side];
   }
   return consumer.sync_any(!is_finite(sum));
 }
@@ -54,14 +53,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
                const __grid_constant__ TilePlan plan, const __grid_constant__ KeySums key_sums) {
   run_block(problem, grads, plan, [&](Consumer& consumer) {
     const OwnTerms terms(problem, grads, consumer);
-    const bool tainted = uniform(is_tainted(problem, consumer, terms));
+    const bool skipped = kScatter && uniform(is_tainted(problem, consumer, terms));
     const OwnLines own(problem, plan, consumer);
+    CellMods mods(problem, grads, consumer);
     float sums[kSums] = {};
     consumer.for_each_tile([&](const Tile& tile) {
-      if (kScatter && tainted) return consumer.skip(tile);
+      if (skipped) return consumer.skip(tile);
       TileGradients found;
       pin(sums);
-      found.find(own, grads, tile, terms, [&](int half) {
+      found.find(own, mods, grads, tile, terms, [&](int half) {
         issue_weighted_half(sums, found.score_grads[half], consumer.streamed().key_like(), half,
                             consumer.first_channel(kOwnDim));
       });
@@ -73,10 +73,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
       scatter_tile(problem, key_sums, consumer, tile, found, keys);
       if (kScatter && tile.is_last) consumer.release_held();
     });
+    mods.flush();
 
-    if (needs_repair(consumer, !(kScatter && tainted) && is_finite(checksum(sums)))) {
-      const KeySums* unsent = kScatter && tainted ? &key_sums : nullptr;
-      repair_rows(plan, consumer, [&](const Site& site) { return QueryGradientRow(problem, grads, site, unsent); });
+    if (needs_repair(consumer, !skipped && is_finite(checksum(sums)))) {
+      repair_rows(plan, consumer, [&](const Site& site) {
+        QueryGradientRow row(problem, grads, site, skipped ? &key_sums : nullptr);
+        row.learns = skipped || isnan(row.stats.lse2());
+        return row;
+      });
     } else {
       store_gradient<kOwnDim>(grads.query, sums, problem.scale, plan, consumer);
     }

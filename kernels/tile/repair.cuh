@@ -62,6 +62,7 @@ __device__ inline void redo_rows(const TilePlan& plan, const Consumer& consumer,
       else if (kIsListed) add_listed(sums, window, tile);
       else add_condensed(sums, window, tile, consumer.window_line(row));
     }
+    if constexpr (kIsQueryPass) sums.flush();
     if (site.line >= 0) finish(sums, row);
   });
 }

@@ -67,7 +67,7 @@ struct OwnTerms {
     delta.sides[side] = dot_in_quad<kValueDim>(grad_out, out) * problem.missing_gain();
     if (site.line < 0) return;
     if (grads.lse.data) delta.sides[side] -= *grads.lse.at(site.batch, site.unit, site.line);
-    if (!kScatter && lane_in_quad() == 0)
+    if ((!kScatter || kHasSinks) && lane_in_quad() == 0)
       *grads.terms.at(site.batch, site.unit, site.line) = {lse2.sides[side], delta.sides[side], stats};
   }
 

@@ -27,6 +27,13 @@ struct HalfWeights {
   }
 };
 
+// Where the first role of a key pass leaves each thread's cells for the second. The barriers are one for each warp.
+constexpr bool kHandsOver = kIsKeyPass && kRoles > 1;
+constexpr int kFirstRoleBarrier = 12;
+struct Handover {
+  float4 cells[kHandsOver ? kCells / 4 : 1][kHandsOver ? kWarpgroupSize : 1];
+};
+
 // Lanes `distance` apart trade: the lower one's `second` for the higher one's `first`.
 template <typename Word>
 __device__ inline void trade(Word& first, Word& second, int distance) {

@@ -105,7 +105,7 @@ def test_the_last_tasks_are_cut(launches, use_multiprocessors, size, density, ba
 
 
 def test_the_last_tasks_are_cut_on_any_gpu(launches):
-    TARGET.check(TARGET.problem(scattered(1000, 1100, 0.9), heads=3))
+    TARGET.check(TARGET.problem(scattered(1000, 1000, 0.9), heads=3))
     assert len(launches) == 3 and all(each.tail > 0 and each.tail_splits > 1 for each in launches)
 
 

@@ -26,6 +26,7 @@ struct SharedMemory {
   Stash stash;
 #endif
   StageMetadata metadata[kStages];
+  Handover handover;
   Task task;
 };
 static_assert(sizeof(SharedMemory) <= SHARED_BYTES, "too much shared memory");
@@ -62,6 +63,7 @@ class Consumer : public Band<Consumer> {
   __device__ const Task& task() const { return shared().task; }
   __device__ StreamedLines& streamed() const { return shared().streamed[slot]; }
   __device__ const StageMetadata& metadata() const { return shared().metadata[slot]; }
+  __device__ Handover& handover() const { return shared().handover; }
 #if HELD_IN_REGISTERS == 0
   __device__ const auto& held_key_like() const { return shared().key_like[band]; }
 #else

@@ -20,6 +20,7 @@ class Consumer : public Band<Consumer> {
   __device__ const auto& held_value_like() const { return matrices_of(pipeline).held[held.slot()][band].value_like(); }
   __device__ StreamedLines& streamed() const { return matrices_of(pipeline).streamed[stage.slot()]; }
   __device__ const StageMetadata& metadata() const { return state_of(pipeline).stages[stage.slot()]; }
+  __device__ Handover& handover() const { return matrices_of(pipeline).workspace.handover; }
 #if SCATTER
   __device__ Stash& stash() const { return matrices_of(pipeline).workspace.stash; }
 #endif

@@ -45,6 +45,7 @@ constexpr int kTaskSlots = kHeldStages + 2;
 // Where consumers rearrange what they have computed. Wide lines leave no room for epilogues.
 union Workspace {
   EpilogueBuffer epilogues[kIsWide ? 1 : kBands * 4];  // for each warp
+  Handover handover;
 #if SCATTER
   Stash stash;
 #endif

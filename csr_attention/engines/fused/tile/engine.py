@@ -46,7 +46,10 @@ STEP_PRODUCTS = 9
 
 class Tile(FusedEngine):
     name = "tile"
-    options = ("key_padding_mask", "attn_mask", "is_causal", "query_start", "bias", "dropout_p")
+    options = (
+        *("key_padding_mask", "attn_mask", "is_causal", "query_start"),
+        *("bias", "dropout_p", "score_mod", "sink_logits"),
+    )
 
     def refusal(self, call: Call) -> str | None:
         query = call.query

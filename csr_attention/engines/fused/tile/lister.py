@@ -10,11 +10,12 @@ from ....call.core import Call
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
 from ....runtime.launch import Kernel
+from ..functions import functions_of
 from ..runs import Runs, runs_of
 from .marker import has_whole_tiles
 from .plan import TILE, ListedPlan, Work
 
-OPTIONS = frozenset({"key_padding_mask", "is_causal", "query_start"})
+OPTIONS = frozenset({"key_padding_mask", "is_causal", "query_start", "score_mod", "sink_logits"})
 THREADS = 1024
 CHUNK_ROWS = 16_384
 """Over all the packed heads. So many queries, gradients and float32 sums stay in L2 while their tiles run."""
@@ -44,7 +45,7 @@ LIST_ROWS = Kernel("plan/lists.cu", "list_rows", {}, (Runs, Listing))
 def suits(call: Call) -> bool:
     pattern, (nnz, longest) = call.pattern, call.pattern.outline
     room = math.prod(pattern.shape[:3]) * longest
-    is_plain = OPTIONS.issuperset(call.options)
+    is_plain = OPTIONS.issuperset(call.options) and not any(function.learnt for _, function, _ in functions_of(call))
     return is_plain and has_whole_tiles(pattern) and room <= min(MOST_UNEVEN * nnz, MAX_SIZE * TILE // 4)
 
 

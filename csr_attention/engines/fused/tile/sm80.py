@@ -14,7 +14,7 @@ CYCLES = {64: (3000, 3500), 128: (4200, 7000), 256: (7000, 14_000), 512: (15_000
 
 REGISTERS, MOST_REGISTERS = 65_536, 256
 """Of a multiprocessor, and of a thread."""
-PLAIN_REGISTERS, OPTION_REGISTERS = 48, 24
+PLAIN_REGISTERS, OPTION_REGISTERS = 40, 32
 """What a thread needs beside its sums, cells and operands; and what the options add."""
 BUSY_WARPS = 8
 """With fewer on a multiprocessor, nothing runs while a warp waits."""
@@ -67,14 +67,15 @@ class MmaSync(NamedTuple):
 
 @functools.cache
 def _most_bands(variant: Variant, shared_bytes: int) -> tuple[int, int]:
-    """Two, where they do as well as one."""
+    """Two only where one must make do with few warps or thin stages: separate blocks hide each other's waits best."""
 
-    def merit(which: Pass, bands: int) -> tuple[bool, int, int]:
+    def merit(which: Pass, bands: int) -> tuple[int, ...]:
         layout = Layout(bands=bands)
-        return footprint(which, variant, layout, shape_of(which, variant, layout, shared_bytes)).merit(shared_bytes)
+        shape = shape_of(which, variant, layout, shared_bytes)
+        return *footprint(which, variant, layout, shape).merit(shared_bytes), min(shape.stage_lines, TILE // 2)
 
-    forward, query, key = (merit(which, 2) >= merit(which, 1) for which in Pass)
-    return 2 if forward and query else 1, 2 if key and key_roles(variant) == 1 else 1
+    is_tall, key_is_tall = (merit(which, 2) > merit(which, 1) for which in (Pass.QUERY, Pass.KEY))
+    return 2 if is_tall else 1, 2 if key_is_tall and key_roles(variant) == 1 else 1
 
 
 def shape_of(which: Pass, variant: Variant, layout: Layout, shared_bytes: int) -> Shape:
@@ -96,16 +97,18 @@ def footprint(which: Pass, variant: Variant, layout: Layout, shape: Shape) -> Fo
     held = line_bytes[:1] if which == Pass.FORWARD else line_bytes
     in_registers, in_shared = held[: shape.held_in_registers], held[shape.held_in_registers :]
 
-    sums = (dims[1], dims[0], max(dims) if shape.roles > 1 else sum(dims))[which]
-    passing = max(shape.stage_lines * len(held), layout.scatter * max(dims))  # cells, or the sums to scatter
-    registers = (sums + passing + sum(in_registers) // 4) * TILE // WARPGROUP
+    own = max if shape.roles > 1 else sum  # a role has one matrix of each pair
+    sums = (dims[1], dims[0], own(dims))[which]
+    passing = max(own([shape.stage_lines] * len(held)), layout.scatter * max(dims))  # cells, or the sums to scatter
+    registers = (sums + passing + own([0, *in_registers]) // 4) * TILE // WARPGROUP
     registers += PLAIN_REGISTERS + OPTION_REGISTERS * bool(variant.features)
 
     lines = TILE * layout.bands
     words = shape.stage_lines * (2 * (which == Pass.KEY) + ("dropout" in variant.features))
     metadata = (8 + 12 * has_bias(variant)) * lines + 4 * (TILE + words) + 16
     stash = 2 * TILE * TILE * (1 if which == Pass.KEY else 2) * layout.scatter
-    task = 4 * lines + 32
+    stash += 4 * TILE * shape.stage_lines * (shape.roles > 1)
+    task = 4 * lines + 48
     shared = shape.stages * (shape.stage_lines * sum(line_bytes) + metadata) + lines * sum(in_shared) + stash + task
     return Footprint(layout.bands * shape.roles * WARPGROUP, _round_up(registers, 8), _round_up(shared, RESERVED_BYTES))
 

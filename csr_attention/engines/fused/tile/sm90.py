@@ -47,7 +47,8 @@ def shape_of(which: Pass, variant: Variant, layout: Layout) -> Shape:
     takes_turns = layout.bands > 1 and not has_bias(variant)  # a turn should not wait for global memory
     if not is_narrow(variant):
         roles = key_roles(variant) if which == Pass.KEY else 1
-        has_room = which == Pass.FORWARD or roles > 1 or (which == Pass.QUERY and layout.bands == 1)
+        is_short = layout.bands == 1 or key_roles(variant) == 1
+        has_room = which == Pass.FORWARD or roles > 1 or (which == Pass.QUERY and is_short)
         return Shape(stage_lines=TILE if has_room else TILE // 2, roles=roles, takes_turns=takes_turns)
 
     # Lines of two panels leave shared memory for two pipelines, and one held stage in the backward.
@@ -56,7 +57,7 @@ def shape_of(which: Pass, variant: Variant, layout: Layout) -> Shape:
         return Shape(held_stages=1 if has_two_panels and which != Pass.FORWARD else 2, takes_turns=takes_turns)
     if has_two_panels or layout.scatter:
         return Shape(pipelines=2)
-    return Shape(pipelines=4 if which == Pass.FORWARD and variant.features <= {"masks"} else 3)
+    return Shape(pipelines=4 if which == Pass.FORWARD and variant.features <= {"masks", "sinks"} else 3)
 
 
 @functools.cache
