@@ -12,7 +12,7 @@ from .call.dropout import Dropout
 from .call.options import Context, checked_options, in_use
 from .call.projection import EdgeProjection
 from .dispatch.attend import attend
-from .dispatch.compiled import run_stage
+from .dispatch.compiled import SUMMED_WEIGHTS, WEIGHTS, run_stage
 from .dispatch.prepared import check_call
 from .engines.choice import Explanation, explain_choice
 from .pattern import Pattern
@@ -88,21 +88,31 @@ def attention_weights(
     attn_mask: Tensor | None = None,
     *,
     bias: Tensor | None = None,
-    edge_key: Tensor | None = None,
+    edge_key: Tensor | EdgeProjection | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    product_mod: Callable[..., Any] | None = None,
+    sink_logits: Tensor | None = None,
     scale: float | None = None,
     is_causal: bool = False,
     query_start: int | Tensor | None = None,
+    sum_heads: bool = False,
 ) -> Tensor:
     """The probability that `sparse_attention` gives each entry: `[B, H, E]`, in the order of `columns`.
 
-    The arguments are those of `sparse_attention`. Hidden entries and padding hold 0. The result is differentiable.
+    The other arguments are those of `sparse_attention`. Hidden entries and padding hold 0, and a sink's share is
+    missing from its row. The result is differentiable.
+
+    Args:
+        sum_heads: Gives `[B, h, E]`, summed over the query heads that share each of the pattern's `h` heads, and
+            never holds `[B, H, E]`.
     """
     options = in_use(
         key_padding_mask=key_padding_mask, attn_mask=attn_mask, bias=bias, edge_key=edge_key,
+        score_mod=score_mod, product_mod=product_mod, sink_logits=sink_logits,
         is_causal=is_causal, query_start=query_start,
     )  # fmt: skip
-    call = check_call(query, key, key, offset, columns, scale, options)
-    return run_stage("weights", call.query, call.key, call.pattern, call.scale, call.options).to(call.query.dtype)
+    call, stage = check_call(query, key, key, offset, columns, scale, options), SUMMED_WEIGHTS if sum_heads else WEIGHTS
+    return run_stage(stage, call.query, call.key, call.pattern, call.scale, call.options).to(call.query.dtype)
 
 
 def explain(

@@ -15,7 +15,7 @@ from ..pattern import Pattern
 from ..pattern.checks import MAX_SIZE
 from ..pattern.storage.csr import per_head
 from . import checks, dropout
-from .functions import PRODUCT, SCORE, Function, Signature, trace
+from .functions import PRODUCT, SCORE, Function, Signature, taped, trace
 from .layouts import working_dtype
 from .projection import EdgeProjection
 
@@ -25,6 +25,7 @@ UNCOMPILED = "uncompiled_function"
 """Not a keyword. A call has it if kernels cannot hold one of its functions, and its value says why."""
 FUNCTIONS = (SCORE.name, PRODUCT.name)
 EDGE_PAIRS = (("edge_key", "edge_value"), ("edge_key" + PROJECTED, "edge_value" + PROJECTED))
+TWINS = {of_value: of_key for of_key, of_value in EDGE_PAIRS}
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +42,7 @@ class Context:
     dtype: torch.dtype  # of the query, after autocast
     device: torch.device
     given: Collection[str] = ()  # the names of all the call's options
+    is_traced: bool = False
 
     @property
     def entries(self) -> int:
@@ -264,7 +266,7 @@ class TracedFunction(Option):
             raise TypeError(f"{self.name} must be a function of ({arguments}), got {type(value).__name__}")
 
     def convert(self, value: Any, context: Context) -> Function:
-        return trace(value, self.takes, working_dtype(context.dtype), context.device)
+        return (taped if context.is_traced else trace)(value, self.takes, working_dtype(context.dtype), context.device)
 
     def signature(self, value: Any, context: Context) -> object:
         return callable(value)
@@ -328,11 +330,16 @@ def convert_options(options: Mapping[str, Any], context: Context) -> dict[str, A
     for name, given in options.items():
         if (value := OPTIONS[name].convert(given, context)) is not None:
             converted[name] = value
-            if name in FUNCTIONS and value.program.obstacle is not None:
-                converted[UNCOMPILED] = f"{name} uses {value.program.obstacle}"
     for first, second in EDGE_PAIRS:
         if first in options and options[first] is options.get(second) and context.dim == context.value_dim:
             converted[second] = converted[first]
+    return with_obstacle(converted)
+
+
+def with_obstacle(converted: dict[str, Any]) -> dict[str, Any]:
+    for name in FUNCTIONS:
+        if name in converted and (obstacle := converted[name].program.obstacle) is not None:
+            converted[UNCOMPILED] = f"{name} uses {obstacle}"
     return converted
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..call.core import Call, Forward
-from ..call.options import COMPOUND, EDGE_PAIRS
+from ..call.options import COMPOUND, TWINS
 from ..engines.choice import REFERENCE, choose
 from ..engines.flops import BACKWARD, attention_flops
 from ..engines.interface import Engine
@@ -74,7 +74,6 @@ class _Attention(torch.autograd.Function):
 
 _apply = direct_apply(_Attention)
 _requires_grad = operator.attrgetter("requires_grad")
-_TWINS = {value: key for key, value in EDGE_PAIRS}
 _SAME = object()
 
 
@@ -83,7 +82,7 @@ def _without_tensors(options: Mapping[str, Any]) -> tuple[Sequence[Tensor], Mapp
     tensors: list[Tensor] = []
     others = dict(options)
     for name, value in options.items():
-        if name in _TWINS and value is options.get(_TWINS[name]):
+        if name in TWINS and value is options.get(TWINS[name]):
             others[name] = _SAME
         elif name in COMPOUND:
             tensors += value.tensors
@@ -101,7 +100,7 @@ def _with_tensors(others: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[
             options[name] = next(remaining)
         elif name in COMPOUND and value is not _SAME:
             options[name] = value.with_tensors([next(remaining) for _ in value.tensors])
-    for name, twin in _TWINS.items():
+    for name, twin in TWINS.items():
         if options.get(name) is _SAME:
             options[name] = options[twin]
     return options

@@ -78,7 +78,8 @@ class Fitted:
         if self._kept_keys is not None:
             key, value = key[:, :, : self._kept_keys], value[:, :, : self._kept_keys]
         if options:
-            context = Context(*self._sizes, pattern, prepared.dtype, prepared.device, tuple(options))
+            traced = memo is None and is_traced(query)
+            context = Context(*self._sizes, pattern, prepared.dtype, prepared.device, tuple(options), traced)
             _once(_options_signature, _check_options, prepared, options, context)
             options = convert_options(options, context)
         call = Call(query, key, value, pattern, prepared.scale, options, memo)

@@ -8,15 +8,13 @@ from closures import with_words
 from problems import EVERY_OPTION, F32, Variant, make_counts, make_problem
 
 from csr_attention import explain, sparse_attention
-from csr_attention.call.options import DIFFERENTIABLE, OPTIONS, in_use
+from csr_attention.call.options import COMPOUND, OPTIONS, PER_ENTRY, in_use
 from csr_attention.dispatch.compiled.setting import Setting, flatten
 from csr_attention.dispatch.prepared import check_call
 from csr_attention.engines.choice import ENGINES
 from csr_attention.engines.staged.engine import Staged
 
 NOT_OPTIONS = ("query", "key", "value", "offset", "columns", "scale", "return_lse", "engine")
-
-
 NOT_KEYWORDS = ("edge_key_projection", "edge_value_projection", "uncompiled_function")
 
 
@@ -51,9 +49,11 @@ def test_an_engine_refuses_an_option_that_it_does_not_declare(monkeypatch, name)
     assert found.engine == "staged" and f"does not take {name}" in found.reason
 
 
-def test_the_custom_operators_carry_every_option():
+def test_the_custom_operators_carry_every_option(monkeypatch):
+    monkeypatch.setattr("csr_attention.dispatch.prepared.is_traced", lambda tensor: tensor.is_floating_point())
     given = arguments()
     call = check_call(*[given.pop(name) for name in NOT_OPTIONS[:5]], None, in_use(**given))
-    carried = Setting(*flatten(call.pattern, call.scale, call.options)).options()
-    assert {*call.options, *NOT_KEYWORDS} == set(OPTIONS) == {*carried, *DIFFERENTIABLE, *NOT_KEYWORDS}
-    torch.testing.assert_close(carried, {name: call.options[name] for name in carried})
+    carried = Setting(*flatten(call.pattern, call.scale, call.options)).options(call.query, {})
+    assert {*call.options, *NOT_KEYWORDS} == set(OPTIONS) == {*carried, *PER_ENTRY, *NOT_KEYWORDS}
+    for name, value in carried.items():
+        torch.testing.assert_close(*[x.tensors if name in COMPOUND else x for x in (value, call.options[name])])

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from closures import with_words
 from problems import BF16, F32, F64, Variant, make_counts, make_problem, to_csr
-from reference import assert_agrees, attention
+from reference import assert_agrees, attention, leaves_of
 
-from csr_attention import attention_weights, merge_attention
+from csr_attention import attention_weights, merge_attention, patterns
 
 
 @pytest.mark.parametrize("options", ["", "masks bias edge_key"])
@@ -20,6 +21,39 @@ def test_weights_and_their_gradients(device, name, options):
     torch.testing.assert_close(found, expected)
     grad = torch.randn_like(found)
     torch.testing.assert_close(torch.autograd.grad(found, leaves, grad), torch.autograd.grad(expected, leaves, grad))
+
+
+@pytest.mark.parametrize("sum_heads", [False, True])
+@pytest.mark.parametrize("pattern_heads, kv_heads", [(1, 2), (2, 3), (3, 6), (6, 1)])
+@pytest.mark.parametrize("words", ["hiding sinks", "ends gatv2 projected_key"])
+def test_weights_with_functions_and_summed_over_heads(words, pattern_heads, kv_heads, sum_heads):
+    counts = make_counts("ragged", 20, 30, 2, pattern_heads)
+    problem = make_problem(Variant(F64, 5, 5, "masks bias edge_key"), counts, "cpu", heads=6, kv_heads=kv_heads)
+    arguments = with_words(problem, words).arguments
+    value = arguments.pop("value")
+    leaves = [t.requires_grad_() for t in leaves_of(arguments).values()]
+    found, expected = attention_weights(**arguments, sum_heads=sum_heads), attention(**arguments, value=value)[2]
+    expected = expected.unflatten(1, (pattern_heads, -1)).sum(2) if sum_heads else expected
+    torch.testing.assert_close(found, expected)
+    grad = torch.randn_like(found)
+    torch.testing.assert_close(torch.autograd.grad(found, leaves, grad), torch.autograd.grad(expected, leaves, grad))
+
+
+def test_summed_weights_keep_nothing_for_each_head(device):
+    query, key = (torch.randn(1, heads, 64, 4, device=device, requires_grad=True) for heads in (16, 1))
+    pattern, saved = patterns.causal(64, device=device), {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        summed = attention_weights(query, key, pattern, sum_heads=True)
+    assert sum(saved.values()) <= query.nbytes + key.nbytes + summed.nbytes
+    expected = attention_weights(query, key, pattern).sum(1, keepdim=True)
+    torch.testing.assert_close(
+        *[(w, torch.autograd.grad(w.square().sum(), key)) for w in (summed, expected)], rtol=1e-4, atol=1e-3
+    )
 
 
 def test_weights_come_in_the_dtype_of_the_query(device):

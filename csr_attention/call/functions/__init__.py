@@ -2,6 +2,7 @@
 
 from .function import Function
 from .program import PRODUCT, SCORE, Program, Signature
-from .tracing import trace
+from .tape import tape_of
+from .tracing import taped, trace, translated
 
-__all__ = ["PRODUCT", "SCORE", "Function", "Program", "Signature", "trace"]
+__all__ = ["PRODUCT", "SCORE", "Function", "Program", "Signature", "tape_of", "taped", "trace", "translated"]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.private import transforms_active
+from ...runtime.private.reentry import allowing_vmap
 from . import reads
 from .operations import BOOL, FLOAT, INT, KINDS, OPERATIONS
 from .program import Program
@@ -19,7 +20,7 @@ Reader = Callable[[int, Sequence[Tensor]], Tensor]
 class Function(NamedTuple):
     """What engines get for `score_mod` and `product_mod`."""
 
-    program: Program | Tape  # a tape only in a call that has the option "uncompiled_function"
+    program: Program | Tape  # a tape only in a traced call, or with the option "uncompiled_function"
     tensors: tuple[Tensor, ...]  # those that it captured, as they are, with any dtype and strides
     numbers: tuple[Any, ...]
     learnt: tuple[int, ...]  # the places of the tensors that need gradients
@@ -89,9 +90,10 @@ class Function(NamedTuple):
         ]
 
         def one(*scalars: Tensor) -> Tensor:
-            return torch.as_tensor(tape.play(scalars, tensors, run_in_torch), device=like.device).reshape(())
+            result = tape.play(scalars, tensors, self.numbers, run_in_torch)
+            return torch.as_tensor(result, device=like.device).reshape(())
 
-        with torch.autocast(like.device.type, enabled=False):
+        with torch.autocast(like.device.type, enabled=False), allowing_vmap():
             return torch.vmap(one)(*flat).to(like.dtype).view(like.shape)
 
 

@@ -34,15 +34,21 @@ def add_reads(total: Tensor, indices: Sequence[Tensor], values: Tensor) -> None:
 def item(tensor: Tensor, index: Any) -> Tensor:
     """`tensor[index]` for any index that torch takes, of which the integer scalars go through `read`."""
     parts = list(index) if isinstance(index, tuple) else [index]
-    places = [n for n, p in enumerate(parts) if isinstance(p, Tensor) and p.dim() == 0 and p.dtype != torch.bool]
+    places = [place for place, part in enumerate(parts) if is_scalar_index(part)]
     if not places:
         return tensor[index]
-    if any(parts[place].is_floating_point() for place in places):
-        raise TypeError("a tensor is indexed with a value that is not an integer; use .long()")
     dims = _dims(parts, tensor.dim())
     leading = tensor.movedim([dims[place] for place in places], list(range(len(places))))
     rest = tuple(part for place, part in enumerate(parts) if place not in places)
     return read(leading, [parts[place].long() for place in places])[rest]
+
+
+def is_scalar_index(part: Any) -> bool:
+    if not isinstance(part, Tensor) or part.dim() > 0 or part.dtype == torch.bool:
+        return False
+    if part.is_floating_point():
+        raise TypeError("a tensor is indexed with a value that is not an integer; use .long()")
+    return True
 
 
 def _flat(shape: Sequence[int], indices: Sequence[Tensor]) -> Tensor:

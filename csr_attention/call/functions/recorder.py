@@ -38,6 +38,10 @@ class Value:
     def __init__(self, recorder: "Recorder", number: int) -> None:
         self.recorder, self.number = recorder, number
 
+    @property
+    def device(self) -> torch.device:
+        return self.recorder.device
+
 
 class Slice:
     """A tensor with only its first indices, as in `table[h][i]`."""
@@ -65,6 +69,9 @@ class Recorder:
 
     def apply(self, op: str, *operands: Any) -> Any:
         return self._wrap(self, self._add((op, tuple([self._number_of(each) for each in operands]), None, None)))
+
+    def finish(self, result: Any) -> None:
+        self.apply(FLOAT, result)
 
     def read(self, tensor: Any, index: Any) -> Any:
         if isinstance(tensor, Slice):

@@ -6,7 +6,7 @@ import torch
 
 from .operations import BOOL, FLOAT
 from .recorder import Unsupported, Value
-from .vocabulary import WORDS, name_of
+from .vocabulary import METHODS, WORDS, name_of
 
 
 class Symbol(Value):
@@ -28,10 +28,6 @@ class Symbol(Value):
         kind = self.recorder.kind(self)
         return self.recorder.dtype if kind == FLOAT else torch.bool if kind == BOOL else torch.int64
 
-    @property
-    def device(self) -> torch.device:
-        return self.recorder.device
-
     def __bool__(self) -> bool:
         raise Unsupported
 
@@ -40,6 +36,5 @@ def _method(word: Any) -> Any:
     return lambda self, *args, **kwargs: word(self.recorder, self, *args, **kwargs)
 
 
-for _name, _word in {**WORDS, "where": WORDS["Tensor.where"]}.items():
-    if hasattr(torch.Tensor, _name) and _name != "__getitem__":  # or torch would take an index for a sequence
-        setattr(Symbol, _name, _method(_word))
+for _name in METHODS:
+    setattr(Symbol, _name.removeprefix("Tensor."), _method(WORDS[_name]))

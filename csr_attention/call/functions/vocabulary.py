@@ -183,13 +183,17 @@ OPERATORS = {
     "mod": "remainder", "pow": "pow", "and": "and", "or": "or", "xor": "xor", "lshift": "left_shift",
     "rshift": "right_shift",
 }  # fmt: skip
+_NOT_METHODS = ("where", "__getitem__")  # with the second, torch would take an index for a sequence
 
 WORDS.update({synonym: WORDS[name] for name, synonyms in _SYNONYMS.items() for synonym in synonyms.split()})
 WORDS.update({f"__{operator}__": WORDS[name] for operator, name in OPERATORS.items()})
 WORDS.update({f"__r{operator}__": _reflected(WORDS[name]) for operator, name in OPERATORS.items()})
 
+METHODS = ("Tensor.where", *[name for name in WORDS if hasattr(torch.Tensor, name) and name not in _NOT_METHODS])
+"""The words that a stand-in for a scalar has as methods."""
+
 
 def name_of(function: Any) -> str:
     """The method `where` alone takes its arguments in another order than the function."""
-    name = function.__name__
+    name = f"{function.__name__}"  # which torch.compile then knows for a string
     return "Tensor.where" if name == "where" and function is not torch.where else name

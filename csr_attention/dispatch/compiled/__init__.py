@@ -7,6 +7,6 @@ operator costs several times as much to enter as an `autograd.Function`.
 
 from . import flops  # noqa: F401 (it registers formulas)
 from .attention import attend
-from .stages import run_stage
+from .stages import SUMMED_WEIGHTS, WEIGHTS, run_stage
 
-__all__ = ["attend", "run_stage"]
+__all__ = ["SUMMED_WEIGHTS", "WEIGHTS", "attend", "run_stage"]

@@ -1,6 +1,6 @@
 """The forward and the backward of every engine, as two operators."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -9,10 +9,12 @@ from torch import Tensor
 
 from ...call.core import DENSE, Call, Forward
 from ...call.layouts import empty_rows, is_node_major, working_dtype
-from ...call.options import DIFFERENTIABLE, PER_ENTRY
-from ...engines.choice import choose
+from ...call.options import PER_ENTRY
+from ...engines import choice
 from ...runtime import tickets
-from .backward import by_running_again, in_place_of_inputs, save, saved
+from .. import fallback
+from .backward import by_running_again, in_place_of_inputs, needed_of, save, saved
+from .packing import per_entry_operands
 from .setting import SCHEMA, TAGS, Setting, flatten
 
 _NAMES = (*DENSE, *PER_ENTRY)
@@ -22,19 +24,19 @@ _COUNT = len(_NAMES)
 
 def attend(engine: str, call: Call, *, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     """The output and, if asked for, each row's log-sum-exp."""
-    if any(name in call.options for name in DIFFERENTIABLE if name not in _NAMES):
-        raise NotImplementedError("functions, sink_logits and EdgeProjection cannot be traced")
-    operands = [call.query, call.key, call.value, *[call.options.get(name) for name in PER_ENTRY]]
-    training = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)
+    operands = [call.query, call.key, call.value, *per_entry_operands(PER_ENTRY, call.options)]
     setting = flatten(call.pattern, call.scale, call.options)
+    leaves = [*operands, *(Setting(*setting).tensors or ())]
+    training = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in leaves)
     out, stats, _ = forward(engine, training, *operands, *setting)
     return out, stats.sum(3) if with_lse else None
 
 
-def _call_of(arguments: Sequence[Any]) -> Call:
-    query, key, value, *others = arguments[:_COUNT]
-    setting, options = Setting(*arguments[_COUNT:]), {n: t for n, t in zip(PER_ENTRY, others) if t is not None}
-    return Call(query, key, value, setting.pattern(), setting.scale, {**setting.options(), **options})
+def _call_of(operands: Sequence[Any], setting: Setting) -> Call:
+    query, key, value, *others = operands
+    return Call(
+        query, key, value, setting.pattern(), setting.scale, setting.options(query, dict(zip(PER_ENTRY, others)))
+    )
 
 
 @torch.library.custom_op(
@@ -45,8 +47,8 @@ def _call_of(arguments: Sequence[Any]) -> Call:
 )
 def forward(engine: str, training: bool, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """`out`, `stats`, and a ticket for the extras: whether there are any depends on the engine, and so on values."""
-    call = _call_of(arguments)
-    out, stats, extras = choose(call, engine).forward(call, training=training)
+    call = _call_of(arguments[:_COUNT], Setting(*arguments[_COUNT:]).with_own_tensors())
+    out, stats, extras = fallback.choose(call, engine).forward(call, training=training)
     return _laid_out(out, call.query), _laid_out(stats, call.query), tickets.issue([extras])
 
 
@@ -68,27 +70,38 @@ def _forward_shapes(engine: str, training: bool, query: Tensor, key: Tensor, val
 def backward(needed: list[bool], grad_out: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
     """The gradients of the `needed` operands."""
     out, stats, ticket, name, *arguments = rest
-    call = _call_of(arguments)
-    engine = choose(call, name)
+    operands, setting = arguments[:_COUNT], Setting(*arguments[_COUNT:]).with_own_tensors()
+    call, leaves = _call_of(operands, setting), [*operands, *(setting.tensors or ())]
+    engine = choice.choose(call, name)
     if (composite := engine.composite) is not None:
         gradients = by_running_again(
-            lambda operands: composite(call.having(**dict(zip(_NAMES, operands)))),
-            arguments[:_COUNT], needed, (grad_out, grad_lse),
+            lambda own: composite(_call_of(own[:_COUNT], setting._replace(tensors=own[_COUNT:]))),
+            leaves, needed, (grad_out, grad_lse),
         )  # fmt: skip
     else:
         (extras,) = tickets.redeem(ticket) or [engine.forward(call, training=True).extras]
-        found = dict(zip(call.operands, engine.backward(call, Forward(out, stats, extras), grad_out, grad_lse)))
-        gradients = [
-            torch.zeros_like(call.options[name]) if found[name] is None else found[name]
-            for name in compress(_NAMES, needed)
-        ]
-    return [_laid_out(gradient, operand) for gradient, operand in zip(gradients, compress(arguments, needed))]
+        found = engine.backward(call, Forward(out, stats, extras), grad_out, grad_lse)
+        gradients = _in_order_of(leaves, needed, call, dict(zip(call.operands, found)))
+    return [_laid_out(gradient, leaf) for gradient, leaf in zip(gradients, compress(leaves, needed))]
+
+
+def _in_order_of(leaves: Sequence[Any], needed: Sequence[bool], call: Call, found: Mapping[str, Any]) -> list[Tensor]:
+    """Of edge terms that are one, the key's has the whole gradient or a part, and only the key's was passed."""
+    operands = call.operands
+    names: list[Any] = [[name] for name in _NAMES]
+    names += [[name for name, operand in operands.items() if operand is leaf] for leaf in leaves[_COUNT:]]
+    if leaves[_NAMES.index("edge_value")] is None:
+        names[_NAMES.index("edge_key")].append("edge_value")
+    shares = [[found[name] for name in own if found.get(name) is not None] for own in names]
+    pairs = compress(zip(shares, leaves), needed)
+    return [sum(parts[1:], parts[0]) if parts else torch.zeros_like(leaf) for parts, leaf in pairs]
 
 
 @backward.register_fake
 def _backward_shapes(needed: list[bool], *rest: Any) -> list[Tensor]:
-    operands = compress(rest[6:], needed)  # after the name of the engine
-    return [empty_rows(t, t.shape, t.dtype) if t.dim() == 4 else t.new_empty(t.shape) for t in operands]
+    arguments = rest[6:]  # after the name of the engine
+    leaves = compress([*arguments[:_COUNT], *(Setting(*arguments[_COUNT:]).tensors or ())], needed)
+    return [empty_rows(t, t.shape, t.dtype) if t.dim() == 4 else t.new_empty(t.shape) for t in leaves]
 
 
 def _laid_out(tensor: Tensor, like: Tensor) -> Tensor:
@@ -108,7 +121,7 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_stats: Tensor | None,
     out, *rest = saved(ctx)
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     grad_lse = None if grad_stats is None else grad_stats[..., 1]  # the other half is a constant shift
-    return in_place_of_inputs(ctx, backward(ctx.needs_input_grad[2 : 2 + _COUNT], grad_out, grad_lse, out, *rest))
+    return in_place_of_inputs(ctx, backward(needed_of(ctx, 2, _COUNT), grad_out, grad_lse, out, *rest))
 
 
 forward.register_autograd(_differentiate, setup_context=_setup_context)

@@ -1,6 +1,6 @@
 """What the operators' backwards share."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress
 from typing import Any
 
@@ -9,19 +9,41 @@ from torch import Tensor
 
 
 def save(ctx: Any, values: Sequence[Any]) -> None:
-    """Keeps tensors and other values alike for the backward."""
-    ctx.others = [None if isinstance(value, Tensor) else value for value in values]
-    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
+    """Keeps tensors, lists of them and other values alike for the backward."""
+    tensors: list[Tensor] = []
+    ctx.others = _taken_out([*values], tensors)
+    ctx.save_for_backward(*tensors)
 
 
 def saved(ctx: Any) -> list[Any]:
-    return [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others)]
+    return _filled(ctx.others, iter(ctx.saved_tensors))
 
 
-def in_place_of_inputs(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+def _taken_out(value: Any, tensors: list[Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return Tensor
+    return [_taken_out(each, tensors) for each in value] if isinstance(value, list) else value
+
+
+def _filled(values: list[Any], tensors: Iterator[Tensor]) -> list[Any]:
+    return [next(tensors) if v is Tensor else _filled(v, tensors) if isinstance(v, list) else v for v in values]
+
+
+def needed_of(ctx: Any, first: int, count: int) -> list[bool]:
+    """Which need gradients, of `count` operands and then of the setting's tensors."""
+    needs = ctx.needs_input_grad
+    return [*needs[first : first + count], *[need for each in needs if isinstance(each, list) for need in each]]
+
+
+def in_place_of_inputs(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Any, ...]:
     """Spreads the needed gradients over all the inputs."""
     remaining = iter(gradients)
-    return tuple(next(remaining) if needed else None for needed in ctx.needs_input_grad)
+
+    def spread(needed: Any) -> Any:
+        return [*map(spread, needed)] if isinstance(needed, list) else next(remaining) if needed else None
+
+    return tuple(map(spread, ctx.needs_input_grad))
 
 
 def by_running_again(
@@ -35,4 +57,4 @@ def by_running_again(
         leaves: list[Any] = [t if t is None else t.detach().requires_grad_(need) for t, need in zip(operands, needed)]
         pairs = zip(function(leaves), grads)
         results, given = zip(*((result, grad) for result, grad in pairs if grad is not None and result.requires_grad))
-        return torch.autograd.grad(results, list(compress(leaves, needed)), given)
+        return torch.autograd.grad(results, list(compress(leaves, needed)), given, materialize_grads=True)

@@ -1,18 +1,20 @@
-"""All of a call but its differentiable operands, as the flat arguments that an operator can take."""
+"""All of a call but its dense and per-entry operands, as the flat arguments that an operator can take."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...call.dropout import Dropout
+from ...call.layouts import working_dtype
 from ...call.masks import Masks
 from ...pattern import Pattern
 from ...pattern.leaves import arguments_of, of_runs
 from ...pattern.owners import owner_of
 from ...runtime import tickets
 from ...runtime.private import differentiating, graph_break, transforms_active
+from .packing import pack, unpacked
 
 TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
 """Inductor's CUDA graphs refill fixed buffers, and would replay one pattern's plans on another's indices."""
@@ -20,7 +22,8 @@ TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides)
 SCHEMA = (
     "Tensor offset, Tensor columns, SymInt num_keys, Tensor? ticket, Tensor? key_padding, Tensor? attention, "
     "Tensor? query_starts, SymInt? query_start, float scale, float dropout_p, Tensor? seed, "
-    "Tensor? stops=None, SymInt height=1, SymInt num_rows=0, SymInt num_slots=0"
+    "Tensor? stops=None, SymInt height=1, SymInt num_rows=0, SymInt num_slots=0, "
+    "str? packed=None, Tensor[]? tensors=None, SymInt[]? integers=None, float[]? reals=None"
 )
 """Exported programs hold these names and places, so a new argument goes at the end, with a default."""
 
@@ -43,6 +46,10 @@ class Setting(NamedTuple):
     height: int = 1
     num_rows: int = 0
     num_slots: int = 0
+    packed: str | None = None  # and the rest: what `pack` returns
+    tensors: Sequence[Tensor] | None = None
+    integers: Sequence[int] | None = None
+    reals: Sequence[float] | None = None
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -62,12 +69,20 @@ class Setting(NamedTuple):
         found = owner_of(*indices) if self.ticket is None else None
         return Pattern(*indices) if found is None else found
 
-    def options(self) -> dict[str, Any]:
+    def options(self, query: Tensor, per_entry: Mapping[str, Tensor | None]) -> dict[str, Any]:
         masks = Masks(
             self.key_padding, self.attention, self.query_start if self.query_starts is None else self.query_starts
         )
         options = {**masks.as_options(), "dropout_p": None if self.seed is None else Dropout(self.dropout_p, self.seed)}
-        return {name: value for name, value in options.items() if value is not None}
+        options = {name: value for name, value in {**options, **per_entry}.items() if value is not None}
+        if self.packed is None:
+            return options
+        parts = self.tensors or (), self.integers or (), self.reals or ()
+        return unpacked(options, self.packed, *parts, working_dtype(query.dtype), query.device)
+
+    def with_own_tensors(self) -> "Setting":
+        """A function tells its tensors apart by identity, and a graph may be given one tensor for two."""
+        return self._replace(tensors=[tensor.detach() for tensor in self.tensors]) if self.tensors else self
 
 
 def flatten(pattern: Pattern, scale: float, options: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -81,7 +96,9 @@ def flatten(pattern: Pattern, scale: float, options: Mapping[str, Any]) -> tuple
     key_padding, attention, start = Masks.among(options)
     starts = (start, None) if isinstance(start, Tensor) else (None, start)
     dropout = options.get("dropout_p", (0.0, None))
-    return offset, columns, keys, ticket, key_padding, attention, *starts, scale, *dropout, *runs
+    if packed := pack(options):
+        runs = runs or [None, 1, 0, 0]
+    return offset, columns, keys, ticket, key_padding, attention, *starts, scale, *dropout, *runs, *packed
 
 
 def _leave_the_graph() -> None:

@@ -13,15 +13,16 @@ from .products import widened, widened_keys
 _PER_FEATURE = ("edge_key", "edge_key_projection", "product_mod")
 
 
-def weigh(call: Call, first_head: int = 0) -> tuple[Tensor, Tensor]:
+def weigh(call: Call, numbers: range | None = None) -> tuple[Tensor, Tensor]:
     """Each entry's probability and each row's log-sum-exp, without dropout and sinks, in the working dtype.
 
-    `first_head` is the number that the functions are given for the call's first head.
+    `numbers` are those that the functions are given for the call's heads.
     """
     bias, function = call.options.get("bias"), call.options.get("score_mod")
+    numbers = numbers or range(call.query.shape[1])
     is_per_feature = any(name in call.options for name in _PER_FEATURE)
     visible = _visible(call) if is_per_feature or function is not None else None
-    products = _products(call, visible, first_head)
+    products = _products(call, visible, numbers)
     if function is None or visible is None:
         if bias is None:
             return stages.softmax(products, call.pattern, call.masks, call.scale)
@@ -29,7 +30,7 @@ def weigh(call: Call, first_head: int = 0) -> tuple[Tensor, Tensor]:
         return stages.softmax(scores, call.pattern, call.masks, 1.0)
 
     (batch, heads, _), pattern = products.shape, call.pattern
-    indices = [_count(call, batch)[:, None, None], _count(call, heads, first_head)[:, None]]
+    indices = [_count(call, range(batch))[:, None, None], _count(call, numbers)[:, None]]
     indices += [per_head(index.long(), heads) for index in (pattern.rows, pattern.columns)]
 
     def modified(products: Tensor, visible: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ def weigh(call: Call, first_head: int = 0) -> tuple[Tensor, Tensor]:
     if function.program.can_hide and torch.is_grad_enabled():  # what it hides must send no gradient either
         with torch.no_grad():
             visible = modified(products, visible) != -torch.inf
-        products = _products(call, visible, first_head) if is_per_feature else products
+        products = _products(call, visible, numbers) if is_per_feature else products
     return stages.softmax(modified(products, visible), pattern, NO_MASKS, 1.0)
 
 
@@ -60,7 +61,7 @@ def row_of_each_entry(per_row: Tensor, call: Call) -> Tensor:
     return _taken(per_row, call.pattern.rows)
 
 
-def _products(call: Call, visible: Tensor | None, first_head: int) -> Tensor:
+def _products(call: Call, visible: Tensor | None, numbers: range) -> Tensor:
     """Unscaled. `visible` keeps the features of hidden entries and of padding out of every product."""
     query, key = widened(call.query), widened_keys(call.key)
     (_, heads, _, dim), seen = query.shape, None if visible is None else visible[..., None]
@@ -74,7 +75,7 @@ def _products(call: Call, visible: Tensor | None, first_head: int) -> Tensor:
         edges = query.new_zeros(()) if edges is None else edges if matrices is None else _times(edges, matrices.mT)
         columns = torch.where(call.pattern.listed, call.pattern.columns, 0)
         keys = _taken(per_head(key, heads).expand(-1, heads, -1, -1), columns)
-        indices = _count(call, heads, first_head)[:, None, None], _count(call, dim)
+        indices = _count(call, numbers)[:, None, None], _count(call, range(dim))
         return function.evaluate([row_of_each_entry(query, call), keys, edges, *indices], seen).sum(3)
     products = stages.sddmm(query, key, call.pattern, skip_zeros=call.can_hide)
     if edges is None or seen is None:
@@ -89,8 +90,8 @@ def _visible(call: Call) -> Tensor:
     return visible if bias is None else visible & (bias != -torch.inf)
 
 
-def _count(call: Call, count: int, first: int = 0) -> Tensor:
-    return torch.arange(first, first + count, device=call.query.device)
+def _count(call: Call, numbers: range) -> Tensor:
+    return torch.arange(numbers.start, numbers.stop, numbers.step, device=call.query.device)
 
 
 def _features(projection: EdgeProjection, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,76 @@
+"""Functions, projections and sinks as an operator's arguments: a text, and the tensors and numbers that it names."""
+
+import ast
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...call.functions import PRODUCT, SCORE, Function, tape_of, translated
+from ...call.functions.program import PROGRAMS_KEPT
+from ...call.options import DIFFERENTIABLE, PER_ENTRY, TWINS, with_obstacle
+from ...call.projection import EdgeProjection
+
+PACKED = tuple(name for name in DIFFERENTIABLE if name not in PER_ENTRY)
+_SIGNATURES = {signature.name: signature for signature in (SCORE, PRODUCT)}
+
+
+def pack(options: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Nothing if there is nothing to pack. Each line of the text is an option's name, its tensors, and any details."""
+    lines: list[Any] = []
+    tensors: list[Tensor] = []
+    integers: list[Any] = []
+    reals: list[Any] = []
+    for name in PACKED:
+        if name not in options or _is_twin(name, options):
+            continue
+        value, details = options[name], None
+        own = [value] if isinstance(value, Tensor) else value.tensors
+        if isinstance(value, Function):
+            are_real = [isinstance(number, (float, torch.SymFloat)) for number in value.numbers]
+            for number, is_real in zip(value.numbers, are_real):
+                (reals if is_real else integers).append(number)
+            details = options[name].program.as_text(), are_real, value.learnt
+        lines.append((name, len(own), details))
+        tensors.extend(own)
+    twins = [name for name in TWINS if _is_twin(name, options)]
+    return (repr((lines, twins)), tensors or None, integers or None, reals or None) if lines or twins else ()
+
+
+def per_entry_operands(names: Sequence[str], options: Mapping[str, Any]) -> list[Tensor | None]:
+    return [None if _is_twin(name, options) else options.get(name) for name in names]
+
+
+def _is_twin(name: str, options: Mapping[str, Any]) -> bool:
+    """Whether it is the value's edge term, and also the key's. It is then passed once, and gets one gradient."""
+    return name in TWINS and name in options and TWINS[name] in options and options[TWINS[name]] is options[name]
+
+
+def unpacked(
+    options: dict[str, Any],
+    text: str,
+    tensors: Sequence[Tensor],
+    integers: Sequence[int],
+    reals: Sequence[float],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> dict[str, Any]:
+    """`options`, and those that were packed. `dtype` is the call's working dtype."""
+    (lines, twins), remaining, numbers = _parsed(text), iter(tensors), (iter(integers), iter(reals))
+    for name, count, details in lines:
+        own = [next(remaining) for _ in range(count)]
+        if name in _SIGNATURES:
+            tape, are_real, learnt = details
+            given = tuple([next(numbers[is_real]) for is_real in are_real])
+            options[name] = translated(
+                Function(tape_of(_SIGNATURES[name], tape), (*own,), given, learnt), dtype, device
+            )
+        else:
+            options[name] = own[0] if count == 1 else EdgeProjection(*own)
+    options.update({name: options[TWINS[name]] for name in twins})
+    return with_obstacle(options)
+
+
+_parsed = functools.lru_cache(maxsize=PROGRAMS_KEPT)(ast.literal_eval)
