@@ -3,12 +3,16 @@
 Each job states our call once, in `attend`.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from csr_attention import patterns, sparse_attention
+from csr_attention import Pattern, explain, patterns, sparse_attention
 
 from ..case import Case, Contestant, Entry, Layout, Maker, Setup, by_autograd
 from ..ours import anew, kept
@@ -16,8 +20,9 @@ from ..peers.cudnn import frontend
 from ..peers.flex import band_mask, flex
 from ..peers.pytorch import dense, flash
 from ..peers.specialists import fla
-from ..reference import Rule, by_rule, scaled_product
+from ..reference import Rule, attention, by_rule, scaled_product
 from .patterns import band_rule, documents_rule
+from .workloads import WORKLOADS
 
 BLOCK = 128
 DOCUMENT_LENGTHS = (1400, 7800, 300, 4600, 2500, 8100, 820, 3600, 1848, 1800)
@@ -34,20 +39,82 @@ def causal(s: Setup) -> Case:
     return Case(qkv, by_rule(qkv, band_rule(n)), attend, {"dense": lambda: dense(qkv, is_causal=True)})
 
 
-def alibi(s: Setup) -> Case:
-    """A causal window of 1,024 with a slope for each head."""
-    n = s.rows(16_384, 1024, BLOCK)
-    qkv, slopes = s.draw(Layout(1, 16, 128), n), 2 ** (torch.arange(1, 17, device=s.device) / -2)
+def alibi(s: Setup, cap: float | None = None) -> Case:
+    """A causal window of 1,024 with a slope for each head, and perhaps Gemma 2's soft cap."""
+    slopes = 2 ** (torch.arange(1, 17, device=s.device) / -2)
 
-    def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        return score + slopes[h] * (j - i)
+    def score_mod(score: Tensor, b: Any, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return (score if cap is None else cap * torch.tanh(score / cap)) + slopes[h] * (j - i)
+
+    return _modified_window(s, score_mod)
+
+
+def relative_table(s: Setup) -> Case:
+    """The same window, with a learnt bias for each head and distance."""
+    table = torch.randn(16, 1024, device=s.device, requires_grad=True)
+    return _modified_window(s, lambda score, b, h, i, j: score + table[h, (i - j).clamp(0, 1023)], table)
+
+
+def _modified_window(s: Setup, score_mod: Callable[..., Tensor], *learnt: Tensor) -> Case:
+    n = s.rows(16_384, 1024, BLOCK)
+    qkv = s.draw(Layout(1, 16, 128), n)
 
     def attend(engine: str) -> Contestant:
-        pattern = patterns.window(n, 1023, device=s.device)
-        return kept(qkv, pattern, engine, bias=slopes[:, None] * (pattern.columns - pattern.rows))
+        return _learning(qkv, learnt, patterns.window(n, 1023, device=s.device), engine, score_mod=score_mod)
 
-    formula = by_rule(qkv, band_rule(1023), lambda q, k, i, j: scaled_product(q, k) + slopes[:, None, None] * (j - i))
-    return Case(qkv, formula, attend, {"flex": lambda: flex(qkv, band_mask(n, 1023, 0, s.device), score_mod=score_mod)})
+    def by_flex() -> Contestant:
+        compiled, mask = torch.compile(flex_attention, dynamic=False), band_mask(n, 1023, 0, s.device)
+        call: Any = partial(compiled, score_mod=score_mod, block_mask=mask)
+        return by_autograd(lambda q, k, v, *_: call(q, k, v), [*qkv, *learnt])
+
+    formula = by_rule(qkv, band_rule(1023), _on_dense_scores(score_mod))
+    return Case([*qkv, *learnt], formula, attend, {"flex": by_flex})
+
+
+def bigbird_bias(s: Setup, *, is_learnt: bool) -> Case:
+    """The workload bigbird, with a bias for each head and entry. The batch shares it."""
+    problem = WORKLOADS["bigbird"].problem(s)
+    (qkv, n), ((rows, columns),) = (problem.qkv, problem.num_keys), problem.pairs()
+    bias, cells = torch.randn(1, problem.heads, len(rows), device=s.device, requires_grad=is_learnt), rows * n + columns
+    learnt = [bias] if is_learnt else []
+
+    def attend(engine: str) -> Contestant:
+        return _learning(qkv, learnt, Pattern(problem.offset, problem.columns, n), engine, bias=bias)
+
+    def score(q: Tensor, k: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return scaled_product(q, k) + bias[:, :, torch.searchsorted(cells, i * n + j).clamp(max=len(cells) - 1)]
+
+    return Case([*qkv, *learnt], attention(qkv, problem.counts, score), attend, {}, problem.longest_row)
+
+
+def graph_small_function(s: Setup) -> Case:
+    """The workload graph-small, which the host bounds, with a function of five operations."""
+    problem = WORKLOADS["graph-small"].problem(s)
+    qkv, gains = problem.qkv, torch.rand(problem.heads, device=s.device) + 0.5
+
+    def score_mod(score: Tensor, b: Any, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return 5 * torch.tanh(score * gains[h] / 5)
+
+    def attend(engine: str) -> Contestant:
+        return kept(qkv, Pattern(problem.offset, problem.columns, problem.num_keys), engine, score_mod=score_mod)
+
+    return Case(qkv, attention(qkv, problem.counts, _on_dense_scores(score_mod)), attend, {}, problem.longest_row)
+
+
+def _learning(
+    qkv: Sequence[Tensor], learnt: Sequence[Tensor], pattern: Pattern, engine: str, **options: Any
+) -> Contestant:
+    """As `kept`, with the gradients of some tensors among the options."""
+    call: Any = partial(sparse_attention, offset=pattern, engine=engine, **options)
+    contestant = by_autograd(lambda q, k, v, *_: call(q, k, v), [*qkv, *learnt])
+    return contestant._replace(engine=explain(*qkv, pattern, engine=engine, **options).engine)
+
+
+def _on_dense_scores(score_mod: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def score(q: Tensor, k: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return score_mod(scaled_product(q, k), 0, torch.arange(q.shape[1], device=q.device)[:, None, None], i, j)
+
+    return score
 
 
 def longformer_dropout(s: Setup) -> Case:
@@ -221,4 +288,9 @@ ENTRIES = {
     "nsa-blocks": Entry("jobs", nsa_blocks, ("dense", "fla"), "dense"),
     "latent-top-k": Entry("jobs", latent_top_k, ("gathered",), "gathered"),
     "decode": Entry("jobs", decode, ("kept", "gathered", "dense"), "gathered"),
+    "alibi-softcap": Entry("options", partial(alibi, cap=50.0), ("flex",), "flex"),
+    "relative-table": Entry("options", relative_table, ("flex",), "flex"),
+    "bigbird-bias": Entry("options", partial(bigbird_bias, is_learnt=False), ()),
+    "bigbird-learnt": Entry("options", partial(bigbird_bias, is_learnt=True), ()),
+    "graph-small-mod": Entry("options", graph_small_function, ()),
 }
