@@ -147,6 +147,7 @@ OTHER_STEPS = [
     Step(with_features(F16, 32, 32, SCORE_OPTIONS), MarkedPlan),
     Step(with_features(BF16, 128, 128, "masks"), MarkedPlan, tall=True, pack=4),
     Step(with_features(F16, 64, 64, "bias"), tall=True, pack=2),
+    Step(with_features(BF16, 64, 64, "bias")),
     Step(with_features(BF16, 128, 128, SCORE_OPTIONS), tall=True),
     Step(with_features(F16, 8, 8, "dropout"), tall=True, pack=32),
     Step(plain(72, 24)),

@@ -212,7 +212,8 @@ struct QueryGradientRow {
   __device__ void store_entry_gradients(const Entry& entry, const EntryGradient& grad) const {
     const KeyFragment grad_key = query.times(grad.score * problem.scale);
     const ValueFragment grad_value = grad_out.times(grad.weight);
-    if (kHasBias && lane_in_subwarp() == 0) *grads.bias.at(site.batch, site.unit, entry.position) = grad.score;
+    if (kHasBias && grads.bias.data && lane_in_subwarp() == 0)
+      *grads.bias.at(site.batch, site.unit, entry.position) = grad.score;
     if (kHasEdgeKey) grad_key.store(grads.edge_key.at(site.batch, site.unit, entry.position));
     if (kHasEdgeValue) grad_value.store(grads.edge_value.at(site.batch, site.unit, entry.position));
     if (key_sums) {

@@ -43,20 +43,18 @@ __device__ inline uint4 load_vector_if(const void* from, bool wanted) {
   return x;
 }
 
-// The same for a word, and the reverse.
-__device__ inline int load_word_if(const int* from, bool wanted) {
-  int x = 0;
-  asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.u32 %0, [%1];}" : "+r"(x) : "l"(from), "r"(int(wanted)));
-  return x;
+// The same for a word, if any bit of `wanted` is set. Any `otherwise` that is about to die costs no instruction.
+__device__ inline u32 load_word_if(const void* from, u32 wanted, u32 otherwise) {
+  asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.u32 %0, [%1];}" : "+r"(otherwise) : "l"(from), "r"(wanted));
+  return otherwise;
 }
 
-__device__ inline float load_word_if(const float* from, bool wanted) {
-  return __int_as_float(load_word_if(reinterpret_cast<const int*>(from), wanted));
+__device__ inline void store_word_if(float* to, float x, u32 wanted) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1;}" ::"l"(to), "f"(x), "r"(wanted));
 }
 
-__device__ inline void store_word_if(float* to, float x, bool wanted) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1;}" ::"l"(to), "f"(x), "r"(int(wanted)));
-}
+// Asks for a sector to be brought to L2. Any address will do, since nothing is read.
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Writes 16 bytes if `wanted`. It never branches.
 __device__ inline void store_vector_if(void* to, uint4 x, bool wanted) {

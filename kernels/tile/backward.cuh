@@ -29,7 +29,8 @@ struct TileGradients {
     mods.start(tile);
     wait_for_products<!kHasBias>();
     pin(scores);
-    bias.add_to(scores);
+    const bool learns_bias = kIsQueryPass && grads.bias.data;
+    bias.add_to(scores, learns_bias);
     if (kHasBias) pin(scores), begin_products(), issue_second();
 
     const auto excess = [&](int cell, const auto& deltas) { return products[cell] * own.dropout(cell) - deltas[cell]; };
@@ -69,7 +70,7 @@ struct TileGradients {
       issue(half);
     }
     commit_products();
-    if (kIsQueryPass && consumer.role == 0) bias.store_gradients(grads.bias, products);
+    if (learns_bias && consumer.role == 0) bias.store_gradients(grads.bias, products);
   }
 };
 

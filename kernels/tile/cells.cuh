@@ -22,7 +22,9 @@ struct OwnLines {
     }
   }
 
-  // Of a cell in the current stage.
+  // These are of the current stage.
+  __device__ u64 listed(int side) const { return consumer.metadata().bits[consumer.window_line(own_row(side))]; }
+
   __device__ bool is_kept(int cell) const {
 #if HAS_DROPOUT
     const uint2 pair = *reinterpret_cast<const uint2*>(consumer.metadata().dropout_words + column_of(cell / 2 * 2));
@@ -46,22 +48,19 @@ class Cells {
  public:
   const OwnLines& own;
   const Tile& tile;
-  u64 listed[2];  // the plan's words for this thread's two rows
 
   // Meant to run while the tile's first products do.
   __device__ Cells(const OwnLines& own, const Tile& tile)
       : problem(own.problem), consumer(own.consumer), own(own), tile(tile) {
-#pragma unroll
-    for (int side = 0; side < 2; side++) listed[side] = consumer.metadata().bits[consumer.window_line(own_row(side))];
     lines[0] = line(0), lines[1] = line(1);
     first_column = kNeedsColumns ? consumer.metadata().columns[0] + slot_of(0) : 0;
-    const auto part = [&](int side) { return (listed[side] & kept_keys(side)) >> tile.first_slot; };
+    const auto part = [&](int side) { return (own.listed(side) & kept_keys(side)) >> tile.first_slot; };
     visible = own_bits(part(0), part(1)) | kSpareBits;
     if (kMasksCells && problem.masks.is_causal) hide_later_keys();
     if (kMasksCells && problem.masks.attention.data) hide_masked_pairs();
   }
 
-  __device__ bool is_visible(int cell) const { return visible & bit_of(cell); }
+  __device__ u32 is_visible(int cell) const { return visible & bit_of(cell); }
   __device__ void hide_if(int cell, bool is_hidden) { visible &= is_hidden ? ~bit_of(cell) : ~0u; }
 
   // Sets the cells that are not visible to `value`. Full tiles skip the work.

@@ -99,10 +99,10 @@ struct alignas(16) StageMetadata {
 #else
   int columns[kNeedsColumns ? kTileSize : 1];
 #endif
-#if POSITIONS_FROM_RUNS
-  // For each row and its 64 keys, where their entries begin. In the key pass a row is a column, once for each band.
+#if HAS_BIAS
+  // Where each word's entries begin. A marked key pass has a word of keys for each column, once for each band.
   alignas(16) u32 first_positions[kWindowLines];
-  u64 row_bits[kIsKeyPass ? kWindowLines : 1];
+  u64 row_bits[kIsKeyPass && kIsMarked ? kWindowLines : 1];
 #endif
 };
 

@@ -1,6 +1,6 @@
 // What a plan for a compact pattern leaves to the kernels: a window's lines, and a tile's columns, bits and positions.
 #pragma once
-#include "tile/layout.cuh"
+#include "tile/copier.cuh"
 
 // A tile's `place` is where it stands on the grid of a marked plan, and its own number in any other.
 struct Window {
@@ -59,7 +59,10 @@ struct Window {
   }
 
   __device__ void find_positions(StageMetadata& metadata, int place, int thread) const {
-#if POSITIONS_FROM_RUNS
+#if HAS_BIAS
+    if (kIsCondensed)
+      return copy_array<sizeof(metadata.first_positions)>(metadata.first_positions,
+                                                          plan.first_positions + i64(place) * kWindowLines);
     share_out<kWindowLines>(thread, [&](u32 i) {
       const RowRuns runs = row_runs(place, i);
       metadata.first_positions[i] = runs.first < runs.end ? runs.position(first_key(place, i)) : 0;

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from problems import SCORE_OPTIONS, TARGETS, make_counts
-from steps import planned, step
+from steps import planned, step, waits
 
 from csr_attention.engines.staged import cusparse
 from csr_attention.runtime import private, recipe, workspace
@@ -95,6 +95,17 @@ def test_no_host_sync_after_the_first_step(target, options, raw):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(tensor.isfinite().all() for tensor in found)
+
+
+@fused
+@pytest.mark.parametrize("name", ["hubs", "band"])
+def test_the_host_syncs_of_a_new_pattern(target, name):
+    """One checks it. `tile` also counts a sample of its windows in up to two rounds, and sizes each of two plans."""
+    problem = target.problem(make_counts(name, 1100, 1100), heads=2)
+    step(target, planned(problem))
+    with waits() as found:
+        step(target, planned(problem))
+    assert len(found) <= (5 if target.engine == "tile" else 1), found
 
 
 @fused

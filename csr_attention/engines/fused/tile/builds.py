@@ -11,7 +11,7 @@ from ..marks import MarkedTiles
 from ..runs import NO_RUNS, Runs
 from ..variants import Pass, Variant
 from .ends import QuerySums
-from .plan import CondensedPlan, MarkedPlan, Plan
+from .plan import CondensedPlan, Plan
 
 WARPGROUP, WARPS, WARP = 128, 4, 32
 NARROW_BYTES, WIDE_BYTES = 256, 512
@@ -108,6 +108,5 @@ def kernel(
     named = {**layout._asdict(), **shape, "format": layout.format.__name__, "lanes": min(max(variant.vectors, 2), WARP)}
     defines = {name.upper(): value for name, value in named.items()}
     defines |= {**variant.defines(which), "BACK_END": back_end, "SHARED_BYTES": shared_bytes}
-    defines["POSITIONS_FROM_RUNS"] = has_bias(variant) and layout.format is MarkedPlan
     name, structs = which.name.lower(), (Problem, Gradients, TilePlan, KeySums, *[QuerySums] * (which == Pass.KEY))
     return Kernel(f"tile/{name}.cu", f"tile_{name}", defines, structs, shared_bytes=shared_bytes)

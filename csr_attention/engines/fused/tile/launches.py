@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ....call.layouts import swaps_heads_and_rows
+from ....call.layouts import ROW_BYTES_LIMIT, swaps_heads_and_rows
 from ....runtime import gpus, tensor_maps
 from ....runtime.tensor_maps import TensorMap
 from ...structs import Gradients, KeySums, Problem, Schedule
@@ -34,6 +34,8 @@ def add_pass(
     *,
     scatter: bool = False,
 ) -> None:
+    if 4 * problem.bias.row_stride >= ROW_BYTES_LIMIT:
+        raise ValueError("the entries of bias lie 4 GiB or more apart; pass bias.contiguous()")
     if grads is None:
         _add_launch(job, which, plan, positions, problem=problem)
     elif which == Pass.QUERY:
@@ -116,6 +118,8 @@ def _interleave(job: Job, which: Pass, plan: Plan, schedule: Schedule) -> int:
     if swaps_heads_and_rows(streamed.layout):
         return schedule.units_per_pattern
     head_bytes = job.dtype.itemsize * streamed.shape[2] * (job.key.shape[3] + job.value.shape[3])
+    if "bias" in job.inputs and which == Pass.KEY:  # which reads it out of order
+        head_bytes += 4 * job.pattern.num_slots
     budget = gpus.describe(job.recipe.device).cache_bytes * (TALL_CACHED_SHARE if plan.bands > 1 else CACHED_SHARE)
     most = max(1, min(schedule.batch_heads, int(budget / (heads * head_bytes))))
     return next(count for count in range(most, 0, -1) if schedule.batch_heads % count == 0)
