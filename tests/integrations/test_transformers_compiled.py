@@ -20,7 +20,7 @@ def counting(graphs):
     return lambda graph, inputs: graphs.append(graph) or graph
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3", "gpt_oss", "deepseek", "minimax"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gemma3", "gpt_oss", "deepseek", "glm", "minimax", "t5"])
 def test_generate_with_a_static_cache(device, kind):
     """`generate` makes the masks outside the graph. Our steps need no more graphs than eager attention's."""
     counts, results, inputs = [], [], tokens(None if kind == "minimax" else "left")
@@ -51,6 +51,7 @@ def test_a_prompt_and_its_steps_with_the_masks_inside_the_graph(device, kind):
 @pytest.mark.parametrize(
     ("kind", "packing"),
     [
+        ("gemma2", {"position_ids": POSITIONS}),
         ("gemma3", {"position_ids": POSITIONS}),
         ("deepseek", {"position_ids": POSITIONS}),
         ("llama", {"cu_seq_lens_q": torch.tensor([0, 5, 12]), "cu_seq_lens_k": torch.tensor([0, 5, 12])}),

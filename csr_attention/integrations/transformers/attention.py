@@ -92,15 +92,12 @@ class _Attention:
             return out, None
 
         pattern, padding, start = self._sight(layer, query)
-        by_lse = sinks is not None and is_traced(query)
         out = sparse_attention(
             query, key, value, pattern, key_padding_mask=padding, attn_mask=None if is_additive else dense_mask,
             **scores.options(pattern, (*query.shape[:3], key.shape[2]), is_thin=self.patterns is not None),
-            sink_logits=None if by_lse else sinks, is_causal=start is not None, query_start=start,
-            scale=scaling, dropout_p=dropout, return_lse=by_lse, engine=self.engine,
+            sink_logits=sinks, is_causal=start is not None, query_start=start,
+            scale=scaling, dropout_p=dropout, engine=self.engine,
         )  # fmt: skip
-        if sinks is not None and by_lse:
-            out = (out[0] * (out[1] - sinks[:, None]).sigmoid()[..., None]).to(out[0].dtype)
         return out.transpose(1, 2).contiguous(), None
 
     def _sight(self, layer: Layer, query: Tensor) -> Sight:
