@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..runtime.private import unseen
+from ..runtime.private import assert_when_run, unseen
 from . import origin as origins
 from . import unmeasured
 from .arguments import check_integers
@@ -22,28 +22,48 @@ EDGE_BYTES = 24
 
 
 @index_work
-def from_edge_index(cls: type[Made], edge_index: Any, rows: int, keys: int | None, loops: int | None = None) -> Made:
-    """With a number of `loops`, it is the pattern of `with_new_loops(edge_index, loops)`."""
-    entries, order, origin = checked_entries(edge_index, rows, keys, loops)
-    return cls._of(entries, order, origin)
+def from_edge_index(
+    cls: type[Made], edge_index: Any, rows: int, keys: int | None, loops: int | None = None, waits: bool = True
+) -> Made:
+    """The checked pattern.
+
+    Args:
+        loops: If given, the graph's own self loops become padding, and so many new ones follow its edges.
+        waits: Whether the host reads the verdict, and measures the pattern. If not, the device asserts it.
+    """
+    return cls._of(*checked_entries(edge_index, rows, keys, loops, waits))
 
 
 def checked_entries(
-    edge_index: Any, num_queries: int, num_keys: int | None, loops: int | None = None
+    edge_index: Any, num_queries: int, num_keys: int | None, loops: int | None = None, waits: bool = True
 ) -> tuple[Entries, Tensor, origins.Origin]:
     edge_index, rows, keys = check_edges(edge_index, num_queries, num_keys, loops or 0)
     edge_index = edge_index.as_subclass(Tensor)
+    if not waits:
+        _assert_ends(edge_index, rows, keys)
     if loops is None:
         offset, columns, order = edges.of_sound_edges(edge_index, rows, keys)
         origin = origins.of_order(order, len(order))
     else:
-        offset, columns, places, order = edges.of_edges(with_new_loops(edge_index, loops), rows, keys)
+        offset, columns, places, order = edges.of_edges(_with_new_loops(edge_index, loops), rows, keys)
         origin = origins.Origin(places, len(order))
+    if not waits:
+        bounds = Summary(origin.count, origin.count)
+        return Entries(offset, columns, keys, bounds=bounds, may_repeat=True), order, origin
     least, last_source, last_target, *summary = _facts(edge_index, offset)
     if least < 0 or last_source >= keys or last_target >= rows:
-        check_below("edge_index[0] (the sources)", edge_index[0], keys, "num_keys")
-        check_below("edge_index[1] (the targets)", edge_index[1], rows, "num_queries")
+        check_ends(edge_index, rows, keys)
     return Entries(offset, columns, keys, Summary(*summary)), order, origin
+
+
+def _assert_ends(edge_index: Tensor, rows: int, keys: int) -> None:
+    for ends, size in [(edge_index, rows)] if rows == keys else zip(edge_index, (keys, rows)):
+        assert_when_run((ends.clamp(0, size - 1) == ends).all(), "edge_index names a node that does not exist")
+
+
+def check_ends(edge_index: Tensor, rows: int, keys: int) -> None:
+    check_below("edge_index[0] (the sources)", edge_index[0], keys, "num_keys")
+    check_below("edge_index[1] (the targets)", edge_index[1], rows, "num_queries")
 
 
 def _facts(edge_index: Tensor, offset: Tensor) -> list[int]:
@@ -61,7 +81,7 @@ def unchecked(cls: type[Made], edge_index: Any, num_queries: int, num_keys: int 
         return unmeasured.make(cls, "edges", [edge_index], unmeasured.Form(rows, keys, count, edges=count, repeats=1))
 
 
-def with_new_loops(edge_index: Tensor, count: int) -> Tensor:
+def _with_new_loops(edge_index: Tensor, count: int) -> Tensor:
     """Loops for the first `count` nodes follow the edges. Those that were there keep their places, as -1."""
     loops = torch.arange(count, dtype=edge_index.dtype, device=edge_index.device).expand(2, -1)
     return torch.cat([edge_index.where(edge_index[0] != edge_index[1], -1), loops], 1)

@@ -39,7 +39,7 @@ def spelled_out(
 def blank(
     offset: Tensor, starts: Tensor, stops: Tensor, height: int, rows: int, keys: int, slots: int, member: str, *_: Any
 ) -> Tensor:
-    b, h, _ = offset.shape
+    b, h = offset.shape[:2]
     if member == "order":
         return offset.new_empty((slots,) if b * h == 1 else (b, h, slots), dtype=torch.int64)
     return offset.new_empty(b, h, rows + 1 if member == "offset" else slots)

@@ -13,17 +13,9 @@ from csr_attention.runtime.cache import Cache
 
 pyg = pytest.importorskip("torch_geometric")
 
-from pyg_layers import DIM, EDGE_DIM, EDGES, HEADS, NODES, WIDTH, assert_same_step, close, pair, random_edges  # noqa: E402
+from pyg_layers import DIM, EDGE_DIM, EDGES, HEADS, NODES, WIDTH, assert_same_step, close, kinds, pair, random_edges  # noqa: E402
 
 from csr_attention.integrations.pyg import TransformerConv, graphs  # noqa: E402
-
-
-@pytest.fixture
-def builds(monkeypatch):
-    """One item for each pattern built from an `edge_index`."""
-    calls, build = [], Pattern.from_edge_index
-    monkeypatch.setattr(Pattern, "from_edge_index", lambda *args: calls.append(None) or build(*args))
-    return calls
 
 
 @pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
@@ -39,14 +31,14 @@ def builds(monkeypatch):
     ],
     ids=str,
 )
-def test_matches_pyg(device, options, edge_dim):
+def test_matches_pyg(device, route, options, edge_dim):
     assert_same_step(*pair(device, edge_dim=edge_dim, **options), [torch.randn(NODES, WIDTH)], random_edges())
 
 
 @pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
 @pytest.mark.parametrize("with_weights", [False, True])
 @pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
-def test_bipartite_graphs_and_returned_weights(device, flow, with_weights, edge_dim):
+def test_bipartite_graphs_and_returned_weights(device, route, flow, with_weights, edge_dim):
     layers = pair(device, (7, WIDTH), edge_dim=edge_dim, beta=True, flow=flow)
     edges = random_edges(41, NODES) if flow == "source_to_target" else random_edges(41, NODES).flip(0)
     assert_same_step(*layers, [torch.randn(41, 7), torch.randn(NODES, WIDTH)], edges, with_weights=with_weights)
@@ -54,12 +46,12 @@ def test_bipartite_graphs_and_returned_weights(device, flow, with_weights, edge_
 
 @pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
 @pytest.mark.parametrize("nodes", [0, NODES])
-def test_a_graph_without_edges(device, nodes, edge_dim):
+def test_a_graph_without_edges(device, route, nodes, edge_dim):
     edges = torch.empty(2, 0, dtype=torch.long)
     assert_same_step(*pair(device, edge_dim=edge_dim), [torch.randn(nodes, WIDTH)], edges)
 
 
-def test_an_edge_encoder_that_is_not_linear(device):
+def test_an_edge_encoder_that_is_not_linear(device, route):
     ours, theirs = pair(device, edge_dim=EDGE_DIM)
     for layer in (ours, theirs):
         layer.lin_edge = torch.nn.Sequential(layer.lin_edge, torch.nn.Tanh())
@@ -90,7 +82,7 @@ def test_a_sparse_adjacency_may_hold_the_edge_features(device):
 
 
 @pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
-def test_dropout_drops_a_whole_message_and_only_while_training(device, edge_dim):
+def test_dropout_drops_a_whole_message_and_only_while_training(device, route, edge_dim):
     """With one edge into each node, a head's output is either zero or its message, doubled."""
     ours, theirs = pair(device, dropout=0.5, edge_dim=edge_dim, root_weight=False)
     x, edges = torch.randn(500, WIDTH), torch.stack([torch.randperm(500), torch.randperm(500)])
@@ -106,7 +98,7 @@ def test_dropout_drops_a_whole_message_and_only_while_training(device, edge_dim)
 
 
 @pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
-def test_autocast_is_within_twice_pygs_own_error(device, edge_dim):
+def test_autocast_is_within_twice_pygs_own_error(device, route, edge_dim):
     ours, theirs = pair(device, edge_dim=edge_dim)
     x, edges = torch.randn(NODES, WIDTH), random_edges()
     features = [torch.randn(EDGES, edge_dim)] if edge_dim else []
@@ -146,16 +138,29 @@ def test_lazy_sizes_and_to_hetero(device):
         close(found[kind], expected)
 
 
+@kinds
 @pytest.mark.parametrize("as_pattern", [False, True])
-def test_a_compiled_layer_follows_each_new_graph(device, as_pattern):
-    """An `edge_index` is converted outside the compiled graph, so only a `Pattern` allows `fullgraph`."""
-    ours, theirs = pair(device, edge_dim=EDGE_DIM)
+def test_one_compiled_graph_serves_any_nodes_and_edges(device, kind, as_pattern):
+    options = {"add_self_loops": not as_pattern} if kind != "TransformerConv" else {}
+    ours, theirs = pair(device, kind=kind, edge_dim=EDGE_DIM, **options)
     torch.compiler.reset()
-    ours.compile(backend="aot_eager", fullgraph=as_pattern, dynamic=True)
-    for nodes in (NODES, NODES + 3):
-        edges = random_edges(nodes, nodes)
-        graph = Pattern.from_edge_index(edges, nodes) if as_pattern else edges
-        assert_same_step(ours, theirs, [torch.randn(nodes, WIDTH)], edges, our_graph=graph)
+    ours.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    for more in (0, 3, 50):
+        edges = random_edges(NODES + more, NODES + more)[:, more:].clone()
+        graph = Pattern.from_edge_index(edges, NODES + more) if as_pattern else edges
+        with torch.compiler.set_stance("fail_on_recompile" if more else "default"):
+            assert_same_step(ours, theirs, [torch.randn(NODES + more, WIDTH)], edges, our_graph=graph)
+
+
+@kinds
+def test_one_exported_program_serves_any_nodes_and_edges(kind, fused):
+    ours, theirs = pair("cpu", kind=kind, edge_dim=EDGE_DIM)
+    nodes, count = torch.export.Dim.DYNAMIC, torch.export.Dim.DYNAMIC
+    inputs = torch.randn(NODES, WIDTH), random_edges(), torch.randn(EDGES, EDGE_DIM)
+    program = torch.export.export(ours, inputs, dynamic_shapes=({0: nodes}, {1: count}, {0: count})).module()
+    assert fused
+    x, edges, features = torch.randn(50, WIDTH), random_edges(50, 50)[:, :90].clone(), torch.randn(90, EDGE_DIM)
+    close(program(x, edges, features), theirs(x.double(), edges, features.double()))
 
 
 def test_an_unchanged_graph_is_converted_once_for_all_layers(device, builds):
@@ -181,7 +186,7 @@ def test_a_change_in_place_is_seen(device, kind, builds):
     assert len(builds) == 2
 
 
-def test_a_write_through_numpy_is_seen():
+def test_a_write_through_numpy_is_seen(route):
     ours, theirs = pair("cpu")
     x, edges = torch.randn(NODES, WIDTH), random_edges()
     ours(x, edges)
@@ -207,10 +212,10 @@ def test_one_edge_index_serves_other_sizes_and_the_other_flow(device):
         close(ours(x.to(device), edges), theirs(x.double(), edges.cpu()))
 
 
-def test_neither_the_graph_nor_its_pattern_is_kept_alive(device):
+def test_neither_the_graph_nor_its_pattern_is_kept_alive(device, builds):
     layer, edges = pair(device)[0], random_edges().to(device)
     layer(torch.randn(NODES, WIDTH, device=device), edges)
-    references = [weakref.ref(edges), weakref.ref(graphs.pattern_of(edges, NODES, NODES, flipped=False))]
+    references = [weakref.ref(edges), weakref.ref(graphs.pattern_of(edges, graphs.Reading(NODES, NODES)))]
     del edges
     gc.collect()
     assert [reference() for reference in references] == [None, None]
@@ -220,7 +225,7 @@ def test_a_data_set_does_not_pile_up_patterns(monkeypatch, builds):
     monkeypatch.setattr(graphs, "_entries", Cache(2))
     data = [random_edges() for _ in range(3)]
     for edges in (*data, data[2], data[0]):
-        graphs.pattern_of(edges, NODES, NODES, flipped=False)
+        graphs.pattern_of(edges, graphs.Reading(NODES, NODES))
     assert len(builds) == 4
 
 
@@ -254,7 +259,7 @@ def test_memory_does_not_grow_with_edges_times_channels(device):
         ({"x": torch.zeros(2, NODES, WIDTH)}, ValueError, r"x must be \[nodes, channels\]"),
     ],
 )
-def test_bad_calls_are_explained(arguments, error, message):
+def test_bad_calls_are_explained(route, arguments, error, message):
     good = {"x": torch.zeros(NODES, WIDTH), "edge_index": random_edges(), "edge_attr": torch.zeros(EDGES, EDGE_DIM)}
     with pytest.raises(error, match=message):
         TransformerConv(WIDTH, DIM, edge_dim=EDGE_DIM)(**good | arguments)

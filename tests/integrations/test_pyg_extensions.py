@@ -15,9 +15,7 @@ from csr_attention import Pattern
 
 pyg = pytest.importorskip("torch_geometric")
 
-from pyg_layers import DIM, EDGE_DIM, EDGES, HEADS, NODES, WIDTH, assert_same_step, close, pair, random_edges  # noqa: E402
-
-from csr_attention.integrations.pyg import conv as conv_module  # noqa: E402
+from pyg_layers import DIM, EDGE_DIM, EDGES, HEADS, NODES, WIDTH, assert_same_step, close, kinds, pair, random_edges  # noqa: E402
 
 BY_EDGE = torch.linspace(0, 2, EDGES)[:, None]
 
@@ -66,14 +64,6 @@ CHANGES = {
         layer.lin_edge, "weight", Tanh()
     ),
 }
-
-
-@pytest.fixture
-def fused(monkeypatch):
-    """One item for each fused call."""
-    calls, run = [], conv_module.TransformerConv._fused
-    monkeypatch.setattr(conv_module.TransformerConv, "_fused", lambda *args: calls.append(None) or run(*args))
-    return calls
 
 
 def assert_same_on_both_graphs(ours, theirs):
@@ -196,8 +186,10 @@ class Model(nn.Module):
     ],
     ids=["script", "trace", "make_fx", "export"],
 )
-def test_a_captured_model_follows_each_new_graph(capture, fused):
-    ours, theirs = map(Model, pair("cpu", edge_dim=EDGE_DIM, beta=True))
+@kinds
+def test_a_captured_model_follows_each_new_graph(capture, kind, fused):
+    options = {"beta": True} if kind == "TransformerConv" else {"residual": True}
+    ours, theirs = map(Model, pair("cpu", kind=kind, edge_dim=EDGE_DIM, **options))
     x, features, edges = torch.randn(NODES, WIDTH), torch.randn(EDGES, EDGE_DIM), random_edges()
     captured, expected = capture(ours, (x, random_edges(), features)), theirs(x.double(), edges, features.double())
     close(captured(x, edges, features), expected)

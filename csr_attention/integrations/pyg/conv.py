@@ -1,34 +1,26 @@
-"""The layer."""
+"""`TransformerConv`: dot products, with edge features added to keys and values."""
 
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import torch
 import torch_geometric.nn
 from torch import Tensor
-from torch_geometric.nn import MessagePassing
-from torch_geometric.typing import Adj, SparseTensor
+from torch.nn import functional
+from torch_geometric.typing import SparseTensor
 
-from ...call import checks
-from ...functional import attention_weights, sparse_attention
-from ...pattern import Pattern
-from ...runtime.private import script_overload
-from .edges import Edges, attend_in_stages
-from .fusion import can_convert, can_fuse, has_message_hooks, is_linear_map, is_pygs_propagate
-from .graphs import check_graph, edges_of, pattern_of
-from .readings import warn_once
+from ...call.projection import EdgeProjection
+from .fusion import is_linear_map
+from .graphs import Reading
+from .layer import Graph, Layer, Result, Step, check_features, check_nodes, overload
+from .routes import Formula, Route
 
 Nodes = Tensor | tuple[Tensor, Tensor]
-if TYPE_CHECKING:
-    from typing import overload
 
-    Graph: TypeAlias = Tensor | Pattern | SparseTensor
-    Result: TypeAlias = Any
-else:  # TorchScript reads these
-    overload, Graph = script_overload, Adj
-    Result = Tensor | tuple[Tensor, tuple[Tensor, Tensor]] | tuple[Tensor, SparseTensor]
+FEW_FEATURES = 1 << 21
+"""Up to so many in a projection, a GPU waits for the host, and one launch for all four is quicker."""
 
 
-class TransformerConv(torch_geometric.nn.TransformerConv):
+class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
     """`torch_geometric.nn.TransformerConv` computed by `sparse_attention`, with the same arguments and state dict.
 
     Whatever needs the messages themselves, such as an override, a hook or an explainer, runs as PyG's own code.
@@ -37,18 +29,10 @@ class TransformerConv(torch_geometric.nn.TransformerConv):
         engine: As in `sparse_attention`.
     """
 
-    # PyG generates a `propagate` for each class, and gives explainers the one that it replaced. Were that an inherited,
-    # generated one, their masks would be ignored. It takes the signature from this comment:
+    # PyG takes the signature of the method that it generates from this comment:
     # propagate_type: (query: Tensor, key: Tensor, value: Tensor, edge_attr: OptTensor)
-    propagate = MessagePassing.propagate
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        cls.propagate = MessagePassing.propagate if is_pygs_propagate(cls.propagate) else cls.propagate
-
-    def __init__(self, *args: Any, engine: str = "auto", **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.engine = engine
+    _original = torch_geometric.nn.TransformerConv
+    _alpha: Tensor | None  # TorchScript sees only the annotations of the first class that has any
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state["inspector"]._source_dict.pop("TransformerConv", None)  # an older copy may lack the comment above
@@ -89,17 +73,16 @@ class TransformerConv(torch_geometric.nn.TransformerConv):
             source, target = x, x
         else:
             source, target = x
-        if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript skips only this very form
-            if not isinstance(edge_index, SparseTensor):
-                check_graph(edge_index, source, target, self.flow)
-        query = self.lin_query(target).view(-1, self.heads, self.out_channels)
-        key = self.lin_key(source).view(-1, self.heads, self.out_channels)
-        value = self.lin_value(source).view(-1, self.heads, self.out_channels)
         if torch.jit.is_scripting():
-            out, weights = self._pass_messages(edge_index, query, key, value, edge_attr)
+            query, key, value, root = self._project(source, target)
+            out, _, weights = self._pass_messages(edge_index, edge_attr, query, key, value)
         else:
-            out, weights = self._run(edge_index, query, key, value, edge_attr, return_attention_weights is not None)
-        out = self._with_root(out.reshape(-1, self.heads * self.out_channels) if self.concat else out.mean(1), target)
+            check_nodes(source, target)
+            query, key, value, root = self._project_at_once(source, target) or self._project(source, target)
+            reading = Reading(query.shape[0], key.shape[0], self.flow == "target_to_source")
+            step = Step((query, key, value), reading, return_attention_weights is not None)
+            out, _, weights = self._run(edge_index, edge_attr, step)
+        out = self._with_root(self._joined_heads(out), root)
 
         if isinstance(return_attention_weights, bool):
             assert weights is not None
@@ -108,120 +91,84 @@ class TransformerConv(torch_geometric.nn.TransformerConv):
             return out, (edge_index, weights)
         return out
 
-    def _run(
-        self, graph: Graph, query: Tensor, key: Tensor, value: Tensor, edge_attr: Tensor | None, with_weights: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """The output, `[targets, H, D]`, and the weights, `[E, H]`, by the fused call if it can stand for PyG's."""
-        fuses = can_fuse(self) and not (isinstance(edge_attr, Tensor) and edge_attr.dim() > 2)
-        flipped = self.flow == "target_to_source"
-        pass_messages = self._pass_messages_eagerly if not fuses and has_message_hooks(self) else self._pass_messages
-        if isinstance(graph, Pattern):
-            warn_once(self, graph, flipped=flipped, per_edge=edge_attr is not None or with_weights)
-            if fuses:
-                return self._fused(graph, query, key, value, edge_attr, with_weights)
-            edges, rows = edges_of(graph, flipped=flipped)
-            edge_attr = edge_attr if edge_attr is None or rows is None else edge_attr[rows]
-            out, weights = pass_messages(edges, query, key, value, edge_attr)
-            if rows is not None and weights is not None:
-                weights = weights.new_zeros(graph.num_slots, self.heads).index_copy(0, rows, weights)
-            return out, weights
-        is_adjacency = isinstance(graph, Tensor) and graph.layout != torch.strided
-        if not (fuses and can_convert(graph)) or (is_adjacency and graph.dim() > 3):
-            return pass_messages(graph, query, key, value, edge_attr)
-        # Compiled code may refill one tensor without touching its version counter.
-        compare = torch.compiler.is_compiling()
-        pattern = pattern_of(graph, query.shape[0], key.shape[0], flipped=flipped or is_adjacency, compare=compare)
-        if edge_attr is None and is_adjacency and graph.dim() == 3:
-            edge_attr = graph.values()
-        return self._fused(pattern, query, key, value, edge_attr, with_weights)
+    def _project(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        query, key, value = self.lin_query(target), self.lin_key(source), self.lin_value(source)
+        root: Tensor | None = self.lin_skip(target) if self.root_weight else None
+        return query, key, value, root
+
+    def _project_at_once(self, source: Tensor, target: Tensor) -> tuple[Any, ...] | None:
+        """The same by one product, where that pays."""
+        if source is not target or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return None
+        if not _is_bound_by_launches(target, self.heads * self.out_channels):
+            return None
+        maps = [self.lin_query, self.lin_key, self.lin_value, *([self.lin_skip] if self.root_weight else [])]
+        if not all(map(is_linear_map, maps)):
+            return None
+        weights, biases = [each.weight for each in maps], [each.bias for each in maps]
+        biases = [bias for bias in biases if bias is not None]
+        if 0 < len(biases) < len(maps):
+            return None
+        joined = functional.linear(target, torch.cat(weights), torch.cat(biases) if biases else None)
+        return (*joined.split_with_sizes([weight.shape[0] for weight in weights], 1), None)[:4]
 
     def _pass_messages(
-        self, graph: Graph, query: Tensor, key: Tensor, value: Tensor, edge_attr: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+        self, graph: Graph, edge_attr: Tensor | None, query: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Graph, Tensor | None]:
+        query, key, value = [rows.view(-1, self.heads, self.out_channels) for rows in (query, key, value)]
         out = self.propagate(graph, query=query, key=key, value=value, edge_attr=edge_attr)
-        weights = self._alpha  # type: ignore[has-type]
+        weights = self._alpha
         self._alpha = None
-        return out, weights
+        return out, graph, weights
 
-    @torch.compiler.disable
-    def _pass_messages_eagerly(self, *inputs: Any) -> tuple[Tensor, Tensor | None]:
-        """In compiled code PyG skips its hooks."""
-        return self._pass_messages(*inputs)
+    def _takes(self, adjacency: Tensor, edge_attr: Tensor | None, step: Step) -> bool:
+        return adjacency.dim() <= 3
 
     def _fused(
-        self, pattern: Pattern, query: Tensor, key: Tensor, value: Tensor, edge_attr: Tensor | None, with_weights: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        query, key, value = map(_heads_first, (query, key, value))
-        dropout_p = self.dropout if self.training else 0.0
-        edges = self._edges(edge_attr, pattern, self._prefers_stages(query, with_weights))
-        weights: Tensor | None
-        if isinstance(edges, Edges):
-            out, weights = attend_in_stages(query, key, value, pattern, edges, dropout_p)
-        else:
-            out = sparse_attention(
-                query, key, value, pattern, edge_key=edges, edge_value=edges, dropout_p=dropout_p, engine=self.engine
-            )
-            weights = attention_weights(query, key, pattern, edge_key=edges) if with_weights else None
-        out = out.squeeze(0).transpose(0, 1)
-        if weights is None or not with_weights:
-            return out, None
-        weights = weights.squeeze(0).T
-        return out, weights if pattern.order is None else torch.empty_like(weights).index_copy(
-            0, pattern.order, weights
+        self, route: Route, graph: Any, edge_attr: Tensor | None, step: Step
+    ) -> tuple[Tensor, Any, Tensor | None]:
+        if edge_attr is None and isinstance(graph, Tensor) and graph.dim() == 3:
+            edge_attr = graph.values()
+        formula = Formula(
+            self.heads,
+            self.dropout if self.training else 0.0,
+            "undropped" if step.with_weights else None,
+            scale=self.out_channels**-0.5,
+            edges=self._edge_term(route, edge_attr, graph.device),
+            edges_in_values=True,
         )
+        query, key, value = step.nodes
+        out, weights = route.attend(query, key, value, formula)
+        return out, graph, weights
 
-    def _prefers_stages(self, query: Tensor, with_weights: bool) -> bool:
-        is_fused = query.is_cuda and query.dtype != torch.float64 and not with_weights
-        is_staged = self.engine == "staged" or (self.engine == "auto" and not is_fused)
-        return is_staged and not torch.compiler.is_compiling()
-
-    def _edges(self, edge_attr: Tensor | None, pattern: Pattern, staged: bool) -> Tensor | Edges | None:
-        """The edges' term in the pattern's order: `[1, H, E, D]`, or its two factors if `staged` can use them."""
-        if (edge_attr is None) != (self.lin_edge is None):
+    def _edge_term(
+        self, route: Route, edge_attr: Tensor | None, device: torch.device
+    ) -> Tensor | EdgeProjection | None:
+        lin_edge = self.lin_edge
+        if (edge_attr is None) != (lin_edge is None):
             raise ValueError(
                 f"edge_attr must be passed exactly when the layer has an edge_dim, but edge_dim is {self.edge_dim} "
                 f"and edge_attr is {'None' if edge_attr is None else 'given'}"
             )
         if edge_attr is None:
             return None
-        is_pygs = type(self.lin_edge) is torch_geometric.nn.Linear
-        if is_pygs and isinstance(self.lin_edge.weight, torch.nn.UninitializedParameter):
-            _check_features(edge_attr, pattern, edge_attr.shape[-1])
-            self.lin_edge.initialize_parameters(self.lin_edge, (edge_attr,))
-        by_head = (-1, self.heads, self.out_channels)
-        if not is_linear_map(self.lin_edge):  # it sees the edges as PyG would show them
-            projected = self.lin_edge(edge_attr).view(by_head)
-            _check_features(projected.flatten(1), pattern, self.heads * self.out_channels)
-            return _heads_first(_in_order(projected, pattern))
-        _check_features(edge_attr, pattern, self.lin_edge.weight.shape[1])
-        features = _in_order(edge_attr, pattern)  # while they are narrow
-        if staged:
-            return Edges(features, self.lin_edge.weight.T.reshape(by_head).transpose(0, 1))
-        return _heads_first(self.lin_edge(features).view(by_head))
+        if self._projects_edges(edge_attr):
+            weight = lin_edge.weight
+            check_features(edge_attr, route.count, weight.shape[1], device)
+            return EdgeProjection(route.take(edge_attr), weight, lin_edge.bias)
+        width = self.heads * self.out_channels
+        projected = lin_edge(edge_attr).view(-1, width)  # it sees the edges as PyG would show them
+        check_features(projected, route.count, width, device)
+        return route.take(projected)
 
-    def _with_root(self, out: Tensor, target: Tensor) -> Tensor:
-        if not self.root_weight:
+    def _with_root(self, out: Tensor, root: Tensor | None) -> Tensor:
+        if root is None:
             return out
-        root = self.lin_skip(target)
         if self.lin_beta is None:
             return out + root
         gate = self.lin_beta(torch.cat([out, root, out - root], dim=1)).sigmoid()
         return gate * root + (1 - gate) * out
 
 
-def _heads_first(rows: Tensor) -> Tensor:
-    """`[n, H, D]` viewed as `[1, H, n, D]`."""
-    return rows.transpose(0, 1).unsqueeze(0)
-
-
-def _in_order(rows: Tensor, pattern: Pattern) -> Tensor:
-    return rows if pattern.order is None else rows.index_select(0, pattern.order)
-
-
-def _check_features(edge_attr: Tensor, pattern: Pattern, width: int) -> None:
-    checks.check_float("edge_attr", edge_attr, pattern.device)
-    if edge_attr.shape != (pattern.num_slots, width):
-        raise ValueError(
-            f"edge_attr must be [edges, edge_dim], here [{pattern.num_slots}, {width}], got {list(edge_attr.shape)}; "
-            "pass edge_attr[:, None] for one number per edge"
-        )
+def _is_bound_by_launches(nodes: Tensor, width: int) -> bool:
+    return nodes.is_cuda and nodes.shape[0] * width <= FEW_FEATURES

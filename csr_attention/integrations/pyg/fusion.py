@@ -3,62 +3,56 @@
 from typing import Any
 
 import torch
-import torch_geometric.nn
 from torch import Tensor, nn
 from torch_geometric.nn import Linear, MessagePassing, SumAggregation
 
-from ...runtime.private import has_hooks, is_traced
+from ...runtime.private import has_hooks, is_recording
 
-_STEPS = {
-    name: getattr(torch_geometric.nn.TransformerConv, name)
-    for name in (
-        "message", "aggregate", "update", "message_and_aggregate",
-        "_check_input", "_collect", "_lift", "_set_size", "_index_select",
-    )
-}  # fmt: skip
+_STEPS = (
+    "message", "aggregate", "update", "message_and_aggregate", "edge_update",
+    "_check_input", "_collect", "_lift", "_set_size", "_index_select",
+)  # fmt: skip
 _HOOKS = tuple(
-    f"_{step}_forward{when}_hooks" for step in ("propagate", "message", "aggregate") for when in ("_pre", "")
+    f"_{step}_forward{when}_hooks"
+    for step in ("propagate", "message", "aggregate", "edge_update")
+    for when in ("_pre", "")
 )
+GENERATED = ("propagate", "edge_updater")
+"""PyG replaces these methods with code that it generates for each class."""
 
 
-def can_fuse(layer: MessagePassing) -> bool:
+def can_fuse(layer: MessagePassing, original: type[MessagePassing]) -> bool:
     """Whether nothing reads or changes the messages: no override, hook, explainer or other aggregation."""
-    propagate = layer.__dict__.get("propagate", type(layer).propagate)  # explainers leave PyG's own on the instance
-    return (
-        not layer.explain
-        and layer.node_dim == 0
-        and _is_plain(layer.aggr_module, SumAggregation)
-        and is_pygs_propagate(getattr(propagate, "__func__", propagate))
-        and all(name not in layer.__dict__ and getattr(type(layer), name) is step for name, step in _STEPS.items())
-        and not has_message_hooks(layer)
-    )
+    own, kind = layer.__dict__, type(layer)
+    for name in _STEPS:
+        if name in own or getattr(kind, name) is not getattr(original, name):
+            return False
+    for name in GENERATED:
+        method = own[name] if name in own else getattr(kind, name)  # explainers leave PyG's own on the instance
+        if not is_pygs(name, getattr(method, "__func__", method)):
+            return False
+    is_sum = _is_plain(layer.aggr_module, SumAggregation)
+    return is_sum and not layer.explain and layer.node_dim == 0 and not has_message_hooks(layer)
 
 
 def has_message_hooks(layer: MessagePassing) -> bool:
-    return any(getattr(layer, hooks) for hooks in _HOOKS)
+    return any([getattr(layer, hooks) for hooks in _HOOKS])  # noqa: C419  # a generator is slower
 
 
-def can_convert(graph: Any) -> bool:
-    """Whether a graph can become a `Pattern`. A trace would keep this graph's pattern for every later one."""
-    if torch.jit.is_tracing() or torch.compiler.is_exporting() or not isinstance(graph, Tensor):
-        return False
-    return torch.compiler.is_compiling() or not is_traced(graph)
-
-
-def is_pygs_propagate(function: Any) -> bool:
-    """Whether it is the general one, or one that PyG generated for a class."""
-    return function is MessagePassing.propagate or _is_generated(function)
+def is_pygs(name: str, function: Any) -> bool:
+    """Whether it is the general method of that name, or one that PyG generated for a class."""
+    return function is getattr(MessagePassing, name) or _is_generated(name, function)
 
 
 @torch.compiler.assume_constant_result
-def _is_generated(function: Any) -> bool:
+def _is_generated(name: str, function: Any) -> bool:
     names = getattr(function, "__globals__", {})
-    return names.get("propagate") is function and "CollectArgs" in names
+    return names.get(name) is function and "CollectArgs" in names
 
 
 def is_linear_map(module: nn.Module) -> bool:
-    """Whether calling the module multiplies by a matrix, and nobody can tell on which rows."""
-    return _is_plain(module, Linear) and module.bias is None and type(module.weight) in (nn.Parameter, Tensor)
+    """Whether calling the module is `linear` with its weight and bias, and nobody can tell on which rows."""
+    return _is_plain(module, Linear) and (type(module.weight) in (nn.Parameter, Tensor) or is_recording())
 
 
 def _is_plain(module: nn.Module, kind: Any) -> bool:

@@ -1,7 +1,6 @@
 """Turns a graph into a `Pattern`, remembered for as long as the graph's tensor lives unchanged, and back."""
 
 import weakref
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,66 +9,112 @@ from torch_geometric import EdgeIndex
 from torch_geometric.utils import to_edge_index
 
 from ...call import checks
-from ...pattern import Pattern
+from ...pattern import Pattern, edge_lists
+from ...pattern.stamps import Stamp
+from ...runtime import tickets
 from ...runtime.cache import Cache
-from ...runtime.private import same_for_all_examples, unobserved, version_of
+from ...runtime.gpus import runs_kernels
+from ...runtime.private import is_traced, same_for_all_examples, unobserved
+
+MANY_EDGES = 1 << 20
+"""A graph with more is worth one wait for the GPU, since only a measured one shows whether tensor cores would pay."""
+
+
+class Reading(NamedTuple):
+    """How a layer reads a graph."""
+
+    targets: int
+    sources: int
+    flipped: bool = False  # whether row 0 of an `edge_index` holds the targets
+    loops: int | None = None  # if given, the graph's own self loops are dropped, and so many new ones follow its edges
 
 
 class _Entry(NamedTuple):
     pattern: Pattern
-    state: Hashable
-    copy: Tensor | None  # of the edges, where no version counter vouches for them
+    reading: Reading
+    stamp: Stamp
     owner: weakref.ref[Tensor]  # its callback drops the entry
 
 
 _entries: Cache[_Entry] = Cache(256)
 
 
-def check_graph(graph: Any, source: Any, target: Any, flow: str) -> None:
+def check_graph(graph: Any, reading: Reading, device: torch.device) -> None:
     """Raises unless `graph` can join these nodes."""
-    for nodes in (source, target):
-        if not isinstance(nodes, Tensor) or nodes.dim() != 2:
-            found = list(nodes.shape) if isinstance(nodes, Tensor) else nodes
-            raise ValueError(f"x must be [nodes, channels], or a pair of such tensors, got {found}")
     if not isinstance(graph, (Tensor, Pattern)):
         raise TypeError(f"edge_index must be a tensor, a SparseTensor or a Pattern, got {type(graph).__name__}")
-    checks.check_device("edge_index", graph.device, target.device)
-    sizes = (target.shape[0], source.shape[0])
+    checks.check_device("edge_index", graph.device, device)
+    sizes = reading.targets, reading.sources
     if isinstance(graph, Pattern):
         if graph.shape != (1, 1, *sizes):
             raise ValueError(f"a Pattern passed as edge_index must have shape {(1, 1, *sizes)}, got {graph.shape}")
-    elif graph.layout != torch.strided and (flow == "target_to_source" or graph.shape[:2] != sizes):
+    elif graph.layout != torch.strided and (reading.flipped or graph.shape[:2] != sizes):
         raise ValueError(
             f"a sparse edge_index must be [targets, sources], here {list(sizes)}, with flow='source_to_target'; "
-            f"got {list(graph.shape)} and {flow!r}"
+            f"got {list(graph.shape)} and {'target_to_source' if reading.flipped else 'source_to_target'!r}"
         )
 
 
-@torch.compiler.disable
-def pattern_of(graph: Tensor, targets: int, sources: int, *, flipped: bool, compare: bool = False) -> Pattern:
-    """The pattern of an `edge_index`, in which row 0 holds the targets if `flipped`, or of a sparse `adj_t`.
+def can_convert(graph: Any) -> bool:
+    """Whether a graph can become a `Pattern`. What records no operator of ours would keep it for every later graph."""
+    if not isinstance(graph, Tensor) or torch.jit.is_tracing():
+        return False
+    if not is_traced(graph):
+        return True
+    return not torch.onnx.is_in_onnx_export() and (
+        graph.layout == torch.strided or torch.compiler.is_dynamo_compiling()
+    )
 
-    With `compare`, a remembered pattern is confirmed by the edges' contents even where they have a version counter.
-    """
+
+def pattern_of(graph: Tensor, reading: Reading) -> Pattern:
+    """The pattern of an `edge_index` or of a sparse `adj_t`. Its `order` counts the edges, and then any new loops."""
+    if graph.layout != torch.strided:
+        return _of_adjacency(graph, reading._replace(flipped=True), torch.compiler.is_compiling())
+    if not is_traced(graph):
+        return _remembered(graph, reading, False)
+    ticket, offset, columns, order = _convert_when_run(plain_edges(graph), *reading)
+    pattern = Pattern(offset, columns, reading.sources)
+    pattern._ticket, pattern._order = ticket, order
+    return pattern
+
+
+def _remembered(graph: Tensor, reading: Reading, compare: bool) -> Pattern:
+    """With `compare`, it is confirmed by the contents: compiled code may refill a tensor and not count the write."""
     graph = same_for_all_examples("edge_index", graph)
     with unobserved():
-        edges = _edges(graph)
-        # On the CPU, NumPy can write behind the counter's back, and comparing costs little beside the layer.
-        trusted = edges is graph and edges.is_cuda and not edges.is_inference() and not compare
-        stamp = (version_of(edges), edges.data_ptr(), edges.stride()) if trusted else None
-        key, state = (id(graph), flipped), (targets, sources, edges.shape, stamp)
+        edges = plain_edges(graph) if graph.layout == torch.strided else to_edge_index(graph)[0]
+        key, compare = (id(graph), reading.flipped, reading.loops is None), compare or edges is not graph
         entry = _entries.find(key)
-        if entry and entry.state == state and (trusted or torch.equal(entry.copy, edges)):
+        if entry and entry.reading == reading and entry.stamp.matches(edges, compare=compare):
             return entry.pattern
-        pattern = Pattern.from_edge_index(edges.flip(0) if flipped else edges, targets, sources)
+        targets, sources, flipped, loops = reading
+        waits = not runs_kernels(edges.device) or edges.numel() > 2 * MANY_EDGES
+        ends = edges.flip(0) if flipped else edges
+        pattern = edge_lists.from_edge_index(Pattern, ends, targets, sources, loops, waits)
         forget = _entries.discard  # bound now, since module globals may be gone when a tensor dies at exit
         owner = weakref.ref(graph, lambda _: forget(key))
-        return _entries.put(key, _Entry(pattern, state, None if trusted else edges.clone(), owner)).pattern
+        return _entries.put(key, _Entry(pattern, reading, Stamp(edges, compare=compare), owner)).pattern
 
 
-def _edges(graph: Tensor) -> Tensor:
-    if graph.layout != torch.strided:
-        return to_edge_index(graph)[0]
+_of_adjacency = torch.compiler.disable(_remembered)
+
+
+@torch.library.custom_op("csr_attention::pattern_of_graph", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _convert_when_run(edges: Tensor, targets: int, sources: int, flipped: bool, loops: int | None) -> list[Tensor]:
+    """A ticket for the pattern, with its plans; and copies of its tensors, since a graph may overwrite them."""
+    pattern = _remembered(edges, Reading(targets, sources, flipped, loops), True)
+    assert pattern.order is not None
+    return [tickets.issue(pattern), *(tensor.clone() for tensor in (*pattern.indices(), pattern.order))]
+
+
+@_convert_when_run.register_fake
+def _shapes(edges: Tensor, targets: int, sources: int, flipped: bool, loops: int | None) -> list[Tensor]:
+    slots = edges.shape[-1] + (0 if loops is None else loops)
+    indices = (edges.new_empty(1, 1, size, dtype=torch.int32) for size in (targets + 1, slots))
+    return [tickets.blank(), *indices, edges.new_empty(slots, dtype=torch.int64)]
+
+
+def plain_edges(graph: Tensor) -> Tensor:
     return graph.as_tensor() if isinstance(graph, EdgeIndex) else graph
 
 

@@ -42,7 +42,9 @@ def _flips_differently(pattern: Pattern, per_edge: bool) -> bool:
             return not torch.equal(keys, rows)
         return not torch.equal((rows * size + keys).sort().values, (keys * size + rows).sort().values)
 
-    return pattern.shape[2] != pattern.shape[3] or pattern.derived(("flips differently", per_edge), build)
+    if pattern.shape[2] != pattern.shape[3] or not pattern.is_measured:  # whose values are not waited for
+        return True
+    return pattern.derived(("flips differently", per_edge), build)
 
 
 def _aligns_differently(pattern: Pattern) -> bool:
@@ -52,6 +54,8 @@ def _aligns_differently(pattern: Pattern) -> bool:
         origin = pattern._find_origin()
         if origin is None or origin.is_order or origin.count != pattern.num_slots:
             return False
+        if not pattern.is_measured:
+            return pattern.order is None
         read = torch.arange(origin.count, device=pattern.device) if pattern.order is None else pattern.order
         return bool(((origin.places != read) & pattern.listed).any())
 
