@@ -1,1 +1,1 @@
-"""The sparse attention interfaces of Paddle, DeepSpeed, Triton and xFormers, on torch tensors."""
+"""The sparse attention interfaces of FlexAttention, Paddle, DeepSpeed, Triton and xFormers, on torch tensors."""
