@@ -29,9 +29,10 @@ def test_cora(device, capsys):
     assert accuracy(capsys, CORA, "--device", device) >= 78
 
 
-def test_labels_are_learnt_through_the_edges(pairs, device, tmp_path, capsys):
+@pytest.mark.parametrize(("model", "epochs"), [("transformer", 40), ("gat", 100)])
+def test_labels_are_learnt_through_the_edges(pairs, device, model, epochs, tmp_path, capsys):
     numpy.savez(tmp_path / "pairs.npz", **pairs)
-    assert accuracy(capsys, tmp_path / "pairs.npz", "--device", device, "--epochs", 40) == 100
+    assert accuracy(capsys, tmp_path / "pairs.npz", "--device", device, "--model", model, "--epochs", epochs) == 100
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.nn.functional import leaky_relu
 
-from csr_attention import Pattern, softmax, spmm
+from csr_attention import Pattern, sparse_attention
 
 from .. import reference
-from ..case import Case, Contestant, Entry, Maker, NotApplicable, Setup, by_autograd
+from ..case import Case, Contestant, Entry, Maker, Setup, by_autograd
 from ..peers import require
 from ..peers.specialists import anemoi
 from .patterns import nearest
@@ -127,10 +127,21 @@ def additive(version: int, s: Setup) -> Case:
         return leaky_relu((target * weight).sum(-1)[..., None] + (source * weight).sum(-1)[:, :, None], SLOPE)
 
     def ours(engine: str) -> Contestant:
-        if engine not in ("auto", "staged"):
-            raise NotApplicable("no fused engine takes additive scores")
-        pattern = Pattern(problem.offset, problem.columns)
-        return by_autograd(lambda q, k, w: spmm(softmax(edge_scores(q, k, w).T[None], pattern), pattern, k), inputs)
+        call = partial(sparse_attention, offset=Pattern(problem.offset, problem.columns), scale=1.0, engine=engine)
+
+        def gat(target: Tensor, source: Tensor, weight: Tensor) -> Tensor:
+            query, key = ((nodes * weight[:, None]).sum(-1, keepdim=True) for nodes in (target, source))
+            return call(
+                query, key, source, product_mod=lambda q, k, e, h, d: q + k,
+                score_mod=lambda score, b, h, i, j: leaky_relu(score, SLOPE),
+            )  # fmt: skip
+
+        def gatv2(target: Tensor, source: Tensor, weight: Tensor) -> Tensor:
+            return call(
+                target, source, source, product_mod=lambda q, k, e, h, d: weight[h, d] * leaky_relu(q + k, SLOPE)
+            )
+
+        return by_autograd(gat if version == 1 else gatv2, inputs)
 
     def theirs(*, compiled: bool) -> Contestant:
         edge_softmax = require("torch_geometric.utils", "torch-geometric").softmax
