@@ -49,7 +49,7 @@ def test_every_member_of_pattern_is_listed():
             check_listed(name, getattr(Pattern, name), SECTIONS["`csr_attention`"].partition("### ")[2])
 
 
-@pytest.mark.parametrize("library", ["paddle", "deepspeed", "triton", "xformers"])
+@pytest.mark.parametrize("library", ["flex", "paddle", "deepspeed", "triton", "xformers"])
 def test_every_compatible_name_is_listed(library):
     (row,) = re.findall(rf"^\| `{library}` \|(.*)", SECTIONS["`csr_attention.compat`"], re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", row)) == set(importlib.import_module(f"csr_attention.compat.{library}").__all__)
