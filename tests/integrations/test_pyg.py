@@ -59,7 +59,7 @@ def test_an_edge_encoder_that_is_not_linear(device, route):
 
 
 @pytest.mark.parametrize("convert", [pyg.EdgeIndex, torch.Tensor.int, lambda e: Pattern.from_edge_index(e, NODES)])
-def test_other_forms_of_edge_index(device, convert):
+def test_other_forms_of_edge_index(device, route, convert):
     edges, layers = random_edges(), pair(device, edge_dim=EDGE_DIM)
     assert_same_step(*layers, [torch.randn(NODES, WIDTH)], edges, with_weights=True, our_graph=convert(edges))
 

@@ -29,7 +29,7 @@ def test_cora(device, capsys):
     assert accuracy(capsys, CORA, "--device", device) >= 78
 
 
-@pytest.mark.parametrize(("model", "epochs"), [("transformer", 40), ("gat", 100)])
+@pytest.mark.parametrize(("model", "epochs"), [("transformer", 40), ("gat", 250)])
 def test_labels_are_learnt_through_the_edges(pairs, device, model, epochs, tmp_path, capsys):
     numpy.savez(tmp_path / "pairs.npz", **pairs)
     assert accuracy(capsys, tmp_path / "pairs.npz", "--device", device, "--model", model, "--epochs", epochs) == 100

@@ -24,10 +24,12 @@ MOST_TERMS = 1 << 28
 _ALL = slice(None)
 
 
-def has_few_messages(graph: Tensor, reading: Reading, width: int) -> bool:
+def has_few_messages(graph: Tensor | Pattern, reading: Reading, width: int) -> bool:
     """`width` is that of a message."""
-    count, nodes = graph.numel() // 2 + (reading.loops or 0), max(reading.targets, reading.sources)
-    return graph.layout == torch.strided and (count * width <= FEW_MESSAGES or count <= FEW_NEIGHBOURS * nodes)
+    if graph.may_be_padded if isinstance(graph, Pattern) else graph.layout != torch.strided:
+        return False
+    count = (graph.num_slots if isinstance(graph, Pattern) else graph.numel() // 2) + (reading.loops or 0)
+    return count * width <= FEW_MESSAGES or count <= FEW_NEIGHBOURS * max(reading.targets, reading.sources)
 
 
 class ByEdges:

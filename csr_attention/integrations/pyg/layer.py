@@ -62,7 +62,7 @@ class Layer(MessagePassing):
         fuses = may_fuse and can_fuse(self, self._original) and not (torch.is_tensor(edge_attr) and edge_attr.dim() > 2)
         if isinstance(graph, Pattern):
             warn_once(self, graph, flipped=reading.flipped, per_edge=edge_attr is not None or with_weights)
-            if fuses and reading.loops is None:
+            if fuses and reading.loops is None and not self._goes_by_edges(graph, step):
                 return self._fused(self._route(graph, step), graph, edge_attr, step)
             return self._run_on_edges(graph, edge_attr, step)
         if fuses and can_convert(graph) and (graph.layout == torch.strided or self._takes(graph, edge_attr, step)):
@@ -71,13 +71,17 @@ class Layer(MessagePassing):
         return pass_messages(graph, edge_attr, *nodes)
 
     def _route(self, graph: Tensor | Pattern, step: Step) -> Route:
-        nodes = step.nodes[0]
-        is_plain_cpu = nodes.is_cpu and self.engine == "auto" and not is_traced(nodes)
         if not isinstance(graph, Pattern):
-            if is_plain_cpu and has_few_messages(graph, step.reading, nodes.shape[1]):
+            if self._goes_by_edges(graph, step):
                 return ByEdges(graph, step.reading)
             graph = pattern_of(graph, step.reading)
-        return (ByStages if is_plain_cpu else ByPattern)(graph, self.engine)
+        return (ByStages if self._is_on_plain_cpu(step) else ByPattern)(graph, self.engine)
+
+    def _goes_by_edges(self, graph: Tensor | Pattern, step: Step) -> bool:
+        return self._is_on_plain_cpu(step) and has_few_messages(graph, step.reading, step.nodes[0].shape[1])
+
+    def _is_on_plain_cpu(self, step: Step) -> bool:
+        return step.nodes[0].is_cpu and self.engine == "auto" and not is_traced(step.nodes[0])
 
     def _run_on_edges(
         self, pattern: Pattern, edge_attr: Tensor | None, step: Step
