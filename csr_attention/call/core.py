@@ -8,7 +8,7 @@ from torch import Tensor
 from ..pattern import Pattern
 from .dropout import Dropout
 from .masks import Masks
-from .options import COMPOUND, DIFFERENTIABLE, EDGE_PAIRS, OPTIONS
+from .options import COMPOUND, DIFFERENTIABLE, EDGE_PAIRS, OPTIONS, PER_ENTRY
 
 DENSE = ("query", "key", "value")
 
@@ -41,6 +41,11 @@ class Call(NamedTuple):
             else:
                 operands[name] = value
         return operands
+
+    @property
+    def fixed(self) -> Sequence[str]:
+        """In a backward, the per-entry operands that need no gradient. Theirs would be the largest of all."""
+        return [name for name in PER_ENTRY if name in self.options and not self.options[name].requires_grad]
 
     @property
     def masks(self) -> Masks:
@@ -98,5 +103,6 @@ class Forward(NamedTuple):
 Gradients = Sequence[Any]
 """One for each of a call's `operands`, in its order, shape and dtype.
 
-If the call `shares_edges`, an engine may put the whole gradient with `edge_key`, and None with `edge_value`.
+An engine may give None for those that are `fixed`. If the call `shares_edges`, it may put the whole gradient with
+`edge_key`, and None with `edge_value`.
 """

@@ -13,7 +13,7 @@ from ...call.options import PER_ENTRY
 from ...engines import choice
 from ...runtime import tickets
 from .. import fallback
-from .backward import by_running_again, in_place_of_inputs, needed_of, save, saved
+from .backward import by_running_again, detached, in_place_of_inputs, needed_of, save, saved
 from .packing import per_entry_operands
 from .setting import SCHEMA, TAGS, Setting, flatten
 
@@ -70,7 +70,8 @@ def _forward_shapes(engine: str, training: bool, query: Tensor, key: Tensor, val
 def backward(needed: list[bool], grad_out: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
     """The gradients of the `needed` operands."""
     out, stats, ticket, name, *arguments = rest
-    operands, setting = arguments[:_COUNT], Setting(*arguments[_COUNT:]).with_own_tensors()
+    operands = detached(arguments[:_COUNT], needed)
+    setting = Setting(*arguments[_COUNT:]).with_own_tensors()
     call, leaves = _call_of(operands, setting), [*operands, *(setting.tensors or ())]
     engine = choice.choose(call, name)
     if (composite := engine.composite) is not None:

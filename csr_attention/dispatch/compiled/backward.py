@@ -46,6 +46,11 @@ def in_place_of_inputs(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Any, ...]
     return tuple(map(spread, ctx.needs_input_grad))
 
 
+def detached(operands: Sequence[Tensor | None], needed: Sequence[bool]) -> list[Any]:
+    """Each says whether it needs a gradient, which a graph's own tensors do not."""
+    return [t if t is None else t.detach().requires_grad_(need) for t, need in zip(operands, needed)]
+
+
 def by_running_again(
     function: Callable[[list[Any]], Sequence[Tensor]],
     operands: Sequence[Tensor | None],
@@ -54,7 +59,7 @@ def by_running_again(
 ) -> Iterable[Tensor]:
     """The gradients of the `needed` operands. Leaving inference mode is what turns autograd on inside an operator."""
     with torch.inference_mode(False), torch.enable_grad():
-        leaves: list[Any] = [t if t is None else t.detach().requires_grad_(need) for t, need in zip(operands, needed)]
+        leaves = detached(operands, needed)
         pairs = zip(function(leaves), grads)
         results, given = zip(*((result, grad) for result, grad in pairs if grad is not None and result.requires_grad))
         return torch.autograd.grad(results, list(compress(leaves, needed)), given, materialize_grads=True)

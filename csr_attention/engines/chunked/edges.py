@@ -30,7 +30,8 @@ class Plain:
         return self._terms
 
     def terms_backward(self, grad: Tensor, grads: Grads) -> None:
-        self._entries.add(grads[self._name], grad)
+        if self._name in grads:
+            self._entries.add(grads[self._name], grad)
 
     def dots(self, rows: Tensor) -> Tensor:
         return (rows[:, :, :, None] * self._terms).sum(4)
@@ -39,7 +40,8 @@ class Plain:
         return self._entries.product(torch.mul, cells[..., None], self._terms).sum(3)
 
     def add_over_rows(self, cells: Tensor, rows: Tensor, grads: Grads) -> None:
-        self.terms_backward(self._entries.product(torch.mul, cells[..., None], rows[:, :, :, None]), grads)
+        if self._name in grads:
+            self.terms_backward(self._entries.product(torch.mul, cells[..., None], rows[:, :, :, None]), grads)
 
 
 class Projected:

@@ -98,7 +98,7 @@ def _backward(
 ) -> dict[str, Tensor]:
     """The weights stay relative to each row's peak. Dividing the row's gradient by its total instead saves a pass."""
     names = [name for name in call.operands if not (name.startswith("edge_value") and call.shares_edges)]
-    grads = {name: _zeros_like(name, call.operands[name], out) for name in names}
+    grads = {name: _zeros_like(name, call.operands[name], out) for name in names if name not in call.fixed}
     peaks, shares = stats[..., :1], stats[..., 1:].clamp(min=0).neg_().exp_()
 
     def add(block: Block) -> None:

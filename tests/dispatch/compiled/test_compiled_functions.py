@@ -12,6 +12,7 @@ from reference import assert_agrees
 from torch.nn import functional
 
 from csr_attention import EdgeProjection, attention_weights, patterns, sparse_attention
+from csr_attention.engines.chunked.engine import Chunked
 
 
 def small(target, *shapes):
@@ -108,6 +109,30 @@ def test_a_function_that_kernels_cannot_hold(engine, monkeypatch):
     with pytest.warns(UserWarning, match="score_mod uses indexing") as caught:
         assert_same_step(compile_whole(attend), attend, leaves, patterns.window(9, 3))
     assert sum("score_mod" in str(each.message) for each in caught) == 1
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("learnt", ["", "bias", "edge_key"])
+def test_an_engine_is_told_which_operands_are_fixed(monkeypatch, learnt, is_compiled):
+    def attend(x, *_):
+        return sparse_attention(x, x, x, pattern, engine="chunked", **options)
+
+    def backward(self, call, *rest):
+        gradients = dict(zip(call.operands, original(self, call, *rest)))
+        told.append((call.fixed, [name for name, gradient in gradients.items() if gradient is None]))
+        return gradients.values()
+
+    pattern, told, original = patterns.window(9, 3), [], Chunked.backward
+    shapes = {"bias": (pattern.nnz,), "edge_key": (1, 2, pattern.nnz, 4)}
+    options = {name: torch.randn(shape, requires_grad=name == learnt) for name, shape in shapes.items()}
+    leaves = [torch.randn(1, 2, 9, 4, requires_grad=True), *(t for t in options.values() if t.requires_grad)]
+    monkeypatch.setattr(Chunked, "backward", backward)
+    assert_same_step(
+        compile_whole(attend) if is_compiled else attend,
+        lambda x, *_: sparse_attention(x, x, x, pattern, engine="staged", **options),
+        leaves,
+    )
+    assert told == [([name for name in options if name != learnt],) * 2]
 
 
 def test_a_branch_raises_the_same_error_as_in_eager_mode():
