@@ -1,6 +1,6 @@
 """`torch.nn.MultiheadAttention` over a pattern, and the module that holds one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -91,6 +91,7 @@ class SparseMultiheadAttention(nn.Module):
         keep_keys: Tensor | None = None,
         keep_pairs: Tensor | None = None,
         bias: Tensor | None = None,
+        score_mod: Callable[..., Any] | None = None,
         is_causal: bool = False,
         query_start: int | Tensor | None = None,
         need_weights: bool = False,
@@ -107,6 +108,7 @@ class SparseMultiheadAttention(nn.Module):
             keep_keys: `[B, N]`, bool. **True keeps** a key: pass `~key_padding_mask` for torch's mask.
             keep_pairs: `[M, N]` or `[B, H, M, N]`, bool. **True keeps** a pair: pass `~attn_mask` for torch's mask.
             bias: `[E]` or `[B, H, E]`, added to each entry's score.
+            score_mod: `(score, b, h, i, j) -> score`, as in `sparse_attention`.
             is_causal: Also hides entries with `column > row + query_start`.
             query_start: The first query's position among the keys. Required if causal and `M != N`.
             need_weights: Whether to compute the weights.
@@ -142,6 +144,7 @@ class SparseMultiheadAttention(nn.Module):
             "key_padding_mask": keep_keys,
             "attn_mask": keep_pairs,
             "bias": bias,
+            "score_mod": score_mod,
             "is_causal": is_causal,
             "query_start": query_start,
         }

@@ -47,3 +47,8 @@ def matrices_of(projection: EdgeProjection, heads: int, dtype: torch.dtype) -> T
 def with_ones(projection: EdgeProjection, features: Tensor) -> Tensor:
     """Some of its features, as `matrices_of` takes them."""
     return features if projection.bias is None else torch.nn.functional.pad(features, (0, 1), value=1)
+
+
+def spelled_out(projection: EdgeProjection, heads: int) -> Tensor:
+    """The `[b, H, E, D]` that a checked projection stands for."""
+    return torch.nn.functional.linear(*projection.tensors).unflatten(2, (heads, -1)).transpose(1, 2)

@@ -13,8 +13,10 @@ from torch import Tensor
 from ..call import checks
 from ..call.core import DENSE, Call
 from ..call.dropout import forked
+from ..call.functions import PRODUCT, SCORE, renumbered
 from ..call.layouts import is_node_major, working_dtype
-from ..call.options import DIFFERENTIABLE, OPTIONS
+from ..call.options import FUNCTIONS, OPTIONS, TWINS
+from ..call.projection import EdgeProjection
 from ..pattern import Pattern
 from .prepared import check_call
 
@@ -40,8 +42,7 @@ def _is_dtensor(value: Any) -> bool:
 def empty_results(call: Call) -> tuple[Tensor, Tensor]:
     """Empty results that depend on every operand, so that this rank's backward joins the sums of their gradients."""
     query, value = call.query, call.value
-    operands = [query, call.key, value, *[call.options[name] for name in DIFFERENTIABLE if name in call.options]]
-    tie = torch.stack([t.sum(dtype=working_dtype(query.dtype)) for t in operands]).sum()
+    tie = torch.stack([t.sum(dtype=working_dtype(query.dtype)) for t in call.operands.values()]).sum()
     return tie.to(value.dtype).expand(*query.shape[:3], value.shape[3]), tie.expand(query.shape[:3])
 
 
@@ -74,13 +75,51 @@ class Block:
         """As `prepared.check_call`, on this block's share of each argument."""
         given = {"query": query, "key": key, "value": value, "offset": offset, "columns": columns}
         local = {name: self._local(name, argument) for name, argument in given.items()}
-        options = {name: self._local(name, option) for name, option in options.items()}
-        call = check_call(**local, scale=scale, options=options)
-        return call.having(dropout_p=forked(call.options.get("dropout_p"), self.number))
+        own: dict[str, Any] = {}
+        for name, option in options.items():
+            is_twin = name in TWINS and TWINS[name] in own and option is options[TWINS[name]]
+            own[name] = own[TWINS[name]] if is_twin else self._local_option(name, option)
+        call = check_call(**local, scale=scale, options=own)
+        functions = {
+            name: function.with_tensors([self._gathered(name, tensor) for tensor in function.tensors])
+            for name, function in call.options.items()
+            if name in FUNCTIONS
+        }
+        return call.having(dropout_p=forked(call.options.get("dropout_p"), self.number), **functions)
 
     def assemble(self, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Every rank's results, as DTensors."""
         return self._whole(out, node_major=self.node_major), None if lse is None else self._whole(lse, node_major=False)
+
+    def _local_option(self, name: str, option: Any) -> Any:
+        if name in FUNCTIONS and callable(option):
+            signature = SCORE if name == SCORE.name else PRODUCT
+            return renumbered(option, signature, b=lambda b: b + self.starts[0], h=lambda h: h + self.starts[1])
+        if isinstance(option, EdgeProjection):
+            features, *others = option.tensors
+            if isinstance(features, Tensor) and features.dim() == 3:
+                features = self._local("edge_key", features[:, None])[:, 0]
+            else:
+                features = self._gathered(name, features)
+            return EdgeProjection(features, *[self._own_heads(name, tensor) for tensor in others])
+        if name == "sink_logits" and isinstance(option, Tensor):
+            checks.check_broadcasts(name, option, self.sizes[1:], "[heads]")
+            return self._own_heads(name, option.expand(self.sizes[1]))
+        return self._local(name, option)
+
+    def _own_heads(self, name: str, tensor: Any) -> Any:
+        """This block's share of a small tensor whose first dimension runs over the heads."""
+        if not isinstance(tensor, Tensor) or tensor.dim() == 0:
+            return tensor  # for the checks to refuse
+        each, rest = divmod(tensor.shape[0], max(self.sizes[1], 1))
+        if rest:
+            raise ValueError(f"{name} has {tensor.shape[0]} outputs for {self.sizes[1]} heads; pass it whole")
+        return self._gathered(name, tensor)[each * self.starts[1] : each * self.stops[1]]
+
+    def _gathered(self, name: str, tensor: Any) -> Any:
+        """Whole and plain. The ranks' gradients add up."""
+        is_shared = _is_dtensor(tensor) or (isinstance(tensor, Tensor) and tensor.requires_grad)
+        return self._to_local(name, tensor, []) if is_shared else tensor
 
     def _local(self, name: str, argument: Any) -> Any:
         """What this block needs of one argument. One that is not a DTensor describes the whole call."""

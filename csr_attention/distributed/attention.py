@@ -1,7 +1,8 @@
 """Attention over a `ShardedPattern`: own keys while the others travel, then the others, merged by log-sum-exp."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor
 from ..call import checks
 from ..call.core import Call
 from ..call.dropout import forked
+from ..call.functions import SCORE, renumbered, trace
 from ..call.layouts import working_dtype
-from ..call.options import PER_ENTRY, in_use
+from ..call.options import PER_ENTRY, TWINS, in_use, with_obstacle
+from ..call.projection import EdgeProjection
 from ..dispatch import autograd
+from ..dispatch.fallback import choose
 from ..dispatch.prepared import check_call
-from ..engines.choice import choose
 from ..engines.interface import Engine
 from ..functional import merge_attention
 from ..pattern.checks import MAX_SIZE
@@ -24,7 +27,7 @@ from ..runtime.private import unobserved
 from .agreement import agreeing
 from .channel import waiting_group
 from .exchange import Transfer
-from .options import PER_KEY, PER_PAIR, facts_of, with_options
+from .options import PER_KEY, PER_PAIR, PROJECTIONS, facts_of, with_options
 from .parts import Part
 from .sharded import ShardedPattern
 
@@ -39,8 +42,11 @@ def sparse_attention(
     key_padding_mask: Tensor | None = None,
     attn_mask: Tensor | None = None,
     bias: Tensor | None = None,
-    edge_key: Tensor | None = None,
-    edge_value: Tensor | None = None,
+    edge_key: Tensor | EdgeProjection | None = None,
+    edge_value: Tensor | EdgeProjection | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    product_mod: Callable[..., Any] | None = None,
+    sink_logits: Tensor | None = None,
     scale: float | None = None,
     is_causal: bool = False,
     query_start: int | Tensor | None = None,
@@ -60,6 +66,8 @@ def sparse_attention(
         key_padding_mask: `[B, len(sharded.keys)]`, on every rank or on none. It travels with the keys.
         attn_mask: `[len(sharded.rows), N]` or 4-D, with the keys of all ranks.
         bias: One value per entry of this rank's pattern, as are `edge_key` and `edge_value`.
+        score_mod: Is given global rows and keys. Like `sink_logits` and the weights of an `EdgeProjection`, the
+            tensors that a function captures get the gradient of this rank's rows, as a layer's weights do.
         is_causal: Hides entries whose global column exceeds their global row plus `query_start`.
         dropout_p: Each rank draws a mask of its own, even if all share a seed.
     """
@@ -68,14 +76,17 @@ def sparse_attention(
         _check_lengths(query, key, sharded)
         given = in_use(
             key_padding_mask=key_padding_mask, attn_mask=attn_mask, bias=bias, edge_key=edge_key, edge_value=edge_value,
+            score_mod=score_mod, product_mod=product_mod, sink_logits=sink_logits,
             is_causal=is_causal, query_start=query_start, dropout_p=dropout_p,
         )  # fmt: skip
         call = with_options(check_call(query, key, value, sharded.outline, None, scale, {}), given, sharded)
-        own = _own_call(call, sharded)
+        first, rows, keys = sharded.rows.start, sharded.halo.rows, sharded.halo.keys
+        own = _own_call(_numbered(call, score_mod, lambda i: i + first, lambda j: j + sharded.keys.start), sharded)
+        for_halo = _numbered(call, score_mod, lambda i: rows[i] + first, lambda j: keys[j]).having(sink_logits=None)
         own_engine = choose(own, engine)
         facts.update(facts_of(call, given, sharded))
         if engine != "auto" and sharded.communicates:
-            _check_halo_engine(call, sharded, engine)
+            _check_halo_engine(for_halo, sharded, engine)
 
     if not sharded.communicates:
         out, lse = autograd.attend(own_engine, own, with_lse=return_lse)
@@ -84,9 +95,8 @@ def sparse_attention(
     # A rank with nothing to fetch takes every step too: that is what ties its backward to the others' gradients.
     transfers = {name: Transfer(sharded.route, rows) for name, rows in _messages(call, sharded.exported).items()}
     out, lse = _attend(own_engine, own)
-    halo = _halo_call(call, sharded, {name: transfer.wait() for name, transfer in transfers.items()})
+    halo = _halo_call(for_halo, sharded, {name: transfer.wait() for name, transfer in transfers.items()})
     halo_out, halo_lse = _attend(choose(halo, engine), halo)
-    rows = sharded.halo.rows
     halo_out, halo_lse = merge_attention([out.index_select(2, rows), halo_out], [lse.index_select(2, rows), halo_lse])
     out = out.index_copy(2, rows, halo_out)
     return (out, lse.index_copy(2, rows, halo_lse)) if return_lse else out
@@ -135,6 +145,14 @@ def _messages(call: Call, keys: Tensor) -> dict[str, Tensor]:
     return messages
 
 
+def _numbered(call: Call, score_mod: Any, i: Callable[[Any], Any], j: Callable[[Any], Any]) -> Call:
+    """For a part whose rows and keys have the global numbers `i(row)` and `j(key)`."""
+    if score_mod is None:
+        return call
+    function = trace(renumbered(score_mod, SCORE, i=i, j=j), SCORE, working_dtype(call.query.dtype), call.query.device)
+    return call._replace(options=with_obstacle({**call.options, "score_mod": function}), memo=None)
+
+
 def _own_call(call: Call, sharded: ShardedPattern) -> Call:
     owned = slice(sharded.keys.start, sharded.keys.stop)
     changes: dict[str, Any] = {name: t[..., owned] for name, t in _among(call, PER_PAIR).items() if t.shape[3] != 1}
@@ -161,11 +179,19 @@ def _halo_call(call: Call, sharded: ShardedPattern, fetched: Mapping[str, Tensor
 
 
 def _part_call(call: Call, part: Part, *, stream: int) -> Call:
-    picked = {name: part.pick(values, *call.query.shape[:2]) for name, values in _among(call, PER_ENTRY).items()}
+    batch, heads, _, _ = call.query.shape
+    picked: dict[str, Any] = {}
+    for name, values in _among(call, (*PER_ENTRY, *PROJECTIONS)).items():
+        if name in TWINS and call.shares_edges:
+            picked[name] = picked[TWINS[name]]
+        elif isinstance(values, EdgeProjection):
+            picked[name] = replace(values, features=part.pick(values.features[:, None], batch, 1)[:, 0])
+        else:
+            picked[name] = part.pick(values, batch, heads)
     return call.having(pattern=part.pattern, dropout_p=forked(call.dropout, 2 * dist.get_rank() + stream), **picked)
 
 
-def _among(call: Call, names: tuple[str, ...]) -> dict[str, Tensor]:
+def _among(call: Call, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: call.options[name] for name in names if name in call.options}
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..call.core import Call
-from ..call.options import OPTIONS, PER_ENTRY, Context, check_options, convert_options
+from ..call.options import EDGE_PAIRS, OPTIONS, PER_ENTRY, PROJECTED, TWINS, Context, check_options, convert_options
+from ..call.projection import spelled_out
 from ..runtime.cache import Cache
 from ..runtime.private import unobserved, version_of
 from .agreement import Facts
@@ -18,7 +19,9 @@ PER_PAIR = tuple(name for name, option in OPTIONS.items() if {"rows", "keys"} <=
 """Each rank gives its own rows, and the keys of all ranks. These are the last two dimensions."""
 PER_KEY = tuple(name for name, option in OPTIONS.items() if "keys" in option.dims and name not in PER_PAIR)
 """Each rank gives its own keys, in the last dimension, and they travel with the keys."""
-COMMON = tuple(name for name in OPTIONS if name not in (*PER_ENTRY, *PER_PAIR, *PER_KEY))
+PROJECTIONS = EDGE_PAIRS[1]
+"""Each rank gives the features of its own entries."""
+COMMON = tuple(name for name in OPTIONS if name not in (*PER_ENTRY, *PROJECTIONS, *PER_PAIR, *PER_KEY))
 """These describe the whole call, so the ranks must agree on them."""
 
 _contents: Cache[tuple[Tensor, Any]] = Cache(16)
@@ -27,7 +30,7 @@ _contents: Cache[tuple[Tensor, Any]] = Cache(16)
 def with_options(call: Call, given: Mapping[str, Any], sharded: ShardedPattern) -> Call:
     """Checks each option against the rows and keys that it spans."""
     batch, heads, _, dim = call.query.shape
-    converted = {}
+    converted: dict[str, Any] = {}
     for name, value in given.items():
         rows = sharded.shape[2] if name in COMMON else len(sharded.rows)
         keys = len(sharded.keys) if name in PER_KEY else sharded.shape[3]
@@ -35,6 +38,11 @@ def with_options(call: Call, given: Mapping[str, Any], sharded: ShardedPattern) 
         context = Context(*sizes, call.pattern, call.query.dtype, sharded.device, given)
         check_options({name: value}, context)
         converted.update(convert_options({name: value}, context))
+        if name in TWINS and value is given.get(TWINS[name]) and dim == call.value.shape[3]:
+            converted[name] = converted[TWINS[name]]
+    for name in PROJECTIONS if sharded.shape[1] > 1 else ():  # each head's parts would need features of their own
+        if name in converted:
+            converted[name.removesuffix(PROJECTED)] = spelled_out(converted.pop(name), heads)
     return call.having(**converted)
 
 

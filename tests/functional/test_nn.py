@@ -51,6 +51,17 @@ def test_cross_attention_matches_torch(device, options):
         close(a, b.double())
 
 
+def test_score_mod_matches_torch_with_an_additive_mask():
+    (ours, theirs), x, slopes = pair("cpu"), torch.randn(1, 9, WIDTH), torch.rand(HEADS)
+    distance = torch.arange(9) - torch.arange(9)[:, None]
+    mask = torch.where(distance <= 0, slopes[:, None, None] * distance, -torch.inf).double()
+    pattern = patterns.causal(9)
+    out, weights = ours(x, pattern=pattern, score_mod=lambda s, b, h, i, j: s + slopes[h] * (j - i), need_weights=True)
+    expected, dense = theirs(*[x.double()] * 3, attn_mask=mask, average_attn_weights=False)
+    close(out, expected)
+    close(weights, pattern.gather(dense))
+
+
 def test_self_attention_with_every_mask_matches_torch(device):
     ours, theirs = pair(device)
     x, scores = torch.randn(3, 11, WIDTH), torch.randn(11, 11)

@@ -2,9 +2,9 @@
 
 import torch
 import torch.distributed as dist
-from reference import DIFFERENTIABLE, assert_agrees
+from reference import assert_agrees, leaves_of, with_leaves
 
-from csr_attention import Pattern, distributed
+from csr_attention import EdgeProjection, Pattern, distributed
 from csr_attention.pattern.storage.csr import per_head
 
 
@@ -25,6 +25,7 @@ def local_arguments(arguments, row_counts, key_counts):
     pattern = Pattern(arguments.pop("offset"), arguments.pop("columns"), sum(key_counts))
     slots = torch.arange(pattern[rows].num_slots, device=pattern.device)
     slots = (pattern.offset[..., rows.start, None] + slots).clamp(max=pattern.num_slots - 1)
+    is_shared = arguments.get("edge_value") is arguments.get("edge_key")
     for name, x in arguments.items():
         if name in ("key", "value"):
             arguments[name] = x[:, :, keys]
@@ -32,6 +33,11 @@ def local_arguments(arguments, row_counts, key_counts):
             arguments[name] = x[:, keys]
         elif name == "query" or (name == "attn_mask" and x.shape[-2] > 1):
             arguments[name] = x[..., rows, :]
+        elif name == "edge_value" and is_shared:
+            arguments[name] = arguments["edge_key"]
+        elif isinstance(x, EdgeProjection):  # whose features serve all heads, so these must start alike
+            features = x.features[(None,) * (3 - x.features.dim())][:, None]
+            arguments[name] = EdgeProjection(_entries(features, slots[:, :1], 1)[:, 0], x.weight, x.bias)
         elif name in ("bias", "edge_key", "edge_value"):
             arguments[name] = _entries(x, slots, arguments["query"].shape[1])
     return {**arguments, "sharded": shard(pattern, row_counts, key_counts)}
@@ -46,8 +52,8 @@ def _entries(values, slots, heads):
 
 def assert_sharded_agrees(problem, row_counts, key_counts, engine="auto", **tolerances):
     def whole(**arguments):
-        names = [name for name in DIFFERENTIABLE if name in arguments]
-        arguments.update(zip(names, _SumGradients.apply(*(arguments[name] for name in names))))
+        leaves = leaves_of(arguments)
+        arguments = with_leaves(arguments, dict(zip(leaves, _SumGradients.apply(*leaves.values()))))
         local = local_arguments(arguments, row_counts, key_counts)
         results = distributed.sparse_attention(**local, return_lse=True, engine=engine)
         return [_JoinRows.apply(result, row_counts) for result in results]

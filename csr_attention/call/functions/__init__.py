@@ -3,6 +3,17 @@
 from .function import Function
 from .program import PRODUCT, SCORE, Program, Signature
 from .tape import tape_of
-from .tracing import taped, trace, translated
+from .tracing import renumbered, taped, trace, translated
 
-__all__ = ["PRODUCT", "SCORE", "Function", "Program", "Signature", "tape_of", "taped", "trace", "translated"]
+__all__ = [
+    "PRODUCT",
+    "SCORE",
+    "Function",
+    "Program",
+    "Signature",
+    "renumbered",
+    "tape_of",
+    "taped",
+    "trace",
+    "translated",
+]

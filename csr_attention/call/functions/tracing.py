@@ -61,6 +61,17 @@ def translated(function: Function, dtype: torch.dtype, device: torch.device) -> 
     return Function(program, tuple(recorder.tensors), tuple(recorder.numbers), learnt)
 
 
+def renumbered(
+    function: Callable[..., Any], signature: Signature, **to_global: Callable[[Any], Any]
+) -> Callable[..., Any]:
+    """The function for a shard, whose indices count from its own start. `to_global` translates some, by name."""
+    if not torch.compiler.is_dynamo_compiling():
+        _check_arguments(function, signature)
+    return lambda *local: function(
+        *[to_global[name](x) if name in to_global else x for name, x in zip(signature.arguments, local)]
+    )
+
+
 def _function_of(recorder: Recorder, signature: Signature) -> Function:
     program, tensors = program_of(signature, tuple(recorder.steps)), recorder.tensors
     _check_captured(signature, tensors, recorder.device)
