@@ -13,8 +13,9 @@ from .call.options import Context, checked_options, in_use
 from .call.projection import EdgeProjection
 from .dispatch.attend import attend
 from .dispatch.compiled import SUMMED_WEIGHTS, WEIGHTS, run_stage
+from .dispatch.fallback import explain_choice
 from .dispatch.prepared import check_call
-from .engines.choice import Explanation, explain_choice
+from .engines.choice import Explanation
 from .pattern import Pattern
 
 
