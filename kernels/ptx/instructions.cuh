@@ -53,9 +53,6 @@ __device__ inline void store_word_if(float* to, float x, u32 wanted) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1;}" ::"l"(to), "f"(x), "r"(wanted));
 }
 
-// Asks for a sector to be brought to L2. Any address will do, since nothing is read.
-__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 // Writes 16 bytes if `wanted`. It never branches.
 __device__ inline void store_vector_if(void* to, uint4 x, bool wanted) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4};}" ::"l"(to), "r"(x.x),

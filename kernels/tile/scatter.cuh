@@ -35,8 +35,7 @@ __device__ inline void multiply_transposed(float (&sums)[kSums], const CellMatri
 
 // Atomics are served a cache line at a time, so lanes trade until each instruction covers 32 consecutive floats of a
 // row. `x` are a thread's sums from those channels on, and `add(quad, channel, what)` adds to a trading quad's row.
-
-// Four floats to a lane: two quads trade, and their eight lanes cover a row.
+// With four floats to a lane, two quads trade, and their eight lanes cover a row.
 template <typename Add>
 __device__ inline void add_by_fours(float* x, float factor, Add add) {
   trade(x[0], x[4], 1), trade(x[1], x[5], 1), trade(x[8], x[12], 1), trade(x[9], x[13], 1);
@@ -45,21 +44,6 @@ __device__ inline void add_by_fours(float* x, float factor, Add add) {
 #pragma unroll
   for (int i = 0; i < 2; i++, x += 8)
     add(i, channel, float4{x[0] * factor, x[1] * factor, x[4] * factor, x[5] * factor});
-}
-
-// One float to a lane: all eight quads trade, and the warp covers a row.
-template <typename Add>
-__device__ inline void add_singly(float* x, float factor, Add add) {
-  const auto own = [&](int i) -> float& { return x[i / 2 * 4 + i % 2]; };
-#pragma unroll
-  for (int bit = 1; bit < 8; bit *= 2) {
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-      if (!(i & bit)) trade(own(i), own(i + bit), 4 * bit);
-  }
-  const int quad = lane_in_warp() / 4, channel = column_of(quad / 2 * 4 + quad % 2);
-#pragma unroll
-  for (int i = 0; i < 8; i++) add(i, channel, own(i) * factor);
 }
 
 // Adds factor * sums to kDim channels of the rows `keys`, unless they are -1. Rows are counted from `first_row`.
@@ -79,7 +63,7 @@ __device__ inline void add_to_keys(float* first_row, i64 row_stride, const int (
           add_atomically(first_row + rows[i] * row_stride + channel + first, what);
       };
       if constexpr (kAtomicFloats == 4) add_by_fours(sums + first / 2 + 2 * side, factor, add);
-      else add_singly(sums + first / 2 + 2 * side, factor, add);
+      else spread_rows<32>(sums + first / 2 + 2 * side, [&](int i, int at, float sum) { add(i, at, sum * factor); });
     }
   }
 }

@@ -43,6 +43,23 @@ __device__ inline void trade(Word& first, Word& second, int distance) {
   second = higher ? second : received;
 }
 
+// Quads trade one side's cells `x` of kColumns columns, up to 32, until as many lanes side by side hold one row. Then
+// `visit(quad, column, value)` gets each of the rows, as the number of the quad that had it.
+template <int kColumns, typename Visit>
+__device__ inline void spread_rows(float* x, Visit visit) {
+  constexpr int kQuads = kColumns / 4;
+  const auto own = [&](int i) -> float& { return x[i / 2 * 4 + i % 2]; };
+#pragma unroll
+  for (int bit = 1; bit < kQuads; bit *= 2) {
+#pragma unroll
+    for (int i = 0; i < kQuads; i++)
+      if (!(i & bit)) trade(own(i), own(i + bit), 4 * bit);
+  }
+  const int quad = lane_in_warp() / 4, column = column_of(quad % kQuads / 2 * 4 + quad % 2);
+#pragma unroll
+  for (int i = 0; i < kQuads; i++) visit(quad / kQuads * kQuads + i, column, own(i));
+}
+
 // Between a word of each of four vectors, and one of the vectors whole.
 __device__ inline uint4 transposed_in_quad(uint4 words) {
   trade(words.x, words.y, 1), trade(words.z, words.w, 1);

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..variants import Pass, Variant
 from . import builds
-from .builds import WARP, WARPGROUP, WARPS, WIDE_BYTES, Build, Layout, has_bias, key_roles, panel_bytes
+from .builds import WARP, WARPGROUP, WARPS, WIDE_BYTES, Build, Layout, has_bias, is_narrow, key_roles, panel_bytes
 from .plan import TILE
 
 CYCLES = {64: (3000, 3500), 128: (4200, 7000), 256: (7000, 14_000), 512: (15_000, 28_000)}
@@ -16,6 +16,8 @@ REGISTERS, MOST_REGISTERS = 65_536, 256
 """Of a multiprocessor, and of a thread."""
 PLAIN_REGISTERS, OPTION_REGISTERS = 40, 32
 """What a thread needs beside its sums, cells and operands; and what the options add."""
+WIDE_SPILL = 8
+"""For wide heads, spilling this many registers is quicker than any way round it."""
 BUSY_WARPS = 8
 """With fewer on a multiprocessor, nothing runs while a warp waits."""
 RESERVED_BYTES = 1024
@@ -43,11 +45,6 @@ class Footprint(NamedTuple):
         by_registers = REGISTERS // (self.threads * min(self.registers, MOST_REGISTERS))
         return min(by_registers, (shared_bytes + RESERVED_BYTES) // (self.shared_bytes + RESERVED_BYTES))
 
-    def merit(self, shared_bytes: int) -> tuple[bool, int, int]:
-        """A block must fit, should not spill, and then keep enough warps busy."""
-        warps = self.blocks(shared_bytes) * self.threads // WARP
-        return warps > 0, min(MOST_REGISTERS - self.registers, 0), min(warps, BUSY_WARPS)
-
 
 class MmaSync(NamedTuple):
     shared_bytes: int  # the most that a block can have
@@ -71,15 +68,22 @@ def _most_bands(variant: Variant, shared_bytes: int) -> tuple[int, int]:
 
     def merit(which: Pass, bands: int) -> tuple[int, ...]:
         layout = Layout(bands=bands)
-        shape = shape_of(which, variant, layout, shared_bytes)
-        return *footprint(which, variant, layout, shape).merit(shared_bytes), min(shape.stage_lines, TILE // 2)
+        return _merit(which, variant, layout, shared_bytes, shape_of(which, variant, layout, shared_bytes))
 
     is_tall, key_is_tall = (merit(which, 2) > merit(which, 1) for which in (Pass.QUERY, Pass.KEY))
     return 2 if is_tall else 1, 2 if key_is_tall and key_roles(variant) == 1 else 1
 
 
 def shape_of(which: Pass, variant: Variant, layout: Layout, shared_bytes: int) -> Shape:
-    return max(_shapes(which, variant, layout), key=lambda s: footprint(which, variant, layout, s).merit(shared_bytes))
+    return max(_shapes(which, variant, layout), key=functools.partial(_merit, which, variant, layout, shared_bytes))
+
+
+def _merit(which: Pass, variant: Variant, layout: Layout, shared_bytes: int, shape: Shape) -> tuple[int, ...]:
+    """A block must fit, should not spill, and then keep enough warps busy with stages that are not the thinnest."""
+    needs = footprint(which, variant, layout, shape)
+    warps, spilled = needs.blocks(shared_bytes) * needs.threads // WARP, max(needs.registers - MOST_REGISTERS, 0)
+    harm = max(spilled - (0 if is_narrow(variant) else WIDE_SPILL), 0)
+    return warps > 0, -harm, min(warps, BUSY_WARPS), shape.stage_lines > TILE // 4, -spilled
 
 
 def _shapes(which: Pass, variant: Variant, layout: Layout) -> Iterator[Shape]:

@@ -55,7 +55,7 @@ def shape_of(which: Pass, variant: Variant, layout: Layout) -> Shape:
     has_two_panels = variant.dim > PANEL
     if layout.bands > 1:
         return Shape(held_stages=1 if has_two_panels and which != Pass.FORWARD else 2, takes_turns=takes_turns)
-    if has_two_panels or layout.scatter:
+    if has_two_panels or layout.scatter or (which == Pass.KEY and has_bias(variant)):
         return Shape(pipelines=2)
     return Shape(pipelines=4 if which == Pass.FORWARD and variant.features <= {"masks", "sinks"} else 3)
 
