@@ -33,8 +33,9 @@ class Call(NamedTuple):
         """The differentiable tensors. Those of a compound option are named by their places, as in "score_mod.0"."""
         operands = {"query": self.query, "key": self.key, "value": self.value}
         for name in DIFFERENTIABLE if self.options else ():
-            if (value := self.options.get(name)) is None:
+            if name not in self.options:
                 continue
+            value = self.options[name]
             if name in COMPOUND:
                 for place in value.learnt:
                     operands[f"{name}.{place}"] = value.tensors[place]

@@ -261,15 +261,16 @@ class TracedFunction(Option):
         self.takes = takes
 
     def check(self, value: Any, context: Context) -> None:
+        """Only tracing can tell."""
+
+    def convert(self, value: Any, context: Context) -> Function:
         if not callable(value):
             arguments = ", ".join(self.takes.arguments)
             raise TypeError(f"{self.name} must be a function of ({arguments}), got {type(value).__name__}")
-
-    def convert(self, value: Any, context: Context) -> Function:
         return (taped if context.is_traced else trace)(value, self.takes, working_dtype(context.dtype), context.device)
 
     def signature(self, value: Any, context: Context) -> object:
-        return callable(value)
+        return None
 
 
 class DropoutProbability(Option):
@@ -304,6 +305,8 @@ OPTIONS: Mapping[str, Option] = {
 
 DIFFERENTIABLE = tuple(name for name, option in OPTIONS.items() if option.is_differentiable)
 COMPOUND = tuple(name for name, option in OPTIONS.items() if option.is_compound)
+UNCHECKED = frozenset(FUNCTIONS)
+"""A call with only these has no signature to look up."""
 PER_ENTRY = tuple(name for name, option in OPTIONS.items() if "entries" in option.dims)
 
 

@@ -59,8 +59,9 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> Any:
         engine, pattern, scale, options, extras = ctx.rest
         query, key, value, out, stats, *rest = ctx.saved_tensors
-        call = Call(query, key, value, pattern, scale, _with_tensors(options, rest[extras:]) if options else options)
-        saved = Forward(out, stats, rest[:extras])
+        if len(rest) > extras:
+            options, rest = _with_tensors(options, rest[extras:]), rest[:extras]
+        call, saved = Call(query, key, value, pattern, scale, options), Forward(out, stats, rest)
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         if torch.is_grad_enabled() or is_transformed(grad_out, grad_lse):
             engine = REFERENCE  # whose backward can itself be differentiated and batched
@@ -85,8 +86,9 @@ def _without_tensors(options: Mapping[str, Any]) -> tuple[Sequence[Tensor], Mapp
         if name in TWINS and value is options.get(TWINS[name]):
             others[name] = _SAME
         elif name in COMPOUND:
-            tensors += value.tensors
-            others[name] = value.with_tensors([Ellipsis] * len(value.tensors))
+            if own := value.tensors:
+                tensors += own
+                others[name] = value.with_tensors([Ellipsis] * len(own))
         elif isinstance(value, Tensor):
             tensors.append(value)
             others[name] = None
@@ -94,13 +96,15 @@ def _without_tensors(options: Mapping[str, Any]) -> tuple[Sequence[Tensor], Mapp
 
 
 def _with_tensors(others: Mapping[str, Any], tensors: Sequence[Tensor]) -> dict[str, Any]:
-    remaining, options = iter(tensors), dict(others)
+    options, twins, used = dict(others), [], 0
     for name, value in others.items():
         if value is None:
-            options[name] = next(remaining)
-        elif name in COMPOUND and value is not _SAME:
-            options[name] = value.with_tensors([next(remaining) for _ in value.tensors])
-    for name, twin in TWINS.items():
-        if options.get(name) is _SAME:
-            options[name] = options[twin]
+            options[name], used = tensors[used], used + 1
+        elif value is _SAME:
+            twins.append(name)
+        elif name in COMPOUND:
+            first, used = used, used + len(value.tensors)
+            options[name] = value.with_tensors(tensors[first:used])
+    for name in twins:
+        options[name] = options[TWINS[name]]
     return options

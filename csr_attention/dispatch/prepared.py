@@ -14,7 +14,7 @@ from torch import Tensor
 from ..call import checks
 from ..call.core import Call, Memo
 from ..call.layouts import VECTOR_BYTES
-from ..call.options import OPTIONS, Context, check_options, convert_options
+from ..call.options import OPTIONS, UNCHECKED, Context, check_options, convert_options
 from ..pattern import Pattern
 from ..pattern.cache import cached_pattern, known_pattern, uncached_pattern
 from ..pattern.checks import MAX_SIZE
@@ -79,8 +79,9 @@ class Fitted:
             key, value = key[:, :, : self._kept_keys], value[:, :, : self._kept_keys]
         if options:
             traced = memo is None and is_traced(query)
-            context = Context(*self._sizes, pattern, prepared.dtype, prepared.device, tuple(options), traced)
-            _once(_options_signature, _check_options, prepared, options, context)
+            context = Context(*self._sizes, pattern, prepared.dtype, prepared.device, options, traced)
+            if traced or not UNCHECKED.issuperset(options):
+                _once(_options_signature, _check_options, prepared, options, context)
             options = convert_options(options, context)
         call = Call(query, key, value, pattern, prepared.scale, options, memo)
         if self._key_gradients > MAX_SIZE and torch.is_grad_enabled():

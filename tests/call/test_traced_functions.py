@@ -1,7 +1,9 @@
 """What becomes of a function: a program, a tape that plain PyTorch plays, or an error."""
 
+import gc
 import math
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -55,6 +57,18 @@ def test_other_tensors_and_numbers_give_the_same_program():
         return trace(lambda s, b, h, i, j: cap * torch.tanh(s / cap) + slopes[h] * (j - i), SCORE, F32, CPU).program
 
     assert program(50, torch.ones(4)) is program(2.5, torch.zeros(16))
+
+
+def test_a_trace_lets_go_of_its_tensors_without_the_garbage_collector():
+    table = torch.ones(2)
+    watched = weakref.ref(table)
+    gc.disable()
+    try:
+        trace(Closure(lambda s, b, h, i, j, table: s + table[h], table), SCORE, F32, CPU)
+        del table
+        assert watched() is None
+    finally:
+        gc.enable()
 
 
 BEYOND_KERNELS = {

@@ -1,5 +1,6 @@
 """Collects a function's steps, and apart from them its tensors and numbers. Every call does so, so it does little."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ...runtime.private import is_traced
 from .operations import BOOL, FLOAT, INT
-from .program import Signature, Step, kind_of
+from .program import PRODUCT, SCORE, Signature, Step, kind_of
 
 KIND_OF_DTYPE = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, torch.float64), FLOAT),
@@ -18,6 +19,12 @@ KIND_OF_DTYPE = {
     torch.bool: BOOL,
 }
 _LARGEST = {torch.float32: torch.finfo(torch.float32).max, torch.float64: torch.finfo(torch.float64).max}
+_LARGEST_FLOAT32 = _LARGEST[torch.float32]
+_KIND_OF_NUMBER = {int: INT, float: FLOAT}
+_INPUTS: dict[str, list[Step]] = {
+    each.name: [("input", (), name, FLOAT if name in each.reals else INT) for name in each.arguments]
+    for each in (SCORE, PRODUCT)
+}
 
 
 class Unsupported(Exception):
@@ -61,27 +68,31 @@ class Slice:
 class Recorder:
     def __init__(self, signature: Signature, dtype: torch.dtype, device: torch.device, wrap: type[Value]) -> None:
         self.name, self.dtype, self.device, self._wrap = signature.name, dtype, device, wrap
-        self.steps: list[Step] = [("input", (), name, FLOAT) for name in signature.reals]
-        self.steps += [("input", (), name, INT) for name in signature.indices]
-        self.inputs = [wrap(self, number) for number in range(len(self.steps))]
+        self.steps = [*_INPUTS[signature.name]]
         self.tensors: list[Tensor] = []
         self.numbers: list[Any] = []
 
+    def inputs(self) -> list[Value]:
+        """They are not kept, since a cycle would hold the captured tensors until the garbage collector next ran."""
+        return [*map(self._wrap, itertools.repeat(self), range(len(self.steps)))]
+
     def apply(self, op: str, *operands: Any) -> Any:
-        return self._wrap(self, self._add((op, tuple([self._number_of(each) for each in operands]), None, None)))
+        steps, args = self.steps, self._numbers_of(operands)
+        steps.append((op, args, None, None))
+        return self._wrap(self, len(steps) - 1)
 
     def finish(self, result: Any) -> None:
-        self.apply(FLOAT, result)
+        self.steps.append((FLOAT, self._numbers_of((result,)), None, None))
 
     def read(self, tensor: Any, index: Any) -> Any:
-        if isinstance(tensor, Slice):
+        if type(tensor) is Slice:
             return tensor[index]
         indices = index if isinstance(index, (tuple, list)) else (index,)
-        if not isinstance(tensor, Tensor) or len(indices) > tensor.dim():
+        if not isinstance(tensor, Tensor) or len(indices) > (rank := tensor.dim()):
             raise Unsupported
-        if len(indices) < tensor.dim():
+        if len(indices) < rank:
             return Slice(self, tensor, indices)
-        return self._wrap(self, self._read(tensor, tuple([self._number_of(each) for each in indices])))
+        return self._wrap(self, self._read(tensor, self._numbers_of(indices)))
 
     def kind(self, operand: Any) -> str:
         """Worked out only for the few functions that ask."""
@@ -95,6 +106,21 @@ class Recorder:
     def _add(self, step: Step) -> int:
         self.steps.append(step)
         return len(self.steps) - 1
+
+    def _numbers_of(self, operands: Sequence[Any]) -> tuple[int, ...]:
+        """The two usual kinds of operand cost no further call."""
+        found: tuple[int, ...] = ()
+        for each in operands:
+            kind = type(each)
+            if kind is self._wrap and each.recorder is self:
+                found += (each.number,)
+            elif kind in _KIND_OF_NUMBER and -_LARGEST_FLOAT32 < each < _LARGEST_FLOAT32:
+                found += (len(self.steps),)
+                self.steps.append(("number", (), len(self.numbers), _KIND_OF_NUMBER[kind]))
+                self.numbers.append(each)
+            else:
+                found += (self._number_of(each),)
+        return found
 
     def _number_of(self, operand: Any) -> int:
         if isinstance(operand, Value):
@@ -130,9 +156,9 @@ class Recorder:
         return self._read(tensor, ())
 
     def _read(self, tensor: Tensor, indices: tuple[int, ...]) -> int:
-        if tensor.dtype not in KIND_OF_DTYPE:
+        if (kind := KIND_OF_DTYPE.get(tensor.dtype)) is None:
             raise Unsupported
-        return self._add(("read", indices, place_in(self.tensors, tensor), KIND_OF_DTYPE[tensor.dtype]))
+        return self._add(("read", indices, place_in(self.tensors, tensor), kind))
 
 
 def place_in(tensors: list[Tensor], tensor: Tensor) -> int:

@@ -17,6 +17,8 @@ class Symbol(Value):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not kwargs and type(args[0]) is Symbol:
+            return WORDS[name_of(function)](args[0].recorder, *args)
         for operand in args if not kwargs else (*args, *kwargs.values()):
             for each in operand if type(operand) is tuple else (operand,):
                 if isinstance(each, Value):
@@ -38,3 +40,6 @@ def _method(word: Any) -> Any:
 
 for _name in METHODS:
     setattr(Symbol, _name.removeprefix("Tensor."), _method(WORDS[_name]))
+for _name, _op in {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div"}.items():  # the commonest, more directly
+    setattr(Symbol, f"__{_name}__", lambda self, other, op=_op: self.recorder.apply(op, self, other))
+    setattr(Symbol, f"__r{_name}__", lambda self, other, op=_op: self.recorder.apply(op, other, self))

@@ -23,7 +23,7 @@ def trace(function: Callable[..., Any], signature: Signature, dtype: torch.dtype
     """`dtype` is the call's working dtype."""
     recorder = Recorder(signature, dtype, device, Symbol)
     try:
-        recorder.finish(function(*recorder.inputs))
+        recorder.finish(function(*recorder.inputs()))
     except Exception:  # if it is the function's own fault, real tensors will show that more clearly
         pass
     else:
@@ -52,7 +52,7 @@ def translated(function: Function, dtype: torch.dtype, device: torch.device) -> 
         return WORDS[entry.name](recorder, *entry.args, **entry.kwargs)
 
     try:
-        recorder.finish(tape.play(recorder.inputs, tensors, numbers, run))
+        recorder.finish(tape.play(recorder.inputs(), tensors, numbers, run))
     except Exception:
         obstacle = _SPOKEN.get(names[-1], names[-1].strip("_").removeprefix("special_"))
         return function._replace(program=Tape(tape.signature, tape.entries, tape.result, obstacle))
@@ -74,6 +74,8 @@ def renumbered(
 
 def _function_of(recorder: Recorder, signature: Signature) -> Function:
     program, tensors = program_of(signature, tuple(recorder.steps)), recorder.tensors
+    if not tensors:
+        return Function(program, (), tuple(recorder.numbers), ())
     _check_captured(signature, tensors, recorder.device)
     return Function(program, tuple(tensors), tuple(recorder.numbers), _learnt(tensors, program.learnable))
 
