@@ -6,6 +6,7 @@ The exit status is 1 if any differs from eager attention, or fails with anything
 
 import argparse
 import collections
+import gc
 import os
 import sys
 import warnings
@@ -32,8 +33,9 @@ def main(argv: list[str] | None = None) -> int:
             result = trial.run(name)
             counts[result.outcome] += 1
             print(f"{name}: {result.outcome} ({result.note})", flush=True)
+            gc.collect()  # or the models that were tried pile up
     print(f"\n| Of {counts.total()} model types in transformers {transformers.__version__} | Count |\n|---|--:|")
-    print("\n".join(f"| {outcome.capitalize()} | {counts[outcome]} |" for outcome in trial.OUTCOMES))
+    print("\n".join(f"| {outcome[0].upper()}{outcome[1:]} | {counts[outcome]} |" for outcome in trial.OUTCOMES))
     return int(counts[trial.DIFFERS] + counts[trial.FAILS] > 0)
 
 

@@ -38,6 +38,9 @@ WIDTHS = {
 UNSET = {
     **{"head_dim": 16, "num_key_value_heads": 2, "vocab_size": VOCABULARY, "pad_token_id": 0, "vocabulary_map": {}},
     **{"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1, "prediction_length": 4},
+    **{"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32, "attn_layer_indices": [1]},
+    **{"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 4},
+    **{"indexer_compress_ratio": 2, "sliding_window": 6},
 }
 """For default configurations that leave out what their model needs."""
 
@@ -52,8 +55,10 @@ def small_configs(config_class: type[PreTrainedConfig]) -> Iterator[Settings]:
 
 
 def _filled(settings: Settings) -> Settings:
+    depth = settings.get("num_hidden_layers") or 0
+    unset = UNSET | {"layer_types": ["full_attention"] * depth, "mlp_layer_types": ["dense"] * depth}
     return {
-        name: _filled(value) if isinstance(value, dict) else UNSET.get(name) if value is None else value
+        name: _filled(value) if isinstance(value, dict) else unset.get(name) if value is None else value
         for name, value in settings.items()
     }
 
@@ -82,6 +87,13 @@ def _shallow(settings: Settings) -> Settings:
             lists = {key: value for key, value in settings.items() if isinstance(value, list) and len(value) == depth}
             kinds = [[values[layer] for values in lists.values()] for layer in range(depth)]
             kept = sorted({0, 1, *map(kinds.index, kinds)})
+            if settings.get("num_kv_shared_layers"):  # each needs an earlier layer of its kind
+                small["num_kv_shared_layers"], kept = len(kept), kept * 2
+            if own := settings.get("per_layer_config"):
+                by_layer = {int(layer): values for layer, values in own.items()}
+                small["per_layer_config"] = {new: by_layer[old] for new, old in enumerate(kept) if old in by_layer}
+            if settings.get("out_features"):
+                small |= dict.fromkeys(("out_features", "out_indices"))
             small |= {name: len(kept)} | {key: [values[layer] for layer in kept] for key, values in lists.items()}
     return small
 
@@ -92,6 +104,8 @@ def _fitted(small: Settings, usual: Settings) -> Settings:
         small["num_key_value_heads"] = 2
     if small.get("mamba_d_head") and small.get("mamba_n_heads"):
         small |= {"mamba_n_heads": 8, "mamba_d_head": small["hidden_size"] * small.get("mamba_expand", 2) // 8}
+    if small.get("mamba_d_ssm"):
+        small["mamba_d_ssm"] = small["mamba_n_heads"] * small["mamba_d_head"]
     if "backbone_feature_sizes" in small:
         small["backbone_feature_sizes"] = [[IMAGE // stride] * 2 for stride in (4, 8, 16)]
     if small.get("qk_rope_head_dim"):

@@ -134,14 +134,14 @@ def _runnable(model_type: str) -> tuple[PreTrainedModel, Settings, Inputs]:
 
 
 def _inputs(model: PreTrainedModel) -> Inputs:
-    problem: Exception = ValueError("it takes none of the inputs that the sweep can make")
+    errors: list[Exception] = []
     for inputs in candidates(model):
         try:
             if _outputs(model, inputs)[0].isfinite().all():
                 return inputs
         except Exception as error:
-            problem = error.with_traceback(None)
-    raise problem
+            errors.append(error.with_traceback(None))
+    raise errors[0] if errors else ValueError("it takes none of the inputs that the sweep can make")
 
 
 def _build(model_class: Any, settings: Settings, implementation: str) -> PreTrainedModel:
