@@ -116,6 +116,15 @@ def test_a_copy(kind, clone):
     close(clone(ours)(x, edges), theirs(x.double(), edges))
 
 
+@pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
+def test_inference_scores_some_edges_at_a_time(route, kind, edge_dim, monkeypatch):
+    monkeypatch.setattr("csr_attention.integrations.pyg.cpu.PIECE", 150)
+    ours, theirs = pair("cpu", kind=kind, edge_dim=edge_dim)
+    x, edges, features = torch.randn(NODES, WIDTH), random_edges(), edge_dim and torch.randn(EDGES, edge_dim)
+    with torch.no_grad():
+        close(ours(x, edges, features), theirs(x.double(), edges, edge_dim and features.double()))
+
+
 def test_the_layers_own_arguments(device, route, kind):
     if kind == "GATv2Conv":
         assert_same_step(*pair(device, kind=kind, share_weights=True), [torch.randn(NODES, WIDTH)], random_edges())

@@ -3,6 +3,8 @@
 They evaluate those on whole tensors, with slices for their indices.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,10 +18,12 @@ from .routes import Attended, ByPattern, Formula, heads_first
 
 FEW_MESSAGES = 1 << 20
 """Messages of so few numbers in all stay in the cache, and take less time than sorting the edges."""
-FEW_NEIGHBOURS = 3
+FEW_NEIGHBOURS = 4
 """With no more on average, the messages take no longer than laying the nodes out by head."""
 MOST_TERMS = 1 << 28
 """A gigabyte of a `product_mod`'s terms. Beyond it, memory counts for more than time."""
+PIECE = 1 << 17
+"""So many terms stay in a core's cache."""
 
 _ALL = slice(None)
 
@@ -28,7 +32,7 @@ def has_few_messages(graph: Tensor | Pattern, reading: Reading, width: int) -> b
     """`width` is that of a message."""
     if graph.may_be_padded if isinstance(graph, Pattern) else graph.layout != torch.strided:
         return False
-    count = (graph.num_slots if isinstance(graph, Pattern) else graph.numel() // 2) + (reading.loops or 0)
+    count = graph.num_slots if isinstance(graph, Pattern) else graph.numel() // 2
     return count * width <= FEW_MESSAGES or count <= FEW_NEIGHBOURS * max(reading.targets, reading.sources)
 
 
@@ -92,7 +96,8 @@ class ByStages(ByPattern):
         if formula.product_mod is None:
             suits = isinstance(formula.edges, EdgeProjection)
         else:
-            suits = self.count * query.shape[1] <= MOST_TERMS and self.pattern.nnz > 0
+            fits = self.count * query.shape[1] <= MOST_TERMS or not torch.is_grad_enabled()
+            suits = fits and self.pattern.nnz > 0
         if not suits:
             return super().attend(query, key, value, formula)
         (heads, dropout_p, wanted), pattern, dtype = formula[:3], self.pattern, working_dtype(value.dtype)
@@ -103,8 +108,7 @@ class ByStages(ByPattern):
                 matrices, incidence = matrices_of(formula.edges, heads, dtype), _incidence(pattern)
                 scores = (sddmm(q, k, pattern) + sddmm(q @ matrices, features, incidence)) * formula.scale
             else:
-                q, k = _rows_at(query, pattern.rows[0, 0], heads), _rows_at(key, pattern.columns[0, 0], heads)
-                scores = _scores(q, k, _edge_terms(formula, k), formula).T[None]
+                scores = torch.cat(list(self._spelled_scores(query, key, formula))).T[None]
             weights = softmax(scores, pattern)
             dropped = functional.dropout(weights, dropout_p)
             out = spmm(dropped, pattern, heads_first(value.to(dtype), heads))
@@ -112,6 +116,16 @@ class ByStages(ByPattern):
                 out = out + spmm(dropped, incidence, features) @ matrices.mT
         returned = wanted and self._as_given((dropped if wanted == "dropped" else weights).to(value.dtype))
         return out.to(value.dtype).transpose(1, 2), returned
+
+    def _spelled_scores(self, query: Tensor, key: Tensor, formula: Formula) -> Iterator[Tensor]:
+        """`[entries, H]`, in pieces that stay in the cache, unless a backward would keep them all."""
+        rows, columns, heads, bias = self.pattern.rows, self.pattern.columns, formula.heads, formula.bias
+        size = self.count if torch.is_grad_enabled() else max(PIECE // query.shape[1], 1)
+        for start in range(0, self.count, size):
+            piece = slice(start, start + size)
+            q, k = _rows_at(query, rows[0, 0, piece], heads), _rows_at(key, columns[0, 0, piece], heads)
+            part = formula._replace(bias=None if bias is None else bias[piece])
+            yield _scores(q, k, _edge_terms(formula, k, piece), part)
 
 
 def _incidence(pattern: Pattern) -> Pattern:
@@ -125,10 +139,13 @@ def _rows_at(nodes: Tensor, index: Tensor, heads: int) -> Tensor:
     return nodes.index_select(0, index).view(index.shape[0], heads, nodes.shape[1] // heads)
 
 
-def _edge_terms(formula: Formula, like: Tensor) -> Tensor | None:
+def _edge_terms(formula: Formula, like: Tensor, piece: slice | None = None) -> Tensor | None:
+    """Only projections come in pieces."""
     edges = formula.edges
     if isinstance(edges, EdgeProjection):
-        edges = functional.linear(*(tensor.to(like.dtype) for tensor in edges.tensors))
+        features, *parameters = edges.tensors
+        features = features if piece is None else features[piece]
+        edges = functional.linear(*(tensor.to(like.dtype) for tensor in (features, *parameters)))
     return None if edges is None else edges.view_as(like)
 
 

@@ -135,13 +135,12 @@ class GATConv(Additive, torch_geometric.nn.GATConv):
     def _attend(
         self, route: Route, features: Tensor | None, step: Step, formula: Formula
     ) -> tuple[Tensor, Tensor | None]:
-        (first, second, _), slope, by_head = step.nodes, self.negative_slope, (self.heads, self.out_channels)
-        rows = first.unflatten(1, by_head)
-        key = (rows * self.att_src).sum(2)
-        if second is None:
-            query = key.new_zeros(step.reading.targets, self.heads)
+        (first, second, _), slope = step.nodes, self.negative_slope
+        if second is first:
+            key, query = _ends(first, torch.cat([self.att_src, self.att_dst])).chunk(2, 1)
         else:
-            query = ((rows if second is first else second.unflatten(1, by_head)) * self.att_dst).sum(2)
+            key = _ends(first, self.att_src)
+            query = key.new_zeros(step.reading.targets, self.heads) if second is None else _ends(second, self.att_dst)
         formula = formula._replace(
             bias=None if features is None else self._edge_scores(features),
             product_mod=lambda q, k, e, h, d: q + k,
@@ -156,3 +155,8 @@ class GATConv(Additive, torch_geometric.nn.GATConv):
         return linear(
             features, weight, None if lin_edge.bias is None else (lin_edge.bias.view_as(vectors) * vectors).sum(2)[0]
         )
+
+
+def _ends(nodes: Tensor, vectors: Tensor) -> Tensor:
+    """`[n, K * H]`: each head of a node times its `[K, H, D]` vectors. One product reads the nodes once."""
+    return linear(nodes, torch.diag_embed(vectors.mT, dim1=1, dim2=2).view(-1, nodes.shape[1]))

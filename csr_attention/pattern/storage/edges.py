@@ -12,8 +12,8 @@ def of_sound_edges(edge_index: Tensor, rows: int, keys: int) -> list[Tensor]:
 
 def of_edges(edge_index: Tensor, rows: int, keys: int) -> list[Tensor]:
     """`offset`, `columns`, the `places` of an origin, and `order`. Edges out of range go last, as padding."""
-    source, target = (edge_index := edge_index.long()).unbind()
-    is_edge = (edge_index.amin(0) >= 0) & (source < keys) & (target < rows)
+    source, target = edge_index.long().unbind()
+    is_edge = (torch.minimum(source, target) >= 0) & (source < keys) & (target < rows)
     offset, columns, order = _sorted(source.add(target, alpha=keys).where(is_edge, rows * max(keys, 1)), rows, keys)
     return [offset, columns, order.int().where(is_edge[order], -1)[None, None], order]
 
