@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from steps import waits
 
 from csr_attention import Pattern
 from csr_attention.diagnostics.measure import peak_bytes
@@ -15,7 +16,7 @@ pyg = pytest.importorskip("torch_geometric")
 
 from pyg_layers import DIM, EDGE_DIM, EDGES, HEADS, NODES, WIDTH, assert_same_step, close, kinds, pair, random_edges  # noqa: E402
 
-from csr_attention.integrations.pyg import TransformerConv, graphs  # noqa: E402
+from csr_attention.integrations.pyg import TransformerConv, conv, graphs  # noqa: E402
 
 
 @pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
@@ -263,3 +264,30 @@ def test_bad_calls_are_explained(route, arguments, error, message):
     good = {"x": torch.zeros(NODES, WIDTH), "edge_index": random_edges(), "edge_attr": torch.zeros(EDGES, EDGE_DIM)}
     with pytest.raises(error, match=message):
         TransformerConv(WIDTH, DIM, edge_dim=EDGE_DIM)(**good | arguments)
+
+
+@pytest.mark.parametrize("options", [{}, {"root_weight": False, "bias": False}], ids=str)
+def test_one_product_for_all_projections(options, monkeypatch):
+    monkeypatch.setattr(conv, "_is_bound_by_launches", lambda *_: True)
+    assert_same_step(*pair("cpu", **options), [torch.randn(NODES, WIDTH)], random_edges())
+
+
+@kinds
+def test_a_conversion_that_does_not_wait_still_refuses_a_missing_node(kind, builds, monkeypatch):
+    monkeypatch.setattr(graphs, "runs_kernels", lambda device: True)
+    ours, theirs = pair("cpu", kind=kind, edge_dim=EDGE_DIM)
+    x, edges = torch.randn(NODES, WIDTH), random_edges()
+    assert_same_step(ours, theirs, [x], edges, with_weights=True)
+    with pytest.raises(RuntimeError, match="edge_index names a node that does not exist"):
+        ours(x, edges + 1, torch.randn(EDGES, EDGE_DIM))
+
+
+@kinds
+@pytest.mark.gpu
+def test_a_step_on_a_new_graph_does_not_wait(kind):
+    layer, x = pair("cuda", kind=kind, edge_dim=EDGE_DIM, dropout=0.1)[0], torch.randn(NODES, WIDTH, device="cuda")
+    features, first, second = torch.randn(EDGES, EDGE_DIM, device="cuda"), random_edges().cuda(), random_edges().cuda()
+    layer(x, first, features).sum().backward()
+    with waits() as found:
+        layer(x, second, features).sum().backward()
+    assert found == []

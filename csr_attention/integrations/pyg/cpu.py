@@ -40,13 +40,16 @@ class ByEdges:
     """Spells the messages out, and needs no pattern."""
 
     def __init__(self, graph: Tensor, reading: Reading) -> None:
-        edges = edge_lists.check_edges(plain_edges(graph), reading.targets, reading.sources)[0].long()
+        edges = plain_edges(graph)
+        if edges.dtype != torch.int64 or edges.shape[:-1] != (2,):
+            edges = edge_lists.check_edges(edges, reading.targets, reading.sources)[0].long()
         self._edges, self._reading = edges.flip(0) if reading.flipped else edges, reading
         self._sources, self._targets = self._edges.unbind()
         self._is_dropped: Tensor | None = None
         if reading.loops is not None:
             new = torch.arange(reading.loops, device=edges.device)
-            self._is_dropped = functional.pad(self._sources == self._targets, (0, reading.loops))[:, None]
+            if (is_loop := self._sources == self._targets).any():
+                self._is_dropped = functional.pad(is_loop, (0, reading.loops))[:, None]
             self._sources, self._targets = torch.cat([self._sources, new]), torch.cat([self._targets, new])
         self.count = self._targets.shape[0]
 

@@ -137,10 +137,11 @@ class GATConv(Additive, torch_geometric.nn.GATConv):
     ) -> tuple[Tensor, Tensor | None]:
         (first, second, _), slope = step.nodes, self.negative_slope
         if second is first:
-            key, query = _ends(first, torch.cat([self.att_src, self.att_dst])).chunk(2, 1)
+            key, query = linear(first, _block_diagonal(torch.cat([self.att_src, self.att_dst]))).chunk(2, 1)
+        elif second is None:
+            key, query = linear(first, _block_diagonal(self.att_src)), first.new_zeros(step.reading.targets, self.heads)
         else:
-            key = _ends(first, self.att_src)
-            query = key.new_zeros(step.reading.targets, self.heads) if second is None else _ends(second, self.att_dst)
+            key, query = linear(first, _block_diagonal(self.att_src)), linear(second, _block_diagonal(self.att_dst))
         formula = formula._replace(
             bias=None if features is None else self._edge_scores(features),
             product_mod=lambda q, k, e, h, d: q + k,
@@ -150,13 +151,10 @@ class GATConv(Additive, torch_geometric.nn.GATConv):
 
     def _edge_scores(self, features: Tensor) -> Tensor:
         """`[E, H]`. The attention vectors go into `lin_edge` first, so that no edge is ever `H * D` wide."""
-        lin_edge, vectors, by_head = self.lin_edge, self.att_edge, (self.heads, self.out_channels)
-        weight = (lin_edge.weight.T.unflatten(1, by_head) * vectors).sum(2).T
-        return linear(
-            features, weight, None if lin_edge.bias is None else (lin_edge.bias.view_as(vectors) * vectors).sum(2)[0]
-        )
+        lin_edge, vectors = self.lin_edge, _block_diagonal(self.att_edge)
+        return linear(features, vectors @ lin_edge.weight, None if lin_edge.bias is None else vectors @ lin_edge.bias)
 
 
-def _ends(nodes: Tensor, vectors: Tensor) -> Tensor:
-    """`[n, K * H]`: each head of a node times its `[K, H, D]` vectors. One product reads the nodes once."""
-    return linear(nodes, torch.diag_embed(vectors.mT, dim1=1, dim2=2).view(-1, nodes.shape[1]))
+def _block_diagonal(vectors: Tensor) -> Tensor:
+    """`[K, H, D]` as the `[K * H, H * D]` matrix that multiplies each head of a row by that head's vectors."""
+    return torch.diag_embed(vectors.mT, dim1=1, dim2=2).view(-1, vectors.shape[1] * vectors.shape[2])
