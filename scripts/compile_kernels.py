@@ -21,6 +21,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from csr_attention import Pattern
+from csr_attention.call.options import in_use
 from csr_attention.dispatch.prepared import check_call
 from csr_attention.engines.fused import marks, totals
 from csr_attention.engines.fused.architectures import ARCHITECTURES
@@ -77,7 +78,7 @@ def with_features(dtype: torch.dtype, key_dim: int, value_dim: int, features: st
 def with_options(dtype: torch.dtype, key_dim: int, value_dim: int, **options: Any) -> Variant:
     """That of a backward, for a call with eight heads and one entry."""
     key, value = (torch.empty(1, 8, 1, dim, dtype=dtype) for dim in (key_dim, value_dim))
-    call = check_call(key, key, value, Pattern.from_dense(torch.ones(1, 1) > 0), None, None, options)
+    call = check_call(key, key, value, Pattern.from_dense(torch.ones(1, 1) > 0), None, None, in_use(**options))
     return variant_of(call, learns=True)
 
 

@@ -26,6 +26,12 @@ class Dropout(NamedTuple):
     by_position: bool
 
 
+class Projected(NamedTuple):
+    features: Pointer = None
+    batch_stride: int = 0
+    matrices: Pointer = None
+
+
 class Problem(NamedTuple):
     query: View
     key: View
@@ -33,6 +39,8 @@ class Problem(NamedTuple):
     bias: View
     edge_key: View
     edge_value: View
+    projected_key: Projected
+    projected_value: Projected
     out: View
     ungained: View
     residual: View
@@ -53,6 +61,13 @@ class Total(NamedTuple):
     length: int = 0
 
 
+class EdgeNotes(NamedTuple):
+    records: View = View()
+    ends: View = View()
+    feature_sums: View = View()
+    turned: View = View()
+
+
 class Gradients(NamedTuple):
     out: View
     lse: View
@@ -63,6 +78,7 @@ class Gradients(NamedTuple):
     bias: View
     edge_key: View
     edge_value: View
+    notes: EdgeNotes
     heads_per_unit: int
     totals: tuple[Total, ...]
 

@@ -45,6 +45,7 @@ class Recipe:
         self._given = len(numbers) + len(inputs)
         self._outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype]] = []
         self._zeroed: list[int] = []
+        self._skipped: list[int] = []  # places among the results
         self._scratch_bytes = self._counter_count = 0
         self._template = array.array("q")
         self._blanks: list[tuple[int, int]] = []  # a slot of the template, and the value that each run adds to it
@@ -61,6 +62,11 @@ class Recipe:
             self._zeroed.append(len(self._outputs))
         self._outputs.append((tuple(shape), tuple(strides), dtype))
         return TensorSpec(address, shape, strides)
+
+    def skip_outputs(self, count: int) -> None:
+        """A run returns None for each."""
+        first = len(self._outputs) + len(self._skipped)
+        self._skipped += range(first, first + count)
 
     def scratch(self, nbytes: int) -> Placeholder:
         """Uninitialised memory that lasts for one run."""
@@ -85,9 +91,10 @@ class Recipe:
 
     def makes_like(self, tensors: Iterable[Tensor]) -> bool:
         """Whether the outputs have the shapes and dtypes of `tensors`."""
-        return [(shape, dtype) for shape, _, dtype in self._outputs] == [(t.shape, t.dtype) for t in tensors]
+        made = [(t.shape, t.dtype) for place, t in enumerate(tensors) if place not in self._skipped]
+        return [(shape, dtype) for shape, _, dtype in self._outputs] == made
 
-    def run(self, values: list[int]) -> list[Tensor]:
+    def run(self, values: list[int]) -> list[Any]:
         """Launches, and returns the outputs. The recipe's stream must be its device's current one.
 
         `values` are the numbers and then the inputs' addresses, as they were declared. The list is added to.
@@ -95,12 +102,14 @@ class Recipe:
         if current_device() != self._index:
             with torch.cuda.device(self.device):
                 return self.run(values)
-        outputs = []
+        outputs: list[Any] = []
         for shape, strides, dtype in self._outputs:
             outputs.append(output := empty_strided(shape, strides, dtype))
             values.append(output.data_ptr())
         for place in self._zeroed:
             outputs[place].zero_()
+        for place in self._skipped:
+            outputs.insert(place, None)
         workspace = self._workspace
         if workspace is None or is_capturing(self._stream):
             workspace = workspace_for(self.device, self._stream, self._scratch_bytes, self._counter_count)

@@ -21,6 +21,10 @@ __device__ inline bool is_finite(float x) { return fabsf(x) < infinity(); }
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __device__ inline int lane_in_warp() { return threadIdx.x % kWarpSize; }
 
+// Rows of floats move four at a time.
+constexpr int kQuad = 4;
+__device__ constexpr int in_quads(int count) { return ceil_div(count, kQuad) * kQuad; }
+
 // A [batch, head, row, ...] tensor with strides in elements. An absent tensor has null data.
 template <typename Scalar>
 struct View {

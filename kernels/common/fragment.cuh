@@ -9,33 +9,58 @@ static_assert(kLanes >= 1 && kWarpSize % kLanes == 0, "subwarps must fill a warp
 
 __device__ inline int lane_in_subwarp() { return threadIdx.x % kLanes; }
 
-// Where this lane's vectors lie in a row of kDim values.
-template <int kDim>
+// Where this lane's vectors of kWidth values lie in a row of kDim. Every lane holds all of a row of one.
+template <int kDim, int kWidth = kVector>
 struct Spread {
-  static constexpr int kVectors = ceil_div(kDim, kLanes* kVector);
-  static constexpr int kValues = kVectors * kVector;
-  __device__ static int start(int vector) { return (vector * kLanes + lane_in_subwarp()) * kVector; }
-  __device__ static bool has(int vector) { return kDim % (kLanes * kVector) == 0 || start(vector) < kDim; }
+  static constexpr bool kIsScalar = kDim == 1;
+  static constexpr int kVectors = ceil_div(kDim, kLanes* kWidth);
+  static constexpr int kValues = kIsScalar ? 1 : kVectors * kWidth;
+  __device__ static int start(int vector) { return kIsScalar ? 0 : (vector * kLanes + lane_in_subwarp()) * kWidth; }
+  __device__ static int channel(int i) { return start(i / kWidth) + i % kWidth; }
+  __device__ static bool has(int vector) { return kDim % (kLanes * kWidth) == 0 || start(vector) < kDim; }
+
+  // Whether this lane is the one to write what it holds.
+  __device__ static bool is_writer() { return !kIsScalar || lane_in_subwarp() == 0; }
+
+  // Adds up the lanes' shares of a sum over the row. The whole warp calls it.
+  __device__ static float total(float share) { return kIsScalar ? share : lane_sum<kLanes>(share); }
 };
 
 // A lane's share as it lies in memory. Loads are issued long before their values are unpacked.
-template <int kDim, typename Scalar = Element>
-struct Packed : Spread<kDim> {
-  using Layout = Spread<kDim>;
+template <int kDim, typename Scalar = Element, int kWidth = kVectorBytes / sizeof(Scalar)>
+struct Packed : Spread<kDim, kWidth> {
+  using Layout = Spread<kDim, kWidth>;
   uint4 vectors[Layout::kVectors];
 
   // Holds zeros, and reads nothing, unless `wanted`.
   __device__ void load(const Scalar* row, bool wanted = true) { load_share(row + Layout::start(0), wanted); }
 
   __device__ void load_share(const Scalar* first, bool wanted) {
+    if constexpr (Layout::kIsScalar) {
+      vectors[0].x = load_bits_if<sizeof(Scalar)>(first, wanted);
+    } else {
+#pragma unroll
+      for (int v = 0; v < Layout::kVectors; v++)
+        vectors[v] = load_vector_if(first + v * kLanes * kWidth, wanted && Layout::has(v));
+    }
+  }
+
+  __device__ void pin() {
+#pragma unroll
+    for (int v = 0; v < Layout::kVectors; v++) ::pin(vectors[v].x);
+  }
+
+  // In place of a load: the first channels of a row that is at least as long.
+  template <int kOtherDim>
+  __device__ void take_from(const Packed<kOtherDim, Scalar>& other) {
 #pragma unroll
     for (int v = 0; v < Layout::kVectors; v++)
-      vectors[v] = load_vector_if(first + v * kLanes * kVector, wanted && Layout::has(v));
+      if constexpr (kDim <= kOtherDim) vectors[v] = kDim == kOtherDim || Layout::has(v) ? other.vectors[v] : uint4{};
   }
 
   __device__ float operator[](int i) const {
-    const uint4& vector = vectors[i / kVector];
-    const int word_index = i % kVector * int(sizeof(Scalar)) / 4;
+    const uint4& vector = vectors[i / kWidth];
+    const int word_index = i % kWidth * int(sizeof(Scalar)) / 4;
     const u32 word = word_index == 0 ? vector.x : word_index == 1 ? vector.y : word_index == 2 ? vector.z : vector.w;
     if constexpr (sizeof(Scalar) == 4) return __uint_as_float(word);
     else return i % 2 ? unpack_pair<Scalar>(word).y : unpack_pair<Scalar>(word).x;
@@ -56,18 +81,18 @@ struct HeadRows {
 };
 
 // A lane's share in float32.
-template <int kDim>
-struct Fragment : Spread<kDim> {
-  using Layout = Spread<kDim>;
+template <int kDim, int kWidth = kVector>
+struct Fragment : Spread<kDim, kWidth> {
+  using Layout = Spread<kDim, kWidth>;
   float values[Layout::kValues] = {};
 
   __device__ float operator[](int i) const { return values[i]; }
 
-  template <typename Scalar>
-  __device__ static Fragment of(const Packed<kDim, Scalar>& packed) {
+  template <typename Other>
+  __device__ static Fragment of(const Other& other) {
     Fragment fragment;
 #pragma unroll
-    for (int i = 0; i < Layout::kValues; i++) fragment.values[i] = packed[i];
+    for (int i = 0; i < Layout::kValues; i++) fragment.values[i] = other[i];
     return fragment;
   }
 
@@ -91,13 +116,18 @@ struct Fragment : Spread<kDim> {
     return product;
   }
 
+  // This lane's share of a dot product, added to `sum`.
+  template <typename Other>
+  __device__ float share_of_dot(const Other& other, float sum = 0) const {
+#pragma unroll
+    for (int i = 0; i < Layout::kValues; i++) sum = fmaf(values[i], other[i], sum);
+    return sum;
+  }
+
   // The dot product of the whole rows, in every lane. The whole warp calls it.
   template <typename Other>
   __device__ float dot(const Other& other) const {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < Layout::kValues; i++) sum = fmaf(values[i], other[i], sum);
-    return lane_sum<kLanes>(sum);
+    return Layout::total(share_of_dot(other));
   }
 
   // What `store` loses by rounding to a 16-bit Element.
@@ -118,15 +148,17 @@ struct Fragment : Spread<kDim> {
 #pragma unroll
     for (int v = 0; v < Layout::kVectors; v++) {
       if (!Layout::has(v)) continue;
-      const float* x = values + v * kVector;
-      if constexpr (sizeof(Scalar) == 2) {
+      const float* x = values + v * kWidth;
+      if constexpr (Layout::kIsScalar) {
+        if (Layout::is_writer()) store_one(row, x[0]);
+      } else if constexpr (sizeof(Scalar) == 2) {
         *reinterpret_cast<uint4*>(row + Layout::start(v)) = {
             pack_pair<Scalar>(x[0], x[1]), pack_pair<Scalar>(x[2], x[3]), pack_pair<Scalar>(x[4], x[5]),
             pack_pair<Scalar>(x[6], x[7])};
       } else {
-        Scalar* const own = kVector > 4 ? opaque(row + Layout::start(v)) : row + Layout::start(v);
+        Scalar* const own = kWidth > 4 ? opaque(row + Layout::start(v)) : row + Layout::start(v);
 #pragma unroll
-        for (int i = 0; i < kVector; i += 4) *reinterpret_cast<float4*>(own + i) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+        for (int i = 0; i < kWidth; i += 4) *reinterpret_cast<float4*>(own + i) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
       }
     }
   }
@@ -135,12 +167,16 @@ struct Fragment : Spread<kDim> {
   __device__ static Fragment load_floats(const float* row) {
     Fragment fragment;
     const float* own = opaque(row + Layout::start(0));  // or the compiler keeps a register for each offset
+    if constexpr (Layout::kIsScalar) {
+      fragment.values[0] = __ldcg(own);
+    } else {
 #pragma unroll
-    for (int i = 0; i < Layout::kValues; i += 4) {
-      if (!Layout::has(i / kVector)) continue;
-      const float4 x = __ldcg(reinterpret_cast<const float4*>(own + i / kVector * kLanes * kVector + i % kVector));
-      fragment.values[i] = x.x, fragment.values[i + 1] = x.y, fragment.values[i + 2] = x.z,
-      fragment.values[i + 3] = x.w;
+      for (int i = 0; i < Layout::kValues; i += 4) {
+        if (!Layout::has(i / kWidth)) continue;
+        const float4 x = __ldcg(reinterpret_cast<const float4*>(own + i / kWidth * kLanes * kWidth + i % kWidth));
+        fragment.values[i] = x.x, fragment.values[i + 1] = x.y, fragment.values[i + 2] = x.z,
+        fragment.values[i + 3] = x.w;
+      }
     }
     return fragment;
   }
@@ -148,6 +184,9 @@ struct Fragment : Spread<kDim> {
   __device__ void add_atomically(float* row) const {
 #pragma unroll
     for (int i = 0; i < Layout::kValues; i++)
-      if (Layout::has(i / kVector)) atomicAdd(row + Layout::start(i / kVector) + i % kVector, values[i]);
+      if (Layout::has(i / kWidth)) atomicAdd(row + Layout::channel(i), values[i]);
   }
 };
+
+using KeyFragment = Fragment<kKeyDim>;
+using ValueFragment = Fragment<kValueDim>;

@@ -49,8 +49,11 @@ __device__ inline void merge_splits(const Problem& problem, const Gradients& gra
     if (site.line >= 0) store_output(problem, site, sum, state);
   } else if constexpr (PASS == QUERY_PASS) {
     splits.store_sum<kKeyDim>(0, grads.query, site);
+    FeaturePair sums;
+    for (int split = 0; split < splits.count; split++) sums.add(FeaturePair::load(splits[split] + kKeyWidth));
+    sums.store(grads.notes.feature_sums.at(site.batch, site.unit, site.line));
   } else {
     splits.store_sum<kKeyDim>(0, grads.key, site);
-    splits.store_sum<kValueDim>(kKeyDim, grads.value, site);
+    splits.store_sum<kValueDim>(kKeyWidth, grads.value, site);
   }
 }

@@ -1,6 +1,6 @@
 // One call of a fused engine, as its kernels see it. engines/structs.py mirrors these structs.
 //
-// Compile with ELEMENT (f32, f16 or bf16), KEY_DIM and VALUE_DIM, and a 0 or 1 for each HAS_ option and SUMS_EXACTLY.
+// Compile with the macros of engines/fused/variants.py.
 #pragma once
 #include "ptx/instructions.cuh"
 #include "common/dropout.cuh"
@@ -20,21 +20,36 @@ constexpr int kKeyDim = KEY_DIM, kValueDim = VALUE_DIM;
 constexpr int kVectorBytes = 16;  // every row of every Element tensor starts on such a boundary
 constexpr int kVector = kVectorBytes / sizeof(Element);
 static_assert(kKeyDim > 0 && kValueDim > 0, "empty calls launch nothing");
-static_assert(kKeyDim % kVector == 0 && kValueDim % kVector == 0, "the host pads head dimensions to whole vectors");
+constexpr bool kHasScalarKeys = kKeyDim == 1;  // as in GAT. Queries and keys then need neither padding nor alignment
+static_assert((kHasScalarKeys || kKeyDim % kVector == 0) && kValueDim % kVector == 0,
+              "the host pads head dimensions to whole vectors");
+constexpr int kTerms = TERMS;                     // the channels of a key that `product_mod` is given: not the padding
+constexpr bool kKeyHoldsValue = KEY_HOLDS_VALUE;  // a value is the first channels of its key, and is not loaded again
 
 constexpr bool kHasMasks = HAS_MASKS, kHasBias = HAS_BIAS, kHasDropout = HAS_DROPOUT;
 constexpr bool kHasEdgeKey = HAS_EDGE_KEY, kHasEdgeValue = HAS_EDGE_VALUE;
-constexpr bool kHasSinks = HAS_SINKS, kHasScoreMod = HAS_SCORE_MOD;
+constexpr bool kHasSinks = HAS_SINKS, kHasScoreMod = HAS_SCORE_MOD, kHasProductMod = HAS_PRODUCT_MOD;
 constexpr bool kIsGrouped = HAS_GROUPS;  // whether a unit of the key pass can have several heads
-constexpr bool kNeedsPositions = kHasBias || kHasDropout || kHasEdgeKey || kHasEdgeValue;
+constexpr int kKeyFeatures = KEY_FEATURES, kValueFeatures = VALUE_FEATURES;  // of a projected edge term, or 0
+constexpr bool kSharesEdges = SHARES_EDGES;  // the value's edge term is the key's, which gets the whole gradient
+constexpr bool kHasEdges = kHasEdgeKey || kHasEdgeValue || kKeyFeatures || kValueFeatures;
+constexpr bool kNeedsPositions = kHasBias || kHasDropout || kHasEdges;
 // A row with one entry has a score gradient of exactly 0, but only if the backward sees that entry's value as the
 // output. Dropout's gain would round it, so in 16 bits the output is also saved without.
 constexpr bool kSavesUngained = kHasDropout && sizeof(Element) == 2;
+
+// An `EdgeProjection`, as gather/projection_layout.cu lays it out. Its bias is the weight of a last feature that is 1.
+struct Projected {
+  const float* features;  // [batch, entry, feature], padded with zeros to whole quads
+  i64 batch_stride;
+  const Element* matrices;  // [head, feature, channel]
+};
 
 struct Problem {
   View<const Element> query, key, value;
   View<const float> bias;  // per entry, as are the edge features
   View<const Element> edge_key, edge_value;
+  Projected projected_key, projected_value;
   View<Element> out;
   View<Element> ungained;  // `out` before dropout's gain; present in training if kSavesUngained
   View<bf16> residual;     // what rounding took from `saved_out`; may be absent
@@ -66,6 +81,36 @@ struct Problem {
   __device__ float missing_gain() const { return kSavesUngained ? dropout.gain : 1; }
 };
 
+// An entry's probability after dropout, and the gradient of its score.
+struct alignas(8) EntryRecord {
+  float weight, score;
+
+  __device__ static EntryRecord load(const EntryRecord* from, bool wanted) {
+    const u64 bits = load_bits_if<sizeof(EntryRecord)>(from, wanted);
+    return {__uint_as_float(u32(bits)), __uint_as_float(u32(bits >> 32))};
+  }
+
+  // As a hidden entry is. Its rows may hold anything.
+  __device__ bool is_idle() const { return weight == 0 && score == 0; }
+};
+
+struct alignas(8) EntryEnds {
+  int row, key;
+
+  __device__ static EntryEnds load(const EntryEnds* from, bool wanted) {
+    const u64 bits = load_bits_if<sizeof(EntryEnds)>(from, wanted);
+    return {int(bits), int(bits >> 32)};
+  }
+};
+
+// With edge terms, the query pass leaves these, so that no later kernel need work out a score again.
+struct EdgeNotes {
+  View<EntryRecord> records;
+  View<EntryEnds> ends;      // may be absent; with no stride where the pattern is shared
+  View<float> feature_sums;  // a `FeaturePair` for each row: see common/edges.cuh
+  View<float> turned;        // likewise; may be absent
+};
+
 // The key pass works on units: runs of `heads_per_unit` heads with the same keys and the same pattern.
 struct Gradients {
   View<const Element> out;
@@ -74,6 +119,7 @@ struct Gradients {
   View<Element> query, key, value;  // `key` and `value` have a head per unit
   View<float> bias;
   View<Element> edge_key, edge_value;
+  EdgeNotes notes;
   alignas(8) int heads_per_unit;
   Total totals[ScoreMod::kLearnt + ProductMod::kLearnt + 1];
 

@@ -36,4 +36,7 @@ struct SplitBuffers {
   float* sums;    // kSplitWidth for each split of each line; a forward split ends with its softmax state
   u32* counters;  // zeros, before and after
 };
-constexpr int kSplitWidth = PASS == FORWARD_PASS ? kValueDim + 4 : PASS == QUERY_PASS ? kKeyDim : kKeyDim + kValueDim;
+constexpr int kKeyWidth = in_quads(kKeyDim);
+constexpr int kSplitWidth = PASS == FORWARD_PASS ? kValueDim + kQuad
+                            : PASS == QUERY_PASS ? kKeyWidth + in_quads(kKeyFeatures) + in_quads(kValueFeatures)
+                                                 : kKeyWidth + kValueDim;

@@ -41,6 +41,6 @@ struct GlobalSink {
     const Total& total = totals[place];
     const i64 at = total.place(blockIdx.x & (total.copies - 1), kWays, index);
     if constexpr (kIsExact) static_cast<ExactSum*>(total.sums)[at].add(amount);
-    else atomicAdd(static_cast<float*>(total.sums) + at, amount);
+    else asm volatile("red.global.add.f32 [%0], %1;" ::"l"(static_cast<float*>(total.sums) + at), "f"(amount));
   }
 };

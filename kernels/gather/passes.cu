@@ -13,7 +13,7 @@ __device__ inline void run(Row& row, const Problem& problem, const Gradients& gr
   if constexpr (kReading == kEntries) walk_entries<ColumnReader>(row, walk, task);
   else if constexpr (kReading == kRuns) walk_entries<RunReader>(row, walk, task);
   else walk_marks(row, walk, task);
-  if constexpr (PASS == QUERY_PASS) row.flush();
+  row.flush();
   const bool is_split = task.piece.split != kWhole;
   if (task.active && !is_split) row.store();
   if (!__any_sync(kWholeWarp, is_split)) return;

@@ -14,7 +14,9 @@ def describe(monkeypatch):
     monkeypatch.setattr(compiler, "known_architectures", lambda: [70, 75, 80, 86, 89, 90])
 
     def found(major, minor, pretended=""):
-        properties = SimpleNamespace(name="the card", major=major, minor=minor, multi_processor_count=4, L2_cache_size=1)
+        properties = SimpleNamespace(
+            name="the card", major=major, minor=minor, multi_processor_count=4, L2_cache_size=1
+        )
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
         monkeypatch.setenv("CSR_ATTENTION_ARCH", pretended)
         return gpus.describe.__wrapped__(torch.device("cuda", 0))

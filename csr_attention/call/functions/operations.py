@@ -44,6 +44,7 @@ def _numeric(run: Callable[..., Tensor], cuda: str, *slopes: str) -> Operation:
 
 
 _AT_LEAST, _AT_MOST = "{0} >= {1} ? 1.f : 0.f", "{0} <= {1} ? 1.f : 0.f"
+_LEAK = "{0} > 0.f ? 1.f : {1}"
 
 OPERATIONS: Mapping[str, Operation] = {
     "add": _numeric(torch.add, "{0} + {1}", "1.f", "1.f"),
@@ -92,7 +93,7 @@ OPERATIONS: Mapping[str, Operation] = {
     "erf": _real(torch.erf, "erff({0})", "1.12837916710f * fn::e_to(-{0} * {0})"),
     "sigmoid": _real(torch.sigmoid, "fn::logistic({0})", "{y} * (1.f - {y})"),
     "softplus": _real(partial(functional.softplus, threshold=40), "fn::softplus({0})", "fn::logistic({0})"),
-    "leaky_relu": _real(functional.leaky_relu, "{0} > 0.f ? {0} : fn::product({0}, {1})", "{0} > 0.f ? 1.f : {1}", ""),
+    "leaky_relu": _real(functional.leaky_relu, f"fn::product({{0}}, {_LEAK})", _LEAK, ""),
     "and": Operation(BITWISE, torch.bitwise_and, "{0} & {1}"),
     "or": Operation(BITWISE, torch.bitwise_or, "{0} | {1}"),
     "xor": Operation(BITWISE, torch.bitwise_xor, "{0} ^ {1}"),

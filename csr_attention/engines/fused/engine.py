@@ -8,25 +8,27 @@ from torch import Tensor
 
 from ...call import dropout
 from ...call.core import DENSE, Call, Forward, Gradients
-from ...call.layouts import ROW_BYTES_LIMIT, VECTOR_BYTES, empty_rows, unshared
-from ...call.options import FUNCTIONS
+from ...call.layouts import VECTOR_BYTES, empty_rows
+from ...call.options import EDGE_PAIRS, FUNCTIONS
 from ...runtime.captures import is_capturing
 from ...runtime.private import stream_handle
 from ...runtime.recipe import Recipe
 from ...runtime.structs import float_bits
-from . import functions
+from . import copies, functions
 from .job import Job
+from .projections import learns_features
 from .runs import indices_of
-from .variants import ELEMENTS
+from .variants import PROJECTIONS
 
 _NO_OPTIONS: tuple[Mapping[str, Tensor], Sequence[int], Sequence[Hashable]] = ({}, (0, 0, 0), ())
+_EDGE_TERMS = frozenset().union(*EDGE_PAIRS)
 
 
 class _Prepared(NamedTuple):
     """A forward or a backward for one pattern, stream and layout of the tensors."""
 
     recipe: Recipe
-    copied: list[int]  # the places of the inputs that kernels cannot read where they lie
+    copied: dict[int, Tensor]  # by place, the inputs that kernels do not read where they lie: their copies' layouts
     fits: bool  # whether the gradients come in their operands' shapes and dtypes
     takes_indices: bool  # as its last inputs, and so serves every pattern that is alike
 
@@ -113,8 +115,8 @@ class FusedEngine:
     ) -> _Prepared:
         """`names` are those of the options' tensors."""
         inputs = dict(zip((*DENSE, *names, "out", "stats", "grad_out", *self.extras(call), "grad_lse"), tensors))
-        copied = [place for place, item in enumerate(inputs.items()) if _holds_rows(*item) and not _is_aligned(item[1])]
-        read = [_aligned_like(t, "meta") if place in copied else t for place, t in enumerate(tensors)]
+        copied = copies.needed(call, inputs)
+        read = [copied.get(place, tensor) for place, tensor in enumerate(tensors)]
         indices = {f"index {i}": tensor for i, tensor in enumerate(indices_of(call.pattern) if takes_indices else ())}
         job = Job(call, {**dict(zip(inputs, read)), **indices}, is_deterministic=mode and "grad_out" in inputs)
         if "grad_out" in inputs:
@@ -125,8 +127,8 @@ class FusedEngine:
 
 
 def _run(prepared: _Prepared, values: list[int], inputs: list[Tensor]) -> list[Tensor]:
-    for place in prepared.copied:
-        inputs[place] = _aligned(inputs[place])
+    for place, layout in prepared.copied.items():
+        inputs[place] = copies.made(inputs[place], layout)
         values[len(prepared.recipe.numbers) + place] = inputs[place].data_ptr()
     return prepared.recipe.run(values)
 
@@ -142,44 +144,31 @@ def _of_options(call: Call) -> tuple[Mapping[str, Tensor], Sequence[int], Sequen
     for name in FUNCTIONS:
         if name in options:
             functions.add_inputs(name, options[name], tensors, numbers, structure)
+    if not _EDGE_TERMS.isdisjoint(options):
+        _add_edges(call, tensors, structure)
     return tensors, numbers, structure
 
 
-def _holds_rows(name: str, tensor: Tensor) -> bool:
-    return tensor.dim() == 4 and tensor.dtype in ELEMENTS and name != "stats" and not name.startswith(FUNCTIONS)
-
-
-def _is_aligned(tensor: Tensor) -> bool:
-    """Whether kernels can read its rows 16 bytes at a time."""
-    size, dim = tensor.itemsize, tensor.shape[3]
-    batch, head, row, channel = tensor.stride()
-    aligned = (tensor.data_ptr() | (batch | head | row | dim) * size) % VECTOR_BYTES == 0
-    return aligned and channel == 1 and row * size < ROW_BYTES_LIMIT
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    """A copy that is, padded with zero channels."""
-    copy, dim = _aligned_like(tensor, tensor.device), tensor.shape[3]
-    if copy.shape[3] > dim:
-        unshared(copy)[..., dim:] = 0
-    unshared(copy)[..., :dim] = unshared(tensor)
-    return copy
-
-
-def _aligned_like(tensor: Tensor, device: torch.device | str) -> Tensor:
-    *lines, dim = unshared(tensor).shape
-    rows = empty_rows(tensor, (*lines, dim + -dim % (VECTOR_BYTES // tensor.itemsize)), tensor.dtype, device)
-    return rows.expand(len(tensor), -1, -1, -1)
+def _add_edges(call: Call, tensors: dict[str, Tensor], facts: list[Hashable]) -> None:
+    """A term that is both the key's and the value's is given once."""
+    facts.append(shares := call.shares_edges)
+    if shares:
+        tensors.pop("edge_value", None)
+    for name in PROJECTIONS[:1] if shares else PROJECTIONS:
+        if (projection := call.options.get(name)) is not None:
+            facts.append(learns_features(projection))
+            for place, tensor in enumerate(projection.tensors):
+                tensors[f"{name}.{place}"] = tensor
 
 
 def _without_padding(rows: Tensor, like: Tensor, dim: int) -> Tensor:
     return empty_rows(like, (*rows.shape[:3], dim), rows.dtype).copy_(rows[..., :dim])
 
 
-def _fitted(grad: Tensor, like: Tensor) -> Tensor:
+def _fitted(grad: Tensor | None, like: Tensor) -> Tensor | None:
     """Drops padded channels, and sums over the batch elements and heads that shared the operand."""
     shape = like.shape
-    if grad.shape == shape and grad.dtype == like.dtype:
+    if grad is None or (grad.shape == shape and grad.dtype == like.dtype):
         return grad
     grad = grad[..., : shape[-1]]
     if grad.shape != shape:

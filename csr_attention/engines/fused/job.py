@@ -15,13 +15,14 @@ from ...runtime.structs import Pointer, View
 from .. import structs
 from ..structs import broadcast_view, view
 from . import functions
-from .totals import Totals
-from .variants import Pass, Variant, variant_of
+from .projections import Projection
+from .totals import Totals, cleared_scratch
+from .variants import PROJECTIONS, Pass, Variant, variant_of
 
 NUMBERS = ("scale", "query_start", "threshold", "gain")
 """What may change from one run of a recipe to the next, besides addresses and the numbers of functions."""
 
-ROW_TERMS_BYTES = 16
+ROW_TERMS_BYTES, RECORD_BYTES, ENDS_BYTES = 16, 8, 8
 
 
 class Job:
@@ -39,6 +40,9 @@ class Job:
             self._variant = self._variant._replace(sums_exactly=True)
         self._totals = Totals(self.recipe)
         self.value_is_key = _is_prefix(inputs["value"], inputs["key"])
+        self.projections = {
+            name: Projection(name, call, self.recipe, self._variant) for name in PROJECTIONS if f"{name}.0" in inputs
+        }
 
     def variant(self, which: Pass) -> Variant:
         return self._variant._replace(groups=True) if which == Pass.KEY and self.heads_per_unit > 1 else self._variant
@@ -70,16 +74,23 @@ class Job:
                 shape = (self.batch, self.heads // self.heads_per_unit, *like.shape[2:])
                 grads[name] = self._rows(like, shape, self.dtype)
         per_entry = {name: view(self._per_entry_gradient(name)) for name in PER_ENTRY}
+        for name in PROJECTIONS:
+            if name in self.projections:
+                self.projections[name].declare_gradients(self._totals, self._like)
+            elif name in self.call.options:
+                self.recipe.skip_outputs(len(self.call.options[name].tensors))
 
         rows = self.query.shape[:3]
-        scratch = self.recipe.scratch(ROW_TERMS_BYTES * math.prod(rows))
-        terms = View(scratch, *row_strides(self.query.layout, (*rows, 1))[:3])
+        terms = self._scratch(
+            self.inputs["grad_out" if self._variant.key_dim == 1 else "query"], rows[2], ROW_TERMS_BYTES
+        )
         if (sinks := self.call.options.get("sink_logits")) is not None:
             self._totals.of_sinks(self._like(sinks), sinks, self.inputs["sink_logits"], terms, self.batch, rows[2])
         return self._problem(self.inputs), structs.Gradients(
             out=view(self.inputs["grad_out"]),
             lse=view(self.inputs.get("grad_lse")),
             terms=terms,
+            notes=self._notes() if self._variant.has_edges else structs.EdgeNotes(),
             heads_per_unit=self.heads_per_unit,
             totals=(*self._learnt_totals(), structs.Total()),
             **{name: view(grad) for name, grad in grads.items()},
@@ -101,10 +112,16 @@ class Job:
         numbers, stats, seed = self.recipe.numbers, results["stats"], self.inputs.get("seed")
         sinks = self.inputs.get("sink_logits")
         by_position = seed is not None and has_repeats(self.pattern)
+        of_key, of_value = (
+            self.projections[name].lay_out() if name in self.projections else structs.Projected()
+            for name in PROJECTIONS
+        )
         return structs.Problem(
             query=view(self.query),
             key=view(self.key),
             value=view(self.value),
+            projected_key=of_key,
+            projected_value=of_key if self._variant.shares_edges else of_value,
             out=view(results["out"]),
             ungained=view(results.get("ungained")),
             residual=view(results.get("residual")),
@@ -120,14 +137,41 @@ class Job:
             **{name: broadcast_view(self.inputs.get(name)) for name in PER_ENTRY},
         )
 
+    def _notes(self) -> structs.EdgeNotes:
+        """Only a projection's kernels that go through every slot need its ends, and a record of padding."""
+        projections, entries = self.projections.values(), self.pattern.num_slots
+        learns = any(each.learns_features for each in projections)
+        by_slots = learns or any(each.is_spelled for each in projections)
+        records = self._scratch(self.query, entries, RECORD_BYTES, zeroed=by_slots and self.pattern.may_be_padded)
+        pairs = (self.query, self.query.shape[2], 4, self._variant.feature_floats)
+        b, h, _, _ = self.pattern.shape
+        slots = entries if h == 1 else self.heads * entries
+        ends = View(self.recipe.scratch(ENDS_BYTES * b * slots * by_slots), slots * (b > 1), entries * (h > 1), 1)
+        return structs.EdgeNotes(
+            records=records,
+            ends=ends if by_slots else View(),
+            feature_sums=self._scratch(*pairs),
+            turned=self._scratch(*pairs) if learns else View(),
+        )
+
+    def _scratch(self, like: TensorSpec, length: int, itemsize: int, width: int = 1, *, zeroed: bool = False) -> View:
+        """`length` rows for each head."""
+        shape = (self.batch, self.heads, length, width)
+        nbytes = itemsize * math.prod(shape)
+        scratch = cleared_scratch(self.recipe, nbytes) if zeroed else self.recipe.scratch(nbytes)
+        return View(scratch, *row_strides(like.layout, shape)[:3])
+
     def _learnt_totals(self) -> Iterator[structs.Total]:
         for name, function, _ in functions.functions_of(self.call):
             ways = VECTOR_BYTES // self.dtype.itemsize if name == "product_mod" else 1
             for tensor in [function.tensors[place] for place in function.learnt]:
                 yield self._totals.of_learnt(self._like(tensor), tensor, ways=ways, is_exact=self._variant.sums_exactly)
 
-    def _like(self, tensor: Tensor) -> Pointer:
-        """A contiguous output."""
+    def _like(self, tensor: Tensor | None) -> Pointer:
+        """A contiguous output, or none."""
+        if tensor is None:
+            self.recipe.skip_outputs(1)
+            return None
         strides = [math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.dim())]
         return self.recipe.output(tensor.shape, strides, tensor.dtype).address
 
@@ -139,6 +183,7 @@ class Job:
     def _per_entry_gradient(self, name: str) -> TensorSpec | None:
         """Kernels write only the visible entries."""
         if (like := self.inputs.get(name)) is None:
+            self.recipe.skip_outputs(name in self.call.options)  # the value's term, which is the key's
             return None
         shape = (self.batch, self.heads, *like.shape[2:])
         if len(shape) == 3:

@@ -1,4 +1,4 @@
-"""The gradients that are sums over many rows: of learnt tensors and of sinks. See kernels/functions/totals.cuh."""
+"""Gradients that are sums over many rows: of learnt tensors, sinks and weights. See kernels/functions/totals.cuh."""
 
 from typing import NamedTuple
 
@@ -50,6 +50,14 @@ CLEAR_TOTALS, ROUND_TOTAL, SUM_SINK_TERMS = (
 )
 
 
+def cleared_scratch(recipe: Recipe, nbytes: int) -> Pointer:
+    vectors = -(-nbytes // VECTOR_BYTES)
+    scratch = recipe.scratch(vectors * VECTOR_BYTES)
+    if vectors:
+        recipe.launch(CLEAR_TOTALS, -(-vectors // THREADS), THREADS, job=Clearing(scratch, vectors))
+    return scratch
+
+
 class Totals:
     """Declares the sums of a backward, and the launches that `finish` them into contiguous gradients."""
 
@@ -62,9 +70,7 @@ class Totals:
         length = -(-like.numel() // (ways * SECTOR_ELEMENTS)) * SECTOR_ELEMENTS
         copies = min(1 << max(COPIED_ELEMENTS // max(ways * length, 1), 1).bit_length() - 1, MOST_COPIES)
         nbytes = copies * ways * length * (EXACT_BYTES if is_exact else 4)
-        total, vectors = Total(self._recipe.scratch(nbytes), copies, length), nbytes // VECTOR_BYTES
-        if vectors:
-            self._recipe.launch(CLEAR_TOTALS, -(-vectors // THREADS), THREADS, job=Clearing(total.sums, vectors))
+        total = Total(cleared_scratch(self._recipe, nbytes), copies, length)
         self._round(gradient, like, total, ways, is_exact)
         return total
 
@@ -75,6 +81,12 @@ class Totals:
         job = SinkTerms(logits.address, logits.strides[0], terms, heads, rows, batch * rows, total)
         self._last.append((SUM_SINK_TERMS, copies * heads, job))
         self._round(gradient, like, total, 1, False)
+
+    def of_copies(self, gradient: Pointer, like: Tensor, copies: int) -> Pointer:
+        """For a kernel that writes every element of every copy."""
+        total = Total(self._recipe.scratch(4 * copies * like.numel()), copies, like.numel())
+        self._round(gradient, like, total, 1, False)
+        return total.sums
 
     def finish(self) -> None:
         for kernel, blocks, job in self._last:

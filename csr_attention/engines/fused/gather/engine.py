@@ -17,7 +17,7 @@ from ..architectures import architecture_of, seconds
 from ..engine import FusedEngine
 from ..job import Job
 from ..runs import NO_RUNS, Runs, is_compact, runs_of
-from ..variants import ELEMENTS, FEATURES, Pass, Variant
+from ..variants import ELEMENTS, FEATURES, QUAD, Pass, Variant, in_quads
 from . import lines
 from .lines import Lines, Reading, Walked
 
@@ -92,15 +92,20 @@ class Gather(FusedEngine):
         _add_pass(job, Pass.QUERY, lines.rows_of(job.pattern), problem=problem, grads=grads)
         keys = lines.keys_of(job.pattern, with_order=job.variant(Pass.KEY).needs_positions)
         _add_pass(job, Pass.KEY, keys, problem=problem, grads=grads)
+        for projection in job.projections.values():
+            projection.add_gradients(problem, grads)
 
 
 def shape_of(which: Pass, variant: Variant) -> Shape:
     """Keeps about 128 bytes in flight for each thread, and everything in registers."""
-    vectors = variant.vectors
-    if vectors > 64:
+    vectors, reads_edges = variant.vectors, which != Pass.KEY or variant.product_mod is not None
+    quads = 1 << (in_quads(max(*variant.projected, 1)) // QUAD - 1).bit_length() if reads_edges else 1
+    if vectors > 64 or quads > 64:
         return Shape(32, 1, 256)
-    if variant.features & {"edge_key", "edge_value"}:
-        return Shape(min(vectors, 32), 2 if vectors <= 32 else 1, 384)
+    if reads_edges and variant.features & {"edge_key", "edge_value"}:
+        return Shape(min(max(vectors, quads // 2), 32), 2 if vectors <= 32 else 1, 384)
+    if reads_edges and "projection" in variant.features:
+        return Shape(max(min(vectors, 4), vectors // 2, quads // 2), 2, 384)
     if vectors >= 8:  # two vectors to a lane halve the shuffles and exponentials
         return Shape(vectors // 2, 2, 384 if which == Pass.KEY and variant.dtype != torch.float32 else 512)
     return Shape(vectors, 4, 512)
@@ -116,6 +121,7 @@ def kernel(which: Pass, variant: Variant, reading: Reading = "Entries") -> tuple
 
 def _add_pass(job: Job, which: Pass, walked: Walked, **structs: Any) -> None:
     schedule = job.schedule(job.heads_per_unit if which == Pass.KEY else 1)
+    variant = job.variant(which)._replace(key_holds_value=job.value_is_key)
     plan = walked.plan(schedule.batch_heads)
     splits = plan.most_splits * schedule.batch_heads
     walk = Walk(
@@ -127,23 +133,26 @@ def _add_pass(job: Job, which: Pass, walked: Walked, **structs: Any) -> None:
         most_splits=plan.most_splits,
         by_length=plan.by_length,
         splits=job.split_buffers(which, plan.siblings, lines=splits, counters=splits),
-        schedule=schedule._replace(interleave=_interleave(job, which, schedule.units_per_pattern)),
+        schedule=schedule._replace(interleave=_interleave(job, which, variant, schedule.units_per_pattern)),
     )
-    launch, shape = kernel(which, job.variant(which), walked.reading)
+    launch, shape = kernel(which, variant, walked.reading)
     threads = min(plan.threads, shape.max_threads)
     subwarps = splits + (0 if plan.parts else walked.lines.patterns * walked.lines.count * schedule.batch_heads)
     job.recipe.launch(launch, -(-subwarps * shape.lanes // threads), threads, **structs, walk=walk)
 
 
-def _interleave(job: Job, which: Pass, units: int) -> int:
+def _interleave(job: Job, which: Pass, variant: Variant, units: int) -> int:
     """Heads whose rows lie side by side, or are the same rows, go to neighbouring threads."""
-    gathered = job.query if which == Pass.KEY else job.key
+    first, second = (job.query, job.inputs["grad_out"]) if which == Pass.KEY else (job.key, job.value)
+    gathered = second if variant.key_dim == 1 else first
     if not swaps_heads_and_rows(gathered.layout):
         return 1 if which == Pass.KEY else job.heads_per_unit
     if job.heads != job.key.shape[1]:
         return units
     _, _, length, dim = gathered.shape
     row_bytes, cache_bytes = dim * job.dtype.itemsize, CACHED_SHARE * describe(job.recipe.device).cache_bytes
+    is_one = variant.key_holds_value and which != Pass.KEY
+    head_bytes = length * (first.shape[3] + (0 if is_one else second.shape[3])) * job.dtype.itemsize
     counts = [count for count in range(1, units + 1) if units % count == 0]
-    cached = [count for count in counts if LINE_BYTES <= count * row_bytes <= cache_bytes / (2 * length)]
+    cached = [count for count in counts if count * row_bytes >= LINE_BYTES and count * head_bytes <= cache_bytes]
     return cached[-1] if cached else next((count for count in counts if count * row_bytes >= BURST_BYTES), units)
