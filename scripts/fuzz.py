@@ -1,6 +1,7 @@
 """Compares the engines with dense float64 on seeded random problems, or with --soak looks for leaks.
 
     python scripts/fuzz.py --device cuda --seeds 0 3000 --workers 8 --seconds 120
+    CSR_ATTENTION_ARCH=80 python scripts/fuzz.py --engines tile   # its other back end
     python scripts/fuzz.py --device cuda --soak 10000
 
 A failing seed is printed with its problem; `--seeds N N+1` runs it again. The exit status is 1 after any failure.
@@ -19,9 +20,11 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests" / "support")]
 
-from problems import Target, random_problem  # noqa: E402
+from fuzzing import check_case, soak_step  # noqa: E402
+from problems import Target  # noqa: E402
 
 from csr_attention.engines.choice import ENGINES  # noqa: E402
+from csr_attention.runtime.gpus import describe  # noqa: E402
 
 HOST_LEAK, DEVICE_LEAK = 32 * 2**20, 2**20
 """The growth in bytes that counts as a leak. The host's allocator keeps some freed memory, so it gets more room."""
@@ -34,13 +37,12 @@ def fuzz(targets: list[Target], seeds: range, deadline: float) -> tuple[int, int
         for target in targets:
             if time.time() > deadline:
                 return ran, failed
-            problem, description = random_problem(seed, target)
             ran += 1
             try:
-                target.check_repeated(problem, few_elements=True)
+                check_case(seed, target)
             except Exception as error:
                 failed += 1
-                print(f"FAILED {target.engine} seed {seed}: {description}\n    {error!r}", flush=True)
+                print(f"FAILED {target.engine} seed {seed}: {error!r}", flush=True)
                 if isinstance(error, torch.AcceleratorError):  # nothing more can run in this process
                     return ran, failed
     return ran, failed
@@ -60,20 +62,12 @@ def fuzz_in_parallel(targets: list[Target], seeds: range, workers: int, seconds:
 
 
 def soak(target: Target, steps: int) -> bool:
-    """Steps on a new pattern each time, and compares the memory held after a tenth of them and after all."""
-    generator = torch.Generator().manual_seed(0)
+    """Steps on new patterns and closures, and compares the memory held after a tenth of them and after all."""
     before = (0, 0)
     for step in range(steps):
         if step == steps // 10:
             before = memory_held(target.device)
-        rows, degree = (int(torch.randint(1, most, (), generator=generator)) for most in (600, 40))
-        row = torch.arange(rows + 1, device=target.device)
-        keys = rows + degree * 7
-        columns = (row[:-1, None] + torch.arange(degree, device=target.device) * (1 + step % 7)).flatten()
-        like = {"dtype": target.dtype, "device": target.device, "requires_grad": True}
-        query, key = torch.randn(1, 2, rows, 32, **like), torch.randn(1, 2, keys, 32, **like)
-        target.attend(query, key, key, row * degree, columns).sum().backward()
-        del query, key, row, columns
+        soak_step(target, step)
     host, device = (after - earlier for after, earlier in zip(memory_held(target.device), before))
     print(f"{target.engine}: over {steps} steps the host grew by {host / 2**20:.1f} MiB, the device by {device} bytes")
     return host < HOST_LEAK and device < DEVICE_LEAK
@@ -89,7 +83,7 @@ def memory_held(device: str) -> tuple[int, int]:
 def engines_on(device: str) -> list[str]:
     if device == "cpu":
         return ["staged", "chunked", "auto"]
-    return ["staged", "chunked", "gather", "auto"] + ["tile"] * (torch.cuda.get_device_capability(device) == (9, 0))
+    return ["staged", "chunked", "gather", "auto"] + ["tile"] * (describe(torch.device(device)).capability >= (8, 0))
 
 
 def main() -> int:

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from closures import PRODUCT_MODS, SCORE_MODS, problem_with, random_mixture
+from closures import PRODUCT_MODS, SCORE_MODS, problem_with
 from problems import BF16, F64, make_counts
 from reference import Closure, leaves_of, with_leaves
 
@@ -36,11 +36,13 @@ def test_the_other_options(target, words):
     target.check(problem_with(target, words, make_counts("ragged", 50, 60, 2, 2), heads=4, kv_heads=2, spare=3))
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_mixtures(target, seed):
-    problem, description = random_mixture(seed, target) or pytest.skip("it serves none of the new options")
-    print(description)
-    target.check(problem, few_elements=True)
+@pytest.mark.parametrize("name", ["bias", "edge_key"])
+def test_a_fixed_operand_leaves_the_other_gradients_as_they_are(target, name):
+    problem = problem_with(target, name, make_counts("band", 70, 70), heads=2)
+    arguments, expected = problem.arguments, target.run(problem._replace(grad_lse=None))
+    leaves = {f"d{each}": arguments[each].requires_grad_() for each in ("query", "key", "value")}
+    found = torch.autograd.grad(target.attend(**arguments), [*leaves.values()], problem.grad_out)
+    torch.testing.assert_close(found, tuple(expected[each] for each in leaves))
 
 
 @pytest.mark.parametrize("words", ["relative sinks", "gatv2 projected_key shared_edges"])

@@ -1,11 +1,14 @@
 """A quick slice of `scripts/fuzz.py`."""
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from problems import TARGETS, random_problem
+import torch
+from fuzzing import check_case, soak_step
+from problems import TARGETS
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "fuzz.py"
 
@@ -14,15 +17,28 @@ def cases():
     for each in TARGETS:
         (target,) = each.values
         for seed in range(60):
-            extra = [pytest.mark.exhaustive] if target.device == "cpu" and seed >= 20 else []
+            extra = [pytest.mark.exhaustive] if target.device == "cpu" and seed >= 35 else []
             yield pytest.param(target, seed, id=f"{each.id}-{seed}", marks=[*each.marks, *extra])
 
 
 @pytest.mark.parametrize("target, seed", list(cases()))
 def test_random_problem(target, seed):
-    problem, description = random_problem(seed, target)
-    print(description)
-    target.check_repeated(problem, few_elements=True)
+    check_case(seed, target)
+
+
+@pytest.mark.engines("staged", "chunked", "gather", "tile")
+def test_new_patterns_and_closures_leave_no_tensor_behind(target):
+    def tensors():
+        gc.collect()
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+
+    def run(steps):
+        for step in steps:
+            soak_step(target, step)
+        return tensors()
+
+    before = run(range(8))
+    assert run(range(8, 48)) <= before + 8  # the workspace may have grown
 
 
 @pytest.mark.parametrize(

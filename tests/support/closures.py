@@ -110,13 +110,16 @@ MIXTURES = [
 """Few, since the fused engines compile kernels for each."""
 
 
-def random_mixture(seed, target):
-    """As `random_problem`, with the new options too. None if the target serves none of them."""
-    served = [(variant, words) for variant, words in MIXTURES if target.serves(variant) and serves(target, words)]
-    if not served:
-        return None
-    variant, words = random.Random(~seed).choice(served)
+def choose_mixture(rng, target):
+    """A variant and its words. The variant says "edge" if the problem must be small."""
+    variant, words = rng.choice([(v, words) for v, words in MIXTURES if target.serves(v) and serves(target, words)])
     if any(word in PRODUCT_MODS or "projected" in word for word in words.split()):
-        variant = variant._replace(options=f"{variant.options} edge")  # which keeps the problem small
+        variant = variant._replace(options=f"{variant.options} edge")
+    return variant, words
+
+
+def random_mixture(seed, target):
+    """As `random_problem`, with functions, sinks and projections too."""
+    variant, words = choose_mixture(random.Random(~seed), target)
     problem, description = random_problem(seed, target, [variant])
     return with_words(problem, words), f"{words} {description}"
