@@ -65,30 +65,12 @@ class Cells {
 
   // Sets the cells that are not visible to `value`. Full tiles skip the work.
   __device__ void hide(float (&cells)[kCells], float value) const {
-    if (!__all_sync(kWholeWarp, visible == ~0u)) set_where<false>(cells, visible, value);
-  }
-
-  // These have a bit for each cell.
-  __device__ u32 visible_bits() const { return visible & ~kSpareBits; }
-  __device__ u32 listed_bits() const {
-    return own_bits(own.listed(0) >> tile.first_slot, own.listed(1) >> tile.first_slot) & ~kSpareBits;
-  }
-  __device__ static constexpr int cell_at(u32 bit) { return bit / 8 * 4 + bit / 4 % 2 * 16 + bit % 4; }
-
-  template <bool kIsSet = true>
-  __device__ static void set_where(float (&cells)[kCells], u32 bits, float value) {
+    if (__all_sync(kWholeWarp, visible == ~0u)) return;
 #pragma unroll
-    for (int bit = 0; bit < 32; bit++)  // in the order of the bits, which then load seven predicates at a time
-      if (cell_at(bit) < kCells) cells[cell_at(bit)] = bool(bits & 1u << bit) == kIsSet ? value : cells[cell_at(bit)];
-  }
-
-  // The cell of a single bit.
-  __device__ static float pick(const float (&cells)[kCells], u32 bits) {
-    float found = 0;
-#pragma unroll
-    for (int bit = 0; bit < 32; bit++)
-      if (cell_at(bit) < kCells && bits & 1u << bit) found = cells[cell_at(bit)];
-    return found;
+    for (int bit = 0; bit < 32; bit++) {  // in the order of the bits, which then load seven predicates at a time
+      const int cell = bit / 8 * 4 + bit / 4 % 2 * 16 + bit % 4;
+      if (cell < kCells) cells[cell] = is_visible(cell) ? cells[cell] : value;
+    }
   }
 
   __device__ int slot_of(int cell) const { return tile.first_slot + column_of(cell); }
