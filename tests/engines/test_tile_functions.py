@@ -1,10 +1,11 @@
-"""`score_mod` and sinks on the ways through the tile kernels that small problems miss."""
+"""`score_mod`, sinks and a bias on the ways through the tile kernels that small problems miss."""
 
 import pytest
 import torch
 from closures import with_words
 from problems import BF16, F16, Target, Variant, make_counts, make_problem
 from reference import Closure
+from steps import planned
 
 from csr_attention import patterns
 from csr_attention.engines.fused.tile import launches as launcher
@@ -77,3 +78,13 @@ def test_rows_that_are_repaired_teach_a_table_once(scatters, fault):
     found, expected = TILES.run(problem), GATHER.run(problem)
     assert all(each.isfinite().all() for name, each in expected.items() if name != "lse")
     torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("target", [TILES, GATHER], ids=["tile", "gather"])
+def test_a_bias_may_be_fixed_in_one_step_and_learnt_in_the_next(target):
+    problem = planned(target.problem(make_counts("band", 200, 300), "bias", heads=2))
+    problem.arguments["bias"][..., ::3] = -torch.inf
+    query = problem.arguments["query"].detach().requires_grad_()
+    (found,) = torch.autograd.grad(target.attend(**problem.having(query=query).arguments), query, problem.grad_out)
+    assert torch.equal(found, target.run(problem._replace(grad_lse=None))["dquery"])
+    target.check(problem)

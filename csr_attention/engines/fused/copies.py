@@ -22,14 +22,16 @@ def needed(call: Call, inputs: Mapping[str, Tensor]) -> dict[int, Tensor]:
         elif _holds_rows(name, tensor) and not _is_aligned(tensor):
             dim = tensor.shape[3]
             found[place] = _layout(tensor, tensor, dim + -dim % (VECTOR_BYTES // tensor.itemsize))
+        elif name == "bias" and tensor.stride(2) * tensor.itemsize >= ROW_BYTES_LIMIT:
+            found[place] = tensor.new_empty(tensor.shape, device="meta")
     return found
 
 
 def made(tensor: Tensor, layout: Tensor) -> Tensor:
     """Padded with zero channels."""
-    tensor, layout, dim = unshared(tensor), unshared(layout), tensor.shape[3]
+    tensor, layout, dim = unshared(tensor), unshared(layout), tensor.shape[-1]
     copy = tensor.new_empty_strided(layout.shape, layout.stride())
-    if layout.shape[3] == dim:
+    if layout.shape[-1] == dim:
         return copy.copy_(tensor)
     copy[..., dim:], copy[..., :dim] = 0, tensor
     return copy

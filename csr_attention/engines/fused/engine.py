@@ -138,7 +138,7 @@ def _of_options(call: Call) -> tuple[Mapping[str, Tensor], Sequence[int], Sequen
     options = call.options
     tensors = {name: value for name, value in options.items() if isinstance(value, Tensor)}
     numbers = [0 if "query_start" in tensors else options.get("query_start", 0), 0, 0]
-    structure: list[Hashable] = []
+    structure: list[Hashable] = ["bias" in tensors and tensors["bias"].requires_grad]
     if (drop := call.dropout) is not None:
         tensors["seed"], numbers[1:] = drop.seed, (dropout.threshold(drop), float_bits(dropout.gain(drop)))
     for name in FUNCTIONS:

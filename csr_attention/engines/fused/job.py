@@ -64,8 +64,13 @@ class Job:
             results[name] = self._rows(self.query, shape, torch.bfloat16 if name == "residual" else self.dtype)
         return self._problem(results)
 
-    def start_backward(self, *, by_atomics: bool = False) -> tuple[structs.Problem, structs.Gradients]:
-        """Declares the operands' gradients. `by_atomics`, those of key and value are float32 sums."""
+    def start_backward(
+        self, *, by_atomics: bool = False, writes_hidden: bool = False
+    ) -> tuple[structs.Problem, structs.Gradients]:
+        """Declares the operands' gradients. `by_atomics`, those of key and value are float32 sums.
+
+        Those of hidden entries are zeroed beforehand, unless the engine `writes_hidden` ones too.
+        """
         grads = {"query": self._rows(self.query, self.query.shape, self.dtype)}
         for name, like in (("key", self.key), ("value", self.value)):
             if by_atomics:
@@ -73,7 +78,7 @@ class Job:
             else:
                 shape = (self.batch, self.heads // self.heads_per_unit, *like.shape[2:])
                 grads[name] = self._rows(like, shape, self.dtype)
-        per_entry = {name: view(self._per_entry_gradient(name)) for name in PER_ENTRY}
+        per_entry = {name: view(self._per_entry_gradient(name, writes_hidden)) for name in PER_ENTRY}
         for name in PROJECTIONS:
             if name in self.projections:
                 self.projections[name].declare_gradients(self._totals, self._like)
@@ -180,15 +185,15 @@ class Job:
     ) -> TensorSpec:
         return self.recipe.output(shape, row_strides(like.layout if like else None, shape), dtype, zeroed=zeroed)
 
-    def _per_entry_gradient(self, name: str) -> TensorSpec | None:
-        """Kernels write only the visible entries."""
-        if (like := self.inputs.get(name)) is None:
-            self.recipe.skip_outputs(name in self.call.options)  # the value's term, which is the key's
+    def _per_entry_gradient(self, name: str, writes_hidden: bool) -> TensorSpec | None:
+        if (like := self.inputs.get(name)) is None or (name == "bias" and name in self.call.fixed):
+            self.recipe.skip_outputs(name in self.call.options)  # or it is the value's term, which is the key's
             return None
         shape = (self.batch, self.heads, *like.shape[2:])
+        zeroed = (self.call.can_hide and not writes_hidden) or self.pattern.may_be_padded
         if len(shape) == 3:
-            return self.recipe.output(shape, (shape[1] * shape[2], shape[2], 1), torch.float32, zeroed=True)
-        return self._rows(like, shape, self.dtype, zeroed=self.call.can_hide or self.pattern.may_be_padded)
+            return self.recipe.output(shape, (shape[1] * shape[2], shape[2], 1), torch.float32, zeroed=zeroed)
+        return self._rows(like, shape, self.dtype, zeroed=zeroed)
 
 
 def _is_prefix(value: Tensor, key: Tensor) -> bool:

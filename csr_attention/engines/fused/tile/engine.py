@@ -94,7 +94,8 @@ class Tile(FusedEngine):
             Gather().add_backward(job, deterministic)
             return
         scatter = not deterministic and tiles.scatters
-        problem, grads = job.start_backward(by_atomics=scatter)
+        may_skip_tiles = scatter or "is_causal" in job.call.options
+        problem, grads = job.start_backward(by_atomics=scatter, writes_hidden=not may_skip_tiles)
         if scatter and is_narrow(tiles.variant) and lister.suits(job.call):
             launches.add_pass(job, Pass.KEY, lister.plan(job.pattern, tiles.geometry.pack), None, problem, grads)
             return

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ....call.layouts import ROW_BYTES_LIMIT, swaps_heads_and_rows
+from ....call.layouts import swaps_heads_and_rows
 from ....runtime import gpus, tensor_maps
 from ....runtime.tensor_maps import TensorMap
 from ...structs import Gradients, KeySums, Problem, Schedule
@@ -34,8 +34,6 @@ def add_pass(
     *,
     scatter: bool = False,
 ) -> None:
-    if 4 * problem.bias.row_stride >= ROW_BYTES_LIMIT:
-        raise ValueError("the entries of bias lie 4 GiB or more apart; pass bias.contiguous()")
     if grads is None:
         _add_launch(job, which, plan, positions, problem=problem)
     elif which == Pass.QUERY:
