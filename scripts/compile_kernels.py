@@ -2,7 +2,8 @@
 
 It builds machine code for every generation of GPU. It fails on a compile error, on too much shared memory, on a kernel
 that no variant reaches, and on a hot variant (one without options, at a usual head dimension) that spills registers or
-whose tensor-core products are serialised.
+whose tensor-core products are serialised. On `mma.sync`, wide heads and a scattering pass use every register, and may
+spill a few.
 """
 
 import argparse
@@ -28,7 +29,7 @@ from csr_attention.engines.fused.architectures import ARCHITECTURES
 from csr_attention.engines.fused.gather import engine as gather
 from csr_attention.engines.fused.gather import lines
 from csr_attention.engines.fused.tile import ends, lister, orders, schedule, sources
-from csr_attention.engines.fused.tile.builds import LATENT, BackEnd, Layout
+from csr_attention.engines.fused.tile.builds import LATENT, BackEnd, Layout, is_narrow
 from csr_attention.engines.fused.tile.plan import CondensedPlan, ListedPlan, MarkedPlan, Plan
 from csr_attention.engines.fused.variants import Pass, Variant, variant_of
 from csr_attention.engines.staged import row_products, warp_softmax
@@ -135,10 +136,10 @@ HOT_STEPS = [
     *(Step(plain(dim), MarkedPlan, tall=dim == 64) for dim in (64, 128)),
     Step(plain(192, 128), tall=True),
     Step(plain(128), ListedPlan, pack=16),
-    Step(plain(*LATENT), pack=64, scatter=True, value_is_key=True),
     Step(with_options(BF16, 128, 128, score_mod=SCORE_MODS["alibi"]), MarkedPlan, tall=True),
 ]
 OTHER_STEPS = [
+    Step(plain(*LATENT), pack=64, scatter=True, value_is_key=True),
     Step(with_options(BF16, 128, 128, score_mod=SCORE_MODS["softcap"]), MarkedPlan, tall=True),
     Step(with_options(BF16, 128, 128, score_mod=SCORE_MODS["relative"]), MarkedPlan, tall=True),
     Step(with_options(F16, 64, 64, score_mod=SCORE_MODS["relative"], sink_logits=SLOPES), pack=16, scatter=True),
@@ -167,7 +168,8 @@ def tile_builds() -> Iterator[Build]:
         for step in [*HOT_STEPS, *OTHER_STEPS] if target in (HOPPER, SMALLEST) else HOTTEST_STEPS:
             if architecture.serves(step.variant):
                 kernels = step.kernels(architecture.back_end(step.variant))
-                yield from (Build(kernel, target, is_hot=step in HOT_STEPS) for kernel in kernels)
+                is_hot = step in HOT_STEPS and (target == HOPPER or (is_narrow(step.variant) and not step.scatter))
+                yield from (Build(kernel, target, is_hot=is_hot) for kernel in kernels)
 
 
 def gather_kernels(variants: Iterable[Variant], reading: lines.Reading = "Entries") -> list[Kernel]:

@@ -14,10 +14,10 @@ CYCLES = {64: (3000, 3500), 128: (4200, 7000), 256: (7000, 14_000), 512: (15_000
 
 REGISTERS, MOST_REGISTERS = 65_536, 256
 """Of a multiprocessor, and of a thread."""
-PLAIN_REGISTERS, OPTION_REGISTERS = 40, 32
+NARROW_REGISTERS, WIDE_REGISTERS, OPTION_REGISTERS = 64, 40, 24
 """What a thread needs beside its sums, cells and operands; and what the options add."""
 WIDE_SPILL = 8
-"""For wide heads, spilling this many registers is quicker than any way round it."""
+"""Wide heads get fewer, and this many too few: a small spill was quicker than thinner stages."""
 BUSY_WARPS = 8
 """With fewer on a multiprocessor, nothing runs while a warp waits."""
 RESERVED_BYTES = 1024
@@ -105,7 +105,8 @@ def footprint(which: Pass, variant: Variant, layout: Layout, shape: Shape) -> Fo
     sums = (dims[1], dims[0], own(dims))[which]
     passing = max(own([shape.stage_lines] * len(held)), layout.scatter * max(dims))  # cells, or the sums to scatter
     registers = (sums + passing + own([0, *in_registers]) // 4) * TILE // WARPGROUP
-    registers += PLAIN_REGISTERS + OPTION_REGISTERS * bool(variant.features)
+    registers += NARROW_REGISTERS if is_narrow(variant) else WIDE_REGISTERS
+    registers += OPTION_REGISTERS * bool(variant.features)
 
     lines = TILE * layout.bands
     words = shape.stage_lines * (2 * (which == Pass.KEY) + ("dropout" in variant.features))
