@@ -98,6 +98,21 @@ def test_what_kernels_cannot_hold_runs_with_one_warning(engine, cause):
     torch.testing.assert_close(*[(out, torch.autograd.grad(out.square().sum(), table)) for out in (found, expected)])
 
 
+@in_plain_pytorch
+@pytest.mark.parametrize("operation", [torch.sin, torch.i0])
+@pytest.mark.filterwarnings("ignore:score_mod uses")
+def test_transforms_and_second_derivatives_reach_captured_tensors(engine, operation):
+    def loss(table):
+        function = lambda s, b, h, i, j: s * operation(table[h, i - j])  # noqa: E731
+        return sparse_attention(x, x, x, patterns.window(6, 2), score_mod=function, engine=engine).square().sum()
+
+    x, tables = torch.randn(1, 2, 6, 3, dtype=F64), torch.randn(4, 2, 3, dtype=F64, requires_grad=True)
+    (expected,) = torch.autograd.grad(sum(map(loss, tables)), tables)
+    torch.testing.assert_close(torch.vmap(torch.func.grad(loss))(tables), expected)
+    torch.testing.assert_close(torch.func.jacfwd(loss)(tables[0]), expected[0])
+    assert torch.autograd.gradgradcheck(loss, tables[0])
+
+
 @pytest.mark.parametrize("engine", ["gather", "tile"])
 def test_a_named_fused_engine_raises_instead(engine):
     x, options = torch.ones(1, 2, 5, 4), {"score_mod": lambda s, b, h, i, j: torch.i0(s), "engine": engine}

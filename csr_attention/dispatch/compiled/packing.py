@@ -14,6 +14,8 @@ from ...call.options import DIFFERENTIABLE, PER_ENTRY, TWINS, with_obstacle
 from ...call.projection import EdgeProjection
 
 PACKED = tuple(name for name in DIFFERENTIABLE if name not in PER_ENTRY)
+INTEGER, REAL, VARYING = range(3)
+"""How a number travels. A float that changes becomes a tensor, or each of its values would need a graph."""
 _SIGNATURES = {signature.name: signature for signature in (SCORE, PRODUCT)}
 
 
@@ -27,16 +29,28 @@ def pack(options: Mapping[str, Any]) -> tuple[Any, ...]:
         if name not in options or _is_twin(name, options):
             continue
         value, details = options[name], None
-        own = [value] if isinstance(value, Tensor) else value.tensors
+        own = [value] if isinstance(value, Tensor) else [*value.tensors]
+        count = len(own)
         if isinstance(value, Function):
-            are_real = [isinstance(number, (float, torch.SymFloat)) for number in value.numbers]
-            for number, is_real in zip(value.numbers, are_real):
-                (reals if is_real else integers).append(number)
-            details = options[name].program.as_text(), are_real, value.learnt
-        lines.append((name, len(own), details))
+            kinds = [_kind_of(number) for number in value.numbers]
+            for number, kind in zip(value.numbers, kinds):
+                if kind == VARYING:
+                    own.append(torch.ones((), dtype=torch.float64, device="cpu") * number)
+                else:
+                    (reals if kind == REAL else integers).append(number)
+            details = options[name].program.as_text(), kinds, value.learnt
+        lines.append((name, count, details))
         tensors.extend(own)
     twins = [name for name in TWINS if _is_twin(name, options)]
     return (repr((lines, twins)), tensors or None, integers or None, reals or None) if lines or twins else ()
+
+
+def _kind_of(number: Any) -> int:
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # which is slow to import
+
+    if not isinstance(number, (float, torch.SymFloat)):
+        return INTEGER
+    return REAL if has_static_value(number) else VARYING
 
 
 def per_entry_operands(names: Sequence[str], options: Mapping[str, Any]) -> list[Tensor | None]:
@@ -58,12 +72,13 @@ def unpacked(
     device: torch.device,
 ) -> dict[str, Any]:
     """`options`, and those that were packed. `dtype` is the call's working dtype."""
-    (lines, twins), remaining, numbers = _parsed(text), iter(tensors), (iter(integers), iter(reals))
+    (lines, twins), remaining = _parsed(text), iter(tensors)
+    numbers: Any = iter(integers), iter(reals), map(float, remaining)
     for name, count, details in lines:
         own = [next(remaining) for _ in range(count)]
         if name in _SIGNATURES:
-            tape, are_real, learnt = details
-            given = tuple([next(numbers[is_real]) for is_real in are_real])
+            tape, kinds, learnt = details
+            given = tuple([next(numbers[kind]) for kind in kinds])
             options[name] = translated(
                 Function(tape_of(_SIGNATURES[name], tape), (*own,), given, learnt), dtype, device
             )

@@ -7,11 +7,12 @@ import pytest
 import torch
 from closures import problem_with
 from compiling import assert_same_step, auto, compile_whole
-from problems import BF16, make_counts
+from problems import BF16, Target, make_counts
 from reference import assert_agrees
 from torch.nn import functional
 
 from csr_attention import EdgeProjection, attention_weights, patterns, sparse_attention
+from csr_attention.call.functions.emitter import emit
 from csr_attention.engines.chunked.engine import Chunked
 
 
@@ -79,8 +80,28 @@ def test_a_new_closure_gives_the_new_result(target):
         return target.attend(x, x, x, pattern, score_mod=function)
 
     compiled, pattern = compile_whole(attend, dynamic=None), patterns.window(9, 3, device=target.device)
-    for cap in (0.5, 2.5):
+    for cap in (0.5, 2.5, 1.25, 0.75):  # the second makes it a variable of the graph
         assert_same_step(compiled, attend, small(target), pattern, capped(cap))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_new_tensors_and_numbers_compile_no_kernel(monkeypatch, is_compiled):
+    def attend(x, slopes, cap):
+        function = lambda s, b, h, i, j: cap * torch.tanh(s / cap) + slopes[h] * (j - i)  # noqa: E731
+        return sparse_attention(x, x, x, pattern, score_mod=function, engine="gather")
+
+    def noted(*args):
+        headers.add(text := emit(*args))
+        return text
+
+    target, pattern, headers = Target("cuda", "gather"), patterns.window(9, 3, device="cuda"), set()
+    monkeypatch.setattr("csr_attention.engines.fused.functions.emit", noted)
+    step, counts = compile_whole(attend, dynamic=None) if is_compiled else attend, []
+    for cap in (0.5, 2.5, 30.0):
+        step(*small(target, (2,)), cap).sum().backward()
+        counts.append(len(headers))
+    assert 0 < counts[0] == counts[-1]
 
 
 @pytest.mark.parametrize("engine", ["staged", "chunked"])
