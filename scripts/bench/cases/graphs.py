@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.func import functional_call
-from torch.nn.functional import leaky_relu
+from torch.nn.functional import leaky_relu, linear
 
 from csr_attention import Pattern, sparse_attention
 
@@ -130,7 +130,8 @@ def additive(version: int, s: Setup) -> Case:
         call = partial(sparse_attention, offset=Pattern(problem.offset, problem.columns), scale=1.0, engine=engine)
 
         def gat(target: Tensor, source: Tensor, weight: Tensor) -> Tensor:
-            query, key = ((nodes * weight[:, None]).sum(-1, keepdim=True) for nodes in (target, source))
+            by_head = torch.block_diag(*weight)  # one matrix product for each end, as in our GATConv
+            query, key = (linear(_by_node(nodes).flatten(1), by_head).T[None, ..., None] for nodes in (target, source))
             return call(
                 query, key, source, product_mod=lambda q, k, e, h, d: q + k,
                 score_mod=lambda score, b, h, i, j: leaky_relu(score, SLOPE),

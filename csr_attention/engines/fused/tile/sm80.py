@@ -59,7 +59,7 @@ class MmaSync(NamedTuple):
         return CYCLES[max(64, 1 << (variant.row_bytes - 1).bit_length())]
 
     def build(self, which: Pass, variant: Variant, layout: Layout) -> Build:
-        return _build(which, variant, layout, self.shared_bytes)
+        return _build(which, variant, layout, self.shared_bytes)  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -38,7 +38,7 @@ class Wgmma:
         return CYCLES[max(32, 1 << (variant.dim - 1).bit_length())]
 
     def build(self, which: Pass, variant: Variant, layout: Layout) -> Build:
-        return _build(which, variant, layout)
+        return _build(which, variant, layout)  # type: ignore[arg-type]
 
 
 def shape_of(which: Pass, variant: Variant, layout: Layout) -> Shape:
