@@ -70,15 +70,15 @@ def _forward_shapes(engine: str, training: bool, query: Tensor, key: Tensor, val
 def backward(needed: list[bool], grad_out: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
     """The gradients of the `needed` operands."""
     out, stats, ticket, name, *arguments = rest
-    operands = detached(arguments[:_COUNT], needed)
-    setting = Setting(*arguments[_COUNT:]).with_own_tensors()
-    call, leaves = _call_of(operands, setting), [*operands, *(setting.tensors or ())]
-    engine = choice.choose(call, name)
+    setting = Setting(*arguments[_COUNT:])
+
+    def call_on(own: Sequence[Any]) -> Call:
+        return _call_of(own[:_COUNT], setting._replace(tensors=own[_COUNT:]))
+
+    leaves = detached([*arguments[:_COUNT], *(setting.tensors or ())], needed)
+    engine = choice.choose(call := call_on(leaves), name)
     if (composite := engine.composite) is not None:
-        gradients = by_running_again(
-            lambda own: composite(_call_of(own[:_COUNT], setting._replace(tensors=own[_COUNT:]))),
-            leaves, needed, (grad_out, grad_lse),
-        )  # fmt: skip
+        gradients = by_running_again(lambda own: composite(call_on(own)), leaves, needed, (grad_out, grad_lse))
     else:
         (extras,) = tickets.redeem(ticket) or [engine.forward(call, training=True).extras]
         found = engine.backward(call, Forward(out, stats, extras), grad_out, grad_lse)

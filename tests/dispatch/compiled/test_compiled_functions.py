@@ -156,6 +156,19 @@ def test_an_engine_is_told_which_operands_are_fixed(monkeypatch, learnt, is_comp
     assert told == [([name for name in options if name != learnt],) * 2]
 
 
+@pytest.mark.engines("chunked", "gather")
+@pytest.mark.parametrize("learnt", [0, 1], ids=["features", "weight"])
+def test_a_projection_that_is_partly_fixed(target, learnt):
+    def attend(x, _):
+        return target.attend(x, x, x, pattern, edge_key=edges, edge_value=edges, bias=bias)
+
+    pattern = patterns.window(9, 3, device=target.device)
+    x, *tensors, bias = small(target, (pattern.nnz, 3), (64, 3), (pattern.nnz,))
+    edges = EdgeProjection(*[tensor.requires_grad_(place == learnt) for place, tensor in enumerate(tensors)])
+    bias.requires_grad_(False)
+    assert_same_step(compile_whole(attend), attend, [x, tensors[learnt]])
+
+
 def test_a_branch_raises_the_same_error_as_in_eager_mode():
     def attend(x, pattern):
         return sparse_attention(x, x, x, pattern, score_mod=lambda s, b, h, i, j: s if i > j else -s)
