@@ -18,16 +18,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import leaky_relu
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from csr_attention import Pattern
+from csr_attention import EdgeProjection, Pattern
 from csr_attention.call.options import in_use
 from csr_attention.dispatch.prepared import check_call
-from csr_attention.engines.fused import marks, totals
+from csr_attention.engines.fused import marks, projections, totals
 from csr_attention.engines.fused.architectures import ARCHITECTURES
 from csr_attention.engines.fused.gather import engine as gather
-from csr_attention.engines.fused.gather import lines
+from csr_attention.engines.fused.gather import lines, shapes
 from csr_attention.engines.fused.tile import ends, lister, orders, schedule, sources
 from csr_attention.engines.fused.tile.builds import LATENT, BackEnd, Layout, is_narrow
 from csr_attention.engines.fused.tile.plan import CondensedPlan, ListedPlan, MarkedPlan, Plan
@@ -89,6 +90,16 @@ SCORE_MODS = {
     "softcap": lambda s, b, h, i, j: 50 * torch.tanh(s / 50),
     "relative": lambda s, b, h, i, j: s + TABLE[h, (j - i).clamp(-16, 15)],
 }
+
+
+ATTENTION = torch.ones(8, 32, requires_grad=True)
+GAT = {"product_mod": lambda q, k, e, h, d: q + k, "score_mod": lambda s, b, h, i, j: leaky_relu(s, 0.2)}
+GATV2 = {"product_mod": lambda q, k, e, h, d: ATTENTION[h, d] * leaky_relu(q + k + e, 0.2)}
+
+
+def with_projection(dtype: torch.dtype, dim: int, features: int, *keywords: str, **options: Any) -> Variant:
+    projection = EdgeProjection(torch.ones(1, features, dtype=dtype), torch.ones(8 * dim, features, dtype=dtype))
+    return with_options(dtype, dim, dim, **dict.fromkeys(keywords, projection), **options)
 
 
 class Step(NamedTuple):
@@ -202,6 +213,28 @@ def gather_builds() -> Iterator[Build]:
         yield from (Build(kernel, target) for kernel in others if is_thorough)
 
 
+def graph_builds() -> Iterator[Build]:
+    """The layers of graph models, with the kernels around their passes."""
+    hot = [
+        *(with_options(dtype, 1, 32, **GAT) for dtype in (F32, BF16)),
+        *(with_options(dtype, 32, 32, **GATV2)._replace(key_holds_value=True) for dtype in (F32, BF16)),
+        with_projection(BF16, 64, 11, "edge_key", "edge_value"),
+        with_projection(F32, 16, 16, "edge_key", "edge_value"),
+    ]
+    others = [
+        with_projection(BF16, 32, 5, "edge_key", "edge_value", **GATV2)._replace(sums_exactly=True),
+        with_projection(F16, 20, 150, "edge_value", dropout_p=0.1)._replace(groups=True),
+    ]
+    for target, variant in [*itertools.product([HOPPER], hot + others), *itertools.product([OLDEST], hot[1::2])]:
+        by_tensor_cores = any(variant.projected) and shapes.suits_tensor_cores(variant) and target != OLDEST
+        kernels = gather_kernels([variant._replace(by_tensor_cores=by_tensor_cores)])
+        if count := max(variant.projected):
+            names = "sum_turned_weights", "sum_spelled_weights", "sum_feature_gradients"
+            kernels += [projections.gradient_kernel(name, variant, not variant.projected[0]) for name in names]
+            kernels.append(projections.layout_kernel(variant.dtype, variant.key_dim, count))
+        yield from (Build(kernel, target, variant in hot and target == HOPPER) for kernel in kernels)
+
+
 def small_builds() -> Iterator[Build]:
     """The staged engine's softmax, and the kernels that prepare patterns."""
     index_types = (torch.int32, torch.int64)
@@ -273,7 +306,7 @@ def main() -> int:
     args = parser.parse_args()
     os.environ["CUDA_CACHE_DISABLE"] = "1"  # a hit in the driver's cache would come without a report
 
-    builds = [*tile_builds(), *gather_builds(), *small_builds()]
+    builds = [*tile_builds(), *gather_builds(), *graph_builds(), *small_builds()]
     chosen = [build for build in builds if args.only in build.kernel.name]
     if not chosen:
         parser.error(f"no kernel has {args.only!r} in its name")

@@ -3,85 +3,10 @@
 // A projected term is seldom formed. Since q . (W f) = (W^T q) . f, a row is turned into the features' space once, and
 // since sum(c W f) = W sum(c f), sums of features are turned back once. Only a `product_mod` needs W f itself.
 #pragma once
-#include "common/fragment.cuh"
+#include "common/projection.cuh"
 
 constexpr bool kSpellsKey = kKeyFeatures && kHasProductMod;
 constexpr bool kTurnsKey = kKeyFeatures && !kHasProductMod, kTurnsValue = kValueFeatures;
-
-// One head's matrix. The whole warp calls its functions, which read it once for all the rows that they are given.
-template <int kDim, int kCount>
-class Projection {
-  static constexpr int kPadded = in_quads(kCount ? kCount : 1);
-  static constexpr int kMostUnrolled = 32;
-  const Element* const matrix;
-
-  // Calls `visit(weights, lane, i)` for each feature in turn. It is value `i` of that lane's share.
-  template <typename Visit>
-  __device__ void for_each_feature(Visit visit) const {
-    const Element* const first = opaque(matrix);  // or all of it would be kept in registers
-#pragma unroll
-    for (int v = 0; v < Features::kVectors; v++) {
-#pragma unroll(kCount <= kMostUnrolled ? kLanes : 1)
-      for (int lane = 0; lane < kLanes; lane++) {
-#pragma unroll
-        for (int i = 0; i < kQuad; i++) {
-          const int feature = (v * kLanes + lane) * kQuad + i;
-          if (feature >= kCount) continue;
-          Packed<kDim> weights;
-          weights.load_share(first + feature * kDim, true);
-          visit(weights, lane, v * kQuad + i);
-        }
-      }
-    }
-  }
-
- public:
-  using Row = Fragment<kDim>;
-  using Features = Fragment<kPadded, kQuad>;
-  using PackedFeatures = Packed<kPadded, float>;
-
-  __device__ Projection(const Projected& term, int head)
-      : matrix(term.matrices + i64(head) * (kCount * kDim) + Row::start(0)) {}
-
-  __device__ static const float* features_of(const Projected& term, int batch, int position) {
-    return term.features + batch * term.batch_stride + i64(position) * kPadded;
-  }
-
-  // W^T row.
-  __device__ Features turn(const Row& row) const {
-    Features turned;
-    for_each_feature([&](const Packed<kDim>& weights, int lane, int i) { keep(row.dot(weights), turned, lane, i); });
-    return turned;
-  }
-
-  // The same for two rows of one length.
-  template <typename OtherRow, typename OtherFeatures>
-  __device__ void turn_both(const Row& row, Features& turned, const OtherRow& other, OtherFeatures& its) const {
-    for_each_feature([&](const Packed<kDim>& weights, int lane, int i) {
-      keep(row.dot(weights), turned, lane, i);
-      keep(other.dot(weights), its, lane, i);
-    });
-  }
-
-  // Adds W features(n) to each row n.
-  template <int kRows, typename GetFeatures>
-  __device__ void add_to(Row* rows, GetFeatures features) const {
-    for_each_feature([&](const Packed<kDim>& weights, int lane, int i) {
-#pragma unroll
-      for (int n = 0; n < kRows; n++) rows[n].add(weights, __shfl_sync(kWholeWarp, features(n)[i], lane, kLanes));
-    });
-  }
-
-  __device__ void add_to(Row& row, const Features& features) const {
-    add_to<1>(&row, [&](int) { return features; });
-  }
-
- private:
-  template <typename Any>
-  __device__ static void keep(float sum, Any& turned, int lane, int i) {
-    if (lane_in_subwarp() == lane) turned.values[i] = sum;
-  }
-};
 
 using KeyProjection = Projection<kKeyDim, kKeyFeatures>;
 using ValueProjection = Projection<kValueDim, kValueFeatures>;

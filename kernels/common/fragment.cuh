@@ -58,12 +58,16 @@ struct Packed : Spread<kDim, kWidth> {
       if constexpr (kDim <= kOtherDim) vectors[v] = kDim == kOtherDim || Layout::has(v) ? other.vectors[v] : uint4{};
   }
 
-  __device__ float operator[](int i) const {
+  // The one that holds value `i`.
+  __device__ u32 word(int i) const {
     const uint4& vector = vectors[i / kWidth];
-    const int word_index = i % kWidth * int(sizeof(Scalar)) / 4;
-    const u32 word = word_index == 0 ? vector.x : word_index == 1 ? vector.y : word_index == 2 ? vector.z : vector.w;
-    if constexpr (sizeof(Scalar) == 4) return __uint_as_float(word);
-    else return i % 2 ? unpack_pair<Scalar>(word).y : unpack_pair<Scalar>(word).x;
+    const int index = i % kWidth * int(sizeof(Scalar)) / 4;
+    return index == 0 ? vector.x : index == 1 ? vector.y : index == 2 ? vector.z : vector.w;
+  }
+
+  __device__ float operator[](int i) const {
+    if constexpr (sizeof(Scalar) == 4) return __uint_as_float(word(i));
+    else return i % 2 ? unpack_pair<Scalar>(word(i)).y : unpack_pair<Scalar>(word(i)).x;
   }
 };
 

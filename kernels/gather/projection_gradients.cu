@@ -32,13 +32,11 @@ struct WeightSums {
   // Calls `visit(batch, item)` for a copy's rows or entries.
   template <typename Visit>
   __device__ void for_each(u32 copy, Visit visit) const {
-    const u32 batch_step = copies / length, item_step = copies % length;
-    u32 batch = copy / length, item = copy % length;
+    const i64 total = i64(batches) * length, begin = total * copy / copies, end = total * (copy + 1) / copies;
+    for (i64 batch = begin / length; batch * length < end; batch++) {
+      const int stop = min(end - batch * length, i64(length));
 #pragma unroll 4
-    for (int left = (u64(batches) * length - copy + copies - 1) / copies; left > 0; left--) {
-      visit(batch, item);
-      batch += batch_step, item += item_step;
-      if (item >= length) batch++, item -= length;
+      for (int item = max(begin - batch * length, 0ll); item < stop; item++) visit(batch, item);
     }
   }
 };
@@ -53,7 +51,7 @@ struct FeatureGradient {
 
 // Where a term is turned, its weight's gradient is a sum of outer products: of each query and each output's gradient
 // with that row's sums of features. A thread has a vector of channels and a quad of features.
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
     sum_turned_weights(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
                        const __grid_constant__ WeightSums to) {
   i64 copy = thread_in_grid();
@@ -80,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 constexpr int kSpelledQuads = kQuads < 8 ? kQuads : 8;
 
 // Where a `product_mod` is given the term, the sum is over entries. A thread has a channel and kSpelledQuads.
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kSpelledQuads > 4 ? 1 : 2)
     sum_spelled_weights(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
                         const __grid_constant__ WeightSums to) {
   if (!(kOfKey && kSpellsKey)) return;
@@ -90,30 +88,35 @@ extern "C" __global__ void __launch_bounds__(kThreads)
             key_head = head / problem.heads_per_key;
   if (copy >= to.copies) return;
   const ProductMod mod = problem.product_mod(head, channel);
-  const Element* const weights = problem.projected_key.matrices + i64(head) * (kCount * kDim) + channel;
-  float sums[kSpelledQuads * kQuad] = {};
+  const Element* const matrix = problem.projected_key.matrices + i64(head) * (kCount * kDim) + channel;
+  const auto weight_of = [&](int feature) { return load_if(matrix + feature * kDim, feature < kCount); };
+  float weights[kSpelledQuads * kQuad], sums[kSpelledQuads * kQuad] = {};
+#pragma unroll
+  for (int i = 0; i < kSpelledQuads * kQuad; i++) weights[i] = weight_of(i);
   to.for_each(copy, [&](int batch, int position) {
     const EntryRecord record = EntryRecord::load(grads.notes.records.at(batch, head, position), true);
-    const bool counts = !record.is_idle();
     const EntryEnds ends = EntryEnds::load(grads.notes.ends.at(batch, head, position), true);
+    const bool counts = !record.is_idle();
     const float query = load_if(problem.query.at(batch, head, ends.row) + channel, counts);
     const float key = load_if(problem.key.at(batch, key_head, ends.key) + channel, counts);
     const float* const features = Own::features_of(problem.projected_key, batch, position);
-    const auto quad_at = [&](int quad) {
-      Packed<kQuad, float> x;
-      x.vectors[0] = load_vector_if(features + quad * kQuad, counts && quad < kQuads);
-      return x;
-    };
+    Packed<kQuad, float> own[kSpelledQuads];
+#pragma unroll
+    for (int quad = 0; quad < kSpelledQuads; quad++)
+      own[quad].vectors[0] = load_vector_if(features + (first + quad) * kQuad, counts && first + quad < kQuads);
     float edge = 0;
-#pragma unroll kSpelledQuads
-    for (int quad = 0; quad < kQuads; quad++)
+    if constexpr (kQuads == kSpelledQuads) {
 #pragma unroll
-      for (int i = 0, feature = quad * kQuad; i < kQuad; i++, feature++)
-        edge = fmaf(load_if(weights + feature * kDim, feature < kCount), quad_at(quad)[i], edge);
-    const float grad = counts ? mod.with_slopes(0, query, key, edge).by_edge * (record.score * problem.scale) : 0;
+      for (int i = 0; i < kCount; i++) edge = fmaf(weights[i], own[i / kQuad][i % kQuad], edge);
+    } else {
+#pragma unroll 4
+      for (int i = 0; i < kCount; i++) edge = fmaf(weight_of(i), features[i], edge);
+    }
+    float grad = mod.with_slopes(0, query, key, edge).by_edge * (record.score * problem.scale);
+    pin(grad);  // without a branch, the next entries' loads overlap this
+    grad = counts ? grad : 0;
 #pragma unroll
-    for (int i = 0; i < kSpelledQuads * kQuad; i++)
-      sums[i] = fmaf(grad, quad_at(first + i / kQuad)[i % kQuad], sums[i]);
+    for (int i = 0; i < kSpelledQuads * kQuad; i++) sums[i] = fmaf(grad, own[i / kQuad][i % kQuad], sums[i]);
   });
 #pragma unroll
   for (int i = 0; i < kSpelledQuads * kQuad; i++)

@@ -7,6 +7,7 @@
 
 constexpr int kUnroll = UNROLL;
 constexpr Reading kReading = READING;
+constexpr u32 kTogether = BY_TENSOR_CORES ? kWarpSize / kLanes : 1;  // consecutive subwarps that have one batch-head
 
 // Either every line is cut into `parts`, or those that `cuts` says, or none.
 struct Walk {
@@ -35,16 +36,21 @@ struct Task {
 
   __device__ explicit Task(const Walk& walk) {
     const Schedule& schedule = walk.schedule;
-    const i64 subwarp = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kLanes;
-    const i64 split_subwarps = i64(walk.most_splits) * schedule.batch_heads;
+    const i64 group = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / (kLanes * kTogether);
     const u32 segments = walk.lines.patterns * walk.lines.count;
+    const auto groups_of = [](u32 items) { return (items + kTogether - 1) / kTogether; };
+    const i64 split_groups = i64(groups_of(walk.most_splits)) * schedule.batch_heads;
     u32 item;
-    if (subwarp < split_subwarps) {
-      schedule.locate(subwarp, walk.most_splits, item, batch_head);
-      take_split(walk, item);
-    } else if (!walk.parts && subwarp - split_subwarps < i64(segments) * schedule.batch_heads) {
-      schedule.locate(subwarp - split_subwarps, segments, item, batch_head);
-      take_line(walk, walk.by_length ? item / kSortedLines * kSortedLines + walk.by_length[item] : item);
+    const auto locate = [&](u32 task, u32 items) {
+      schedule.locate(task, groups_of(items), item, batch_head);
+      item = item * kTogether + threadIdx.x / kLanes % kTogether;
+      return kTogether == 1 || item < items;
+    };
+    if (group < split_groups) {
+      if (locate(group, walk.most_splits)) take_split(walk, item);
+    } else if (!walk.parts && group - split_groups < i64(groups_of(segments)) * schedule.batch_heads) {
+      if (locate(group - split_groups, segments))
+        take_line(walk, walk.by_length ? item / kSortedLines * kSortedLines + walk.by_length[item] : item);
     }
     pattern = piece.segment / walk.lines.count;
     site = schedule.site(pattern, batch_head, piece.segment % walk.lines.count);

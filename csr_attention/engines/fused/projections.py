@@ -15,7 +15,7 @@ from ...runtime.recipe import Recipe
 from ...runtime.structs import Pointer, View
 from ..structs import Gradients, Problem, Projected
 from .totals import Totals
-from .variants import ELEMENTS, PROJECTIONS, QUAD, Pass, Variant, in_quads
+from .variants import ELEMENTS, PROJECTIONS, QUAD, Pass, Variant, in_quads, lanes_for_features
 
 THREADS = 256
 SPELLED_FEATURES = 32
@@ -156,5 +156,5 @@ class Projection:
 
 def _lanes(variant: Variant, of_value: bool) -> int:
     """That share an entry in `sum_feature_gradients`: one for each quad of features, or each vector of a key."""
-    quads = 1 << (in_quads(variant.projected[of_value]) // QUAD - 1).bit_length()
+    quads = lanes_for_features(variant.projected[of_value])
     return min(max(quads, variant.vectors if variant.product_mod and not of_value else 1), 32)

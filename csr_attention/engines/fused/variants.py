@@ -7,7 +7,7 @@ import torch
 
 from ...call.core import Call
 from ...call.layouts import VECTOR_BYTES
-from ...call.options import EDGE_PAIRS
+from ...call.options import EDGE_PAIRS, UNCOMPILED
 from ...call.projection import EdgeProjection
 from ...runtime.compiler import Header
 from .functions import headers
@@ -53,6 +53,7 @@ class Variant(NamedTuple):
     projected: tuple[int, int] = (0, 0)  # the features of the key's projection and the value's; a bias is one more
     shares_edges: bool = False
     key_holds_value: bool = False  # whether the kernels take values from the rows of keys that they have loaded
+    by_tensor_cores: bool = False  # whether those apply the projections, to a warp's rows of one head
 
     @property
     def dim(self) -> int:
@@ -99,6 +100,7 @@ class Variant(NamedTuple):
             "VALUE_FEATURES": self.projected[1],
             "SHARES_EDGES": self.shares_edges,
             "KEY_HOLDS_VALUE": self.key_holds_value,
+            "BY_TENSOR_CORES": self.by_tensor_cores,
             "HAS_GROUPS": self.groups,
             "SUMS_EXACTLY": self.sums_exactly,
             **{name: header for name, header in functions.items() if header},
@@ -109,7 +111,7 @@ def variant_of(call: Call, *, learns: bool = False) -> Variant:
     """Head dimensions are padded to whole vectors. A backward `learns` the tensors that functions capture."""
     query, vector = call.query, VECTOR_BYTES // call.query.itemsize
     key_dim, value_dim = (dim + -dim % vector for dim in (query.shape[3], call.value.shape[3]))
-    if not call.options:
+    if not call.options or UNCOMPILED in call.options:  # which the choice refuses
         return Variant(query.dtype, key_dim, value_dim)
     functions = headers(call, learns=learns)
     return Variant(
@@ -134,6 +136,11 @@ def has_scalar_keys(call: Call) -> bool:
 
 def in_quads(count: int) -> int:
     return count + -count % QUAD
+
+
+def lanes_for_features(count: int) -> int:
+    """A power of two, with a quad for each."""
+    return 1 << max(in_quads(count) // QUAD - 1, 0).bit_length()
 
 
 def _features(projection: EdgeProjection | None) -> int:

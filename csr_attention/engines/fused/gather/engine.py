@@ -4,8 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from ....call.core import Call
 from ....call.layouts import swaps_heads_and_rows
 from ....runtime.gpus import describe, kernel_refusal, runs_kernels
@@ -17,9 +15,10 @@ from ..architectures import architecture_of, seconds
 from ..engine import FusedEngine
 from ..job import Job
 from ..runs import NO_RUNS, Runs, is_compact, runs_of
-from ..variants import ELEMENTS, FEATURES, QUAD, Pass, Variant, in_quads
+from ..variants import ELEMENTS, FEATURES, Pass, Variant
 from . import lines
 from .lines import Lines, Reading, Walked
+from .shapes import WARP, Shape, shape_of, suits_tensor_cores
 
 MAX_DIM = 576
 
@@ -33,14 +32,6 @@ CACHED_SHARE = 1.07
 LINE_BYTES, BURST_BYTES = 128, 256
 """With node-major rows, as many heads go at a time as stay in L2, but never less than a cache line of each row; and if
 even that is too much, what memory serves at full speed."""
-
-
-class Shape(NamedTuple):
-    """How a pass is laid out on the GPU."""
-
-    lanes: int  # threads that share a row
-    unroll: int  # entries that they read at once
-    max_threads: int  # in a block
 
 
 class Walk(NamedTuple):
@@ -73,7 +64,7 @@ class Gather(FusedEngine):
         batch, heads, rows, dim = call.query.shape
         b, h, _, _ = call.pattern.shape
         entries = batch * heads * (call.pattern.outline.nnz / (b * h) + ROW_ENTRIES * rows)
-        entry_bytes = max((dim + call.value.shape[3]) * call.query.itemsize, LEAST_ENTRY_BYTES)
+        entry_bytes = max((dim + call.value.shape[3] + call.edge_features) * call.query.itemsize, LEAST_ENTRY_BYTES)
         cycles = len(Pass) * entries * entry_bytes / architecture_of(call.query.device).gather_bytes
         return Estimate(seconds(call.query.device, cycles) * (UNEVEN_COST if lines.is_uneven(call.pattern) else 1))
 
@@ -96,21 +87,6 @@ class Gather(FusedEngine):
             projection.add_gradients(problem, grads)
 
 
-def shape_of(which: Pass, variant: Variant) -> Shape:
-    """Keeps about 128 bytes in flight for each thread, and everything in registers."""
-    vectors, reads_edges = variant.vectors, which != Pass.KEY or variant.product_mod is not None
-    quads = 1 << (in_quads(max(*variant.projected, 1)) // QUAD - 1).bit_length() if reads_edges else 1
-    if vectors > 64 or quads > 64:
-        return Shape(32, 1, 256)
-    if reads_edges and variant.features & {"edge_key", "edge_value"}:
-        return Shape(min(max(vectors, quads // 2), 32), 2 if vectors <= 32 else 1, 384)
-    if reads_edges and "projection" in variant.features:
-        return Shape(max(min(vectors, 4), vectors // 2, quads // 2), 2, 384)
-    if vectors >= 8:  # two vectors to a lane halve the shuffles and exponentials
-        return Shape(vectors // 2, 2, 384 if which == Pass.KEY and variant.dtype != torch.float32 else 512)
-    return Shape(vectors, 4, 512)
-
-
 @functools.cache
 def kernel(which: Pass, variant: Variant, reading: Reading = "Entries") -> tuple[Kernel, Shape]:
     shape = shape_of(which, variant)
@@ -121,7 +97,7 @@ def kernel(which: Pass, variant: Variant, reading: Reading = "Entries") -> tuple
 
 def _add_pass(job: Job, which: Pass, walked: Walked, **structs: Any) -> None:
     schedule = job.schedule(job.heads_per_unit if which == Pass.KEY else 1)
-    variant = job.variant(which)._replace(key_holds_value=job.value_is_key)
+    variant = _variant(job, which)
     plan = walked.plan(schedule.batch_heads)
     splits = plan.most_splits * schedule.batch_heads
     walk = Walk(
@@ -137,8 +113,18 @@ def _add_pass(job: Job, which: Pass, walked: Walked, **structs: Any) -> None:
     )
     launch, shape = kernel(which, variant, walked.reading)
     threads = min(plan.threads, shape.max_threads)
-    subwarps = splits + (0 if plan.parts else walked.lines.patterns * walked.lines.count * schedule.batch_heads)
+    together = WARP // shape.lanes if variant.by_tensor_cores else 1
+    counts = plan.most_splits, 0 if plan.parts else walked.lines.patterns * walked.lines.count
+    subwarps = sum([count + -count % together for count in counts]) * schedule.batch_heads
     job.recipe.launch(launch, -(-subwarps * shape.lanes // threads), threads, **structs, walk=walk)
+
+
+def _variant(job: Job, which: Pass) -> Variant:
+    variant = job.variant(which)._replace(key_holds_value=job.value_is_key)
+    projects = any(each.is_spelled for each in job.projections.values()) if which == Pass.KEY else job.projections
+    if projects and suits_tensor_cores(variant) and job.pattern.shape[1] == 1:
+        return variant._replace(by_tensor_cores=describe(job.recipe.device).capability >= (8, 0))
+    return variant
 
 
 def _interleave(job: Job, which: Pass, variant: Variant, units: int) -> int:
