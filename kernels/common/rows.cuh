@@ -1,7 +1,8 @@
 // Attention one line at a time on CUDA cores: the whole of the gather engine, and the tile engine's repair.
 //
 // A subwarp of kLanes threads builds one of the three structs, calls `add` for the line's entries and `flush`, then
-// `store` or `store_split`. All the subwarps of a warp call `add` and `flush` equally often.
+// `store` or `store_split`. All the subwarps of a warp call `add` and `flush` equally often. The rows of a line that
+// has no entries are not read: in a sampled graph, that is most of them.
 #pragma once
 #include "common/entries.cuh"
 #include "common/product.cuh"
@@ -31,11 +32,11 @@ struct OutputRow {
   ValueProjection::Features feature_sum;
   SoftmaxState<float> state;
 
-  __device__ OutputRow(const Problem& problem, const Site& site)
+  __device__ OutputRow(const Problem& problem, const Site& site, bool has_entries = true)
       : problem(problem),
         site(site),
         key_head(problem, site),
-        query(KeyFragment::load(problem.query.at(site.batch, site.unit, site.line))),
+        query(KeyFragment::load(problem.query.at(site.batch, site.unit, site.line), has_entries)),
         score_mod(problem.score_mod(site.batch, site.unit)),
         product(problem, site.unit) {
     if constexpr (kTurnsKey) turned_query = KeyProjection(problem.projected_key, site.unit).turn(query);
@@ -104,23 +105,24 @@ struct QueryGradientRow {
   FeaturePair feature_sums;
 
   __device__ QueryGradientRow(const Problem& problem, const Gradients& grads, const Site& site,
-                              const KeySums* key_sums = nullptr)
+                              const KeySums* key_sums = nullptr, bool has_entries = true)
       : problem(problem),
         grads(grads),
         key_sums(key_sums),
         site(site),
         key_head(problem, site),
-        query(KeyFragment::load(problem.query.at(site.batch, site.unit, site.line))),
-        grad_out(ValueFragment::load(grads.out.at(site.batch, site.unit, site.line))),
+        query(KeyFragment::load(problem.query.at(site.batch, site.unit, site.line), has_entries)),
+        grad_out(ValueFragment::load(grads.out.at(site.batch, site.unit, site.line), has_entries)),
         stats(*problem.stats.at(site.batch, site.unit, site.line)),
         score_mod(problem.score_mod(site.batch, site.unit)),
         product(problem, site.unit),
         turned(FeaturePair::turned(problem, site.unit, query, grad_out)),
         notes(grads.notes, site) {
     // When the softmax is sharp, gradients are small differences from delta, which the rounded output cannot give.
-    ValueFragment out = ValueFragment::load(problem.saved_out().at(site.batch, site.unit, site.line));
+    ValueFragment out = ValueFragment::load(problem.saved_out().at(site.batch, site.unit, site.line), has_entries);
     if constexpr (sizeof(Element) == 2)
-      out.add(ValueFragment::load(problem.residual.at(site.batch, site.unit, site.line), problem.residual.data));
+      out.add(ValueFragment::load(problem.residual.at(site.batch, site.unit, site.line),
+                                  has_entries && problem.residual.data));
     const float grad_lse = grads.lse.data ? *grads.lse.at(site.batch, site.unit, site.line) : 0;
     delta = grad_out.dot(out) * problem.missing_gain() - grad_lse;
   }
@@ -165,8 +167,9 @@ struct QueryGradientRow {
     if constexpr (kHasEdgeKey && kSharesEdges) grad_key.add(grad_value);
     if (kHasBias && grads.bias.data && lane_in_subwarp() == 0)
       *grads.bias.at(site.batch, site.unit, entry.position) = grad.score;
-    if (kHasEdgeKey) grad_key.store(grads.edge_key.at(site.batch, site.unit, entry.position));
-    if (kHasEdgeValue && !kSharesEdges) grad_value.store(grads.edge_value.at(site.batch, site.unit, entry.position));
+    if (kHasEdgeKey && grads.edge_key.data) grad_key.store(grads.edge_key.at(site.batch, site.unit, entry.position));
+    if (kHasEdgeValue && !kSharesEdges && grads.edge_value.data)
+      grad_value.store(grads.edge_value.at(site.batch, site.unit, entry.position));
     if (key_sums) {
       const int head = site.unit / problem.heads_per_key;
       grad_key.add_atomically(key_sums->key.at(site.batch, head, entry.other));
@@ -208,7 +211,7 @@ struct KeyGradientRow {
   KeyFragment key, key_sum;
   ValueFragment value, value_sum;
 
-  __device__ KeyGradientRow(const Problem& problem, const Gradients& grads, const Site& site)
+  __device__ KeyGradientRow(const Problem& problem, const Gradients& grads, const Site& site, bool has_entries = true)
       : problem(problem),
         grads(grads),
         site(site),
@@ -220,9 +223,9 @@ struct KeyGradientRow {
         first_score_mod(problem.score_mod(site.batch, first_head)),
         first_product(problem, first_head) {
     const int key_head = first_head / problem.heads_per_key;
-    key = KeyFragment::load(problem.key.at(site.batch, key_head, site.line));
+    key = KeyFragment::load(problem.key.at(site.batch, key_head, site.line), has_entries);
     if constexpr (kKeyHoldsValue && kKeyDim == kValueDim) value = value.of(key);
-    else value = ValueFragment::load(problem.value.at(site.batch, key_head, site.line));
+    else value = ValueFragment::load(problem.value.at(site.batch, key_head, site.line), has_entries);
   }
 
   template <int kCount>

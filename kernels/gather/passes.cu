@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
     gather_forward(const __grid_constant__ Problem problem, const __grid_constant__ Walk walk) {
   const Task task(walk);
   if (!__any_sync(kWholeWarp, task.active)) return;
-  OutputRow row(problem, task.site);
+  OutputRow row(problem, task.site, task.has_entries());
   run(row, problem, Gradients{}, walk, task);
 }
 #elif PASS == QUERY_PASS
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
                  const __grid_constant__ Walk walk) {
   const Task task(walk);
   if (!__any_sync(kWholeWarp, task.active)) return;
-  QueryGradientRow row(problem, grads, task.site);
+  QueryGradientRow row(problem, grads, task.site, nullptr, task.has_entries());
   row.learns = true;
   if (task.active) row.store_terms();
   run(row, problem, grads, walk, task);
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
                const __grid_constant__ Walk walk) {
   const Task task(walk);
   if (!__any_sync(kWholeWarp, task.active)) return;
-  KeyGradientRow row(problem, grads, task.site);
+  KeyGradientRow row(problem, grads, task.site, task.has_entries());
   run(row, problem, grads, walk, task);
 }
 #endif

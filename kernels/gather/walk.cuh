@@ -56,6 +56,9 @@ struct Task {
     site = schedule.site(pattern, batch_head, piece.segment % walk.lines.count);
   }
 
+  // Whether its line may have any. Another split may, if this one is empty.
+  __device__ bool has_entries() const { return piece.split != kWhole || piece.begin < piece.end; }
+
   __device__ void take_split(const Walk& walk, u32 split) {
     active = walk.parts || split < __ldg(&walk.cuts->split_count);
     if (walk.parts)

@@ -7,7 +7,7 @@ import torch
 from closures import with_words
 from expressions import random_function
 from problems import BF16, F16, F32, Target, Variant, make_counts, make_problem
-from reference import Closure, differentiate
+from reference import Closure, differentiate, leaves_of, with_leaves
 from torch.nn import functional
 
 from csr_attention import EdgeProjection, Pattern, explain, patterns
@@ -118,17 +118,28 @@ def test_a_projection_on_an_unchecked_pattern(words):
     GATHER.check(with_words(problem, words))
 
 
-@pytest.mark.parametrize("words", ["projected_key shared_edges", "gatv2 projected_key"])
-def test_features_that_need_no_gradient_change_no_other(words):
-    problem = problem_of(Variant(F32, 16, 16), words)
-    features = problem.arguments["edge_key"].features
+@pytest.mark.parametrize(
+    "options, words, fixed",
+    [
+        ("", "projected_key shared_edges", ["edge_key.0"]),
+        ("", "gatv2 projected_key", ["edge_key.0"]),
+        ("", "gatv2 projected_key", ["edge_key.1", "edge_key.2"]),
+        ("edge_key edge_value", "", ["edge_key"]),
+        ("edge_key edge_value", "", ["edge_value"]),
+    ],
+    ids=str,
+)
+def test_an_edge_term_that_needs_no_gradient_changes_no_other(options, words, fixed):
+    problem = problem_of(Variant(F32, 16, 16, options), words)
+    pattern = Pattern(problem.arguments["offset"], problem.arguments["columns"], 40)
+    problem = problem.having(offset=pattern, columns=None)
 
-    def attend(edge_key, edge_value=None, **arguments):
-        fixed = EdgeProjection(features, edge_key.weight, edge_key.bias)
-        return GATHER.attend_with_lse(**arguments, edge_key=fixed, edge_value=edge_value and fixed)
+    def attend(**arguments):
+        leaves = leaves_of(arguments)
+        return GATHER.attend_with_lse(**with_leaves(arguments, {name: leaves[name].detach() for name in fixed}))
 
     found, expected = differentiate(attend, *problem), GATHER.run(problem)
-    assert expected.pop("dedge_key.0").any() and not found.pop("dedge_key.0").any()
+    assert all(expected.pop(f"d{name}").any() and not found.pop(f"d{name}").any() for name in fixed)
     torch.testing.assert_close(found, expected)
 
 

@@ -16,7 +16,6 @@ from ...runtime.recipe import Recipe
 from ...runtime.structs import float_bits
 from . import copies, functions
 from .job import Job
-from .projections import learns_features
 from .runs import indices_of
 from .variants import PROJECTIONS
 
@@ -156,9 +155,9 @@ def _add_edges(call: Call, tensors: dict[str, Tensor], facts: list[Hashable]) ->
         tensors.pop("edge_value", None)
     for name in PROJECTIONS[:1] if shares else PROJECTIONS:
         if (projection := call.options.get(name)) is not None:
-            facts.append(learns_features(projection))
             for place, tensor in enumerate(projection.tensors):
                 tensors[f"{name}.{place}"] = tensor
+    facts += [tensor.requires_grad for name, tensor in tensors.items() if name.startswith("edge")]
 
 
 def _without_padding(rows: Tensor, like: Tensor, dim: int) -> Tensor:

@@ -186,7 +186,7 @@ class Job:
         return self.recipe.output(shape, row_strides(like.layout if like else None, shape), dtype, zeroed=zeroed)
 
     def _per_entry_gradient(self, name: str, writes_hidden: bool) -> TensorSpec | None:
-        if (like := self.inputs.get(name)) is None or (name == "bias" and name in self.call.fixed):
+        if (like := self.inputs.get(name)) is None or name in self.call.fixed:
             self.recipe.skip_outputs(name in self.call.options)  # or it is the value's term, which is the key's
             return None
         shape = (self.batch, self.heads, *like.shape[2:])

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ...call.core import Call
 from ...call.layouts import VECTOR_BYTES
-from ...call.projection import EdgeProjection
 from ...runtime.launch import Kernel
 from ...runtime.recipe import Recipe
 from ...runtime.structs import Pointer, View
@@ -78,11 +77,6 @@ def gradient_kernel(name: str, variant: Variant, of_value: bool) -> Kernel:
     return Kernel("gather/projection_gradients.cu", name, defines, (Problem, Gradients, WeightSums, FeatureGradient))
 
 
-def learns_features(projection: EdgeProjection) -> bool:
-    """Inside a compiled graph's operator no tensor requires a gradient, and any may need one."""
-    return projection.features.requires_grad or not projection.weight.requires_grad
-
-
 class Projection:
     """The one that a call has as `name`. If that is the key's and the call shares it, it stands for both."""
 
@@ -94,7 +88,7 @@ class Projection:
         self._padded_dim = variant.value_dim if self._of_value else variant.key_dim
         self._count = variant.projected[self._of_value]
         self.is_spelled = not self._of_value and variant.product_mod is not None
-        self.learns_features = learns_features(self._given)
+        self.learns_features = self._given.features.requires_grad
         self._last: list[tuple[str, int, tuple[Any, ...]]] = []
 
     def lay_out(self) -> Projected:
@@ -126,6 +120,9 @@ class Projection:
             threads = batches * entries * _lanes(self._variant, self._of_value)
             to = FeatureGradient(data, batches, entries, count, self._batch // batches)
             self._last.append(("sum_feature_gradients", threads, to))
+        if not any(tensor.requires_grad for tensor in learnt):
+            self._recipe.skip_outputs(len(learnt))
+            return
 
         sums = [*self._sums()]
         most = min(max(COPIED_ELEMENTS // (self._heads * self._dim * self._count), 1), MOST_COPIES)
