@@ -67,6 +67,8 @@ class FusedEngine:
 
     def backward(self, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         out, stats, extras = saved
+        if not any(grad_out.stride()) and len(out) == 1:  # a sum's: this copy fits the recipe made in the forward
+            grad_out = torch.empty_like(out).copy_(grad_out)
         more = (out, stats, grad_out, *extras) if grad_lse is None else (out, stats, grad_out, *extras, grad_lse)
         prepared, values, inputs = self._find(call, more, torch.are_deterministic_algorithms_enabled())
         gradients = _run(prepared, values, inputs)

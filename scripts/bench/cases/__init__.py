@@ -3,7 +3,7 @@
 from ..case import Entry, Setup
 from . import blocks, cpu, graphs, largest, models, sequences, workloads
 
-GROUPS = ("workloads", "jobs", "largest", "layers", "models", "blocks", "cpu")
+GROUPS = ("workloads", "jobs", "options", "largest", "layers", "models", "blocks", "cpu")
 BY_DEFAULT = {"cuda": ["workloads", "jobs"], "cpu": ["workloads"]}
 
 
