@@ -1,4 +1,4 @@
-"""The recipes of docs/recipes.md against dense attention in float64, under masks that plain loops make."""
+"""The recipes of docs/long-context.md against dense attention in float64, under masks that plain loops make."""
 
 import itertools
 import re
@@ -17,7 +17,7 @@ ROW, KEY = torch.arange(N)[:, None], torch.arange(N)
 
 @pytest.fixture(scope="module")
 def page():
-    text, names = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text("utf-8"), {}
+    text, names = (Path(__file__).parents[2] / "docs" / "long-context.md").read_text("utf-8"), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
     return SimpleNamespace(**names)
 
