@@ -21,6 +21,7 @@ SAVED = {
     ),
     "transposed runs": lambda: patterns.window(40, 20).transpose(),
     "places": lambda: Pattern.from_edge_index(torch.tensor([[0, 3, 3, 1, 2], [1, 0, 0, 2, 2]]), 4).with_self_loops(),
+    "places by head": lambda: patterns.top_k(torch.tensor([[[[2, 0], [1, 1], [-1, 2]], [[0, -1], [-1, -1], [1, 0]]]])),
 }
 
 
@@ -72,5 +73,7 @@ def test_wrong_arrays(tmp_path, kind):
             continue
         assert_sound(pattern)
         if {"csr_attention_version", "places"} <= {*arrays} and (edges := int(arrays["num_edges"].flat[0])) < SMALL:
-            assert set(pattern.align(torch.arange(edges), fill=-1).flatten().tolist()) <= set(range(-1, edges))
+            given = torch.arange(edges).expand(*pattern.shape[:2], -1)
+            assert set(pattern.align(given, dim=2, fill=-1).flatten().tolist()) <= set(range(-1, edges))
+            assert pattern.unalign(pattern.align(given, dim=2), dim=2).shape == given.shape
     assert 0 < refused < CASES

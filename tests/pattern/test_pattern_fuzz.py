@@ -11,7 +11,7 @@ import pytest
 import torch
 from pattern_samples import as_lists, messy
 
-from csr_attention import Pattern
+from csr_attention import Pattern, patterns
 
 CASES = int(os.environ.get("PATTERN_FUZZ_CASES", "150"))
 HOSTILE = [-1, 0, 1, 2, 5, 2**31 - 1, 2**31, 2**32, 2**32 + 1, -(2**32), 2**63 - 1, -(2**63)]
@@ -44,8 +44,17 @@ def damaged(content):
     return bytes(data)
 
 
-def test_damaged_archives_are_refused_or_unharmed(load, tmp_path):
-    pattern = messy(1, 2, 4, 6).transpose()
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: messy(1, 2, 4, 6).transpose(),
+        lambda: patterns.window(40, 20),
+        lambda: Pattern.from_edge_index(torch.tensor([[0, 3, 1], [1, 0, 2]]), 4).with_self_loops(),
+    ],
+    ids=["version-1", "runs", "places"],
+)
+def test_damaged_archives_are_refused_or_unharmed(load, tmp_path, make):
+    pattern = make()
     pattern.save(tmp_path / "whole")
     whole = (tmp_path / "whole").read_bytes()
     for content in (whole, gzip.compress(whole, mtime=0)):

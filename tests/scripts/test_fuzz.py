@@ -4,11 +4,14 @@ import gc
 import subprocess
 import sys
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 import torch
 from fuzzing import check_case, soak_step
 from problems import TARGETS
+
+from csr_attention import Pattern
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "fuzz.py"
 
@@ -27,18 +30,22 @@ def test_random_problem(target, seed):
 
 
 @pytest.mark.engines("staged", "chunked", "gather", "tile")
-def test_new_patterns_and_closures_leave_no_tensor_behind(target):
-    def tensors():
-        gc.collect()
-        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+def test_new_patterns_and_closures_leave_nothing_behind(target):
+    """`scripts/fuzz.py --soak` runs ten thousand such steps, and watches the process's memory."""
 
-    def run(steps):
+    def alive_after(steps):
         for step in steps:
             soak_step(target, step)
-        return tensors()
+        gc.collect()
+        objects = gc.get_objects()
+        tensors, patterns = (sum(type(each) is kind for each in objects) for kind in (torch.Tensor, Pattern))
+        closures = [f for f in objects if type(f) is FunctionType and f.__qualname__.startswith("soak_step.")]
+        return tensors, patterns, len(closures)
 
-    before = run(range(8))
-    assert run(range(8, 48)) <= before + 8  # the workspace may have grown
+    before = alive_after(range(8))
+    tensors, patterns, closures = alive_after(range(8, 200))
+    assert tensors <= before[0] + 8  # the workspace may have grown
+    assert patterns <= before[1] and closures == 0
 
 
 @pytest.mark.parametrize(

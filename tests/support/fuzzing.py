@@ -8,7 +8,7 @@ from expressions import random_function
 from problems import F16, F32, VARIANTS, Variant, make_counts, make_problem, random_problem
 from unchecked_samples import Sample
 
-from csr_attention import patterns
+from csr_attention import Pattern, patterns
 
 EXPRESSIONS_ON_A_GPU = 6
 """Each compiles kernels of its own."""
@@ -34,8 +34,10 @@ def soak_step(target, step):
     rows, degree = rng.randrange(1, 600), rng.randrange(1, 40)
     keys, row = rows + degree * 7, torch.arange(rows + 1, device=device)
     columns = row[:-1, None] + torch.arange(degree, device=device) * (1 + step % 7)
+    edge_index = torch.stack([columns, row[:-1, None].expand_as(columns)]).flatten(1)
     indices = rng.choice([
         lambda: (row * degree, columns.flatten()),
+        lambda: (Pattern.from_edge_index(edge_index, rows, keys),),
         lambda: (patterns.top_k(columns, keys, check=False),),
         lambda: (patterns.blocks(columns[::16] // 8, (16, 8), num_queries=rows, num_keys=keys, check=False),),
         lambda: (patterns.window(rows, degree, num_keys=keys, query_start=0, device=device),),
