@@ -7,7 +7,7 @@ from .call.projection import EdgeProjection
 from .functional import attention_weights, explain, merge_attention, sddmm, softmax, sparse_attention, spmm
 from .pattern import Pattern
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "EdgeProjection",
     "Pattern",
