@@ -109,7 +109,10 @@ def additive(version: int, s: Setup) -> Case:
     problem = WORKLOADS["graph-hubs"].problem(s)
     target, source = problem.qkv[:2]
     problem.qkv = target, source, source
-    inputs = [target, source, torch.randn(8, 32, device=s.device, dtype=target.dtype, requires_grad=True)]
+    # On this grid sums are exact in 16 bits. Rounding would move some across the kink, and blunt the check.
+    for rows in (target, source):
+        rows.detach().mul_(4).round_().div_(4)
+    inputs = [target, source, (torch.randint(-1, 2, (8, 32), device=s.device).to(target.dtype) / 4).requires_grad_()]
     nodes, ((rows, columns),) = problem.num_rows, problem.pairs()
 
     def edge_scores(target: Tensor, source: Tensor, weight: Tensor) -> Tensor:
