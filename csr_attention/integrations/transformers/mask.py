@@ -34,7 +34,7 @@ class Mask:
 
     def packed_rule(self) -> MaskRule:
         """With the documents that are known before any layer runs."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self.rule.num_queries == 1:  # a decoded token must not wait
             return with_documents(self.rule, self.marks)
         with unobserved():
             return with_documents(self.rule.settled(), self.marks)
