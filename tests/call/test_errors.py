@@ -180,7 +180,7 @@ def test_fused_engines_refuse_the_cpu(engine):
 def test_a_named_engine_refuses_what_it_cannot_serve(target):
     variants = [Variant(F64), Variant(BF16, 1024, 1024)]
     if target.engine == "tile":
-        variants += [Variant(F32), Variant(BF16, 256, 256), Variant(BF16, options="edge_key")]
+        variants += [Variant(F32), Variant(BF16, 320, 320), Variant(BF16, options="edge_key")]
     for variant in variants:
         with pytest.raises(ValueError, match=target.engine):
             target.run(make_problem(variant, make_counts("full", 3, 3), target.device))

@@ -71,11 +71,11 @@ def test_heads_that_share_keys_fill_the_tiles_of_a_thin_pattern():
     assert found.engine == "tile" and found.fill == pytest.approx(1 / 4, rel=0.05)
 
 
-def test_the_transposed_plan_waits_for_a_backward():
+def test_only_training_makes_the_transposed_plan():
     query, key, value, pattern = inputs(well_filled())
-    out = sparse_attention(query.requires_grad_(), key, value, pattern)
+    sparse_attention(query, key, value, pattern)
     assert len(plans(pattern)) == 1
-    out.sum().backward()
+    sparse_attention(query.requires_grad_(), key, value, pattern).sum().backward()
     assert len(plans(pattern)) == 2
 
 

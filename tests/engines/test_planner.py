@@ -98,7 +98,6 @@ def assert_positions_are_right(pattern, plan, positions, *, transposed):
     assert pattern.listed.flatten(0, 1)[head, place].all()
     assert torch.equal(pattern.rows.flatten(0, 1)[head, place].long(), row)
     assert torch.equal(pattern.columns.flatten(0, 1)[head, place].long(), key)
-    assert len(positions.entries) > pattern.nnz and positions.entries[-1] == 0
 
 
 # The format

@@ -58,17 +58,17 @@ def test_sddmm_gives_every_repeat_its_cell(device, keys, per_row, dim, dtype):
 
 def test_distinct_cells_are_kept_counted_and_dropped_with_their_matrix(device):
     pattern = make_pattern(device, "repeats")
-    matrix = block_diagonal(pattern, 2, 2, 2)
+    matrix = block_diagonal(pattern, 2, 2, 2, 2)
     before = pattern.nbytes
     with torch.inference_mode():
-        cells = without_repeats(pattern, 2, 2, 2)
-    assert without_repeats(pattern, 2, 2, 2) is cells and block_diagonal(pattern, 2, 2, 2) is matrix
+        cells = without_repeats(pattern, 2, 2, 2, 2)
+    assert without_repeats(pattern, 2, 2, 2, 2) is cells and block_diagonal(pattern, 2, 2, 2, 2) is matrix
     assert pattern.nbytes > before and not cells.places.is_inference()
     assert len(cells.matrix.columns) == pattern.without_repeats().nnz < pattern.nnz
     assert torch.equal(cells.matrix.columns[cells.places], matrix.columns)
     for more in range(LAYOUTS_KEPT):
-        block_diagonal(pattern, 2, 4 + 2 * more, 2)
-    assert without_repeats(pattern, 2, 2, 2) is not cells
+        block_diagonal(pattern, 2, 4 + 2 * more, 2, 2)
+    assert without_repeats(pattern, 2, 2, 2, 2) is not cells
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
