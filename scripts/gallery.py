@@ -2,10 +2,13 @@
 
 import argparse
 import re
+import sys
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from csr_attention import Pattern, patterns
 

@@ -18,9 +18,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from csr_attention import Pattern, explain, sparse_attention
 from csr_attention.diagnostics.reference import TOLERANCE
+from csr_attention.engines.choice import ENGINES
 
 MASKS = ("key-padding", "attn", "causal", "bias")
-USUAL_DTYPE = {"auto": "float32", "staged": "float32", "gather": "float32", "tile": "bfloat16"}
+USUAL_DTYPE = {**dict.fromkeys(["auto", *ENGINES], "float32"), "tile": "bfloat16"}
 
 STEP, DIRECTIONS, DIFFERENCE_TOLERANCE = 1e-5, 3, 1e-6
 
@@ -124,7 +125,7 @@ def check(case: Case, engines: Sequence[str], dtype_name: str | None) -> Iterato
 
 
 def able_engines(case: Case, dtype_name: str | None) -> Iterator[str]:
-    for engine in ("staged", "gather", "tile"):
+    for engine in ENGINES:
         try:
             case.call(explain, leaves(case.inputs, getattr(torch, dtype_name or USUAL_DTYPE[engine])), engine)
         except ValueError:

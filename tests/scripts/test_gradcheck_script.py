@@ -15,7 +15,7 @@ def test_every_engine_of_the_device_passes(device, capsys):
     assert gradcheck.main(["--device", device, "--masks", "none", "--dtype", "bfloat16"]) == 0
     lines = table(capsys)
     assert lines[0][1:4] == ["staged", "float64", "differences"]
-    assert {line[1] for line in lines} >= ({"staged", "gather"} if device == "cuda" else {"staged"})
+    assert {line[1] for line in lines} >= {"staged", "chunked", *["gather"] * (device == "cuda")}
     assert {line[-1] for line in lines} == {"ok"}
 
 
