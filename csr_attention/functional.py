@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .call import checks
 from .call.dropout import Dropout
+from .call.layouts import working_dtype
 from .call.options import Context, checked_options, in_use
 from .call.projection import EdgeProjection
 from .dispatch.attend import attend
@@ -143,7 +144,7 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
     """
     _check_parts(outs, lses)
     stacked = torch.stack(list(lses))
-    stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+    stacked = stacked.to(working_dtype(stacked.dtype))
     absent = stacked == -torch.inf
     empty = absent.all(0)
     stacked = torch.where(empty, 0, stacked)  # keeps -inf - -inf out of both directions
@@ -253,4 +254,4 @@ def _check_values(values: Any, pattern: Any) -> tuple[int, int]:
 
 def _widened(tensor: Tensor, batch: int) -> Tensor:
     """At least float32, and broadcast to the batch."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).expand(batch, *tensor.shape[1:])
+    return tensor.to(working_dtype(tensor.dtype)).expand(batch, *tensor.shape[1:])

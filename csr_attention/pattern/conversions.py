@@ -14,7 +14,7 @@ from .scans import prefix_sums
 from .storage import intervals, rectangles
 from .storage.csr import unexpanded
 from .storage.protocol import Storage
-from .storage.ragged import Ragged, copied_runs
+from .storage.ragged import Ragged
 from .storage.runs import Runs
 from .storage.stretches import stretches
 
@@ -96,7 +96,7 @@ def _enlarged(blocks: Ragged, block_size: tuple[int, int], m: int, n: int) -> Ra
     heights = (m - height * torch.arange(blocks.shape[2], device=starts.device)).clamp(0, height)
     check_total("entries", int((lengths * heights).sum()), starts.device, 8)
     block_row = torch.arange(m, device=starts.device) // height
-    return copied_runs(stretches(first_keys, widths), starts[..., block_row], lengths[..., block_row], n)
+    return Ragged(lengths, stretches(first_keys, widths), n).copied(starts[..., block_row], lengths[..., block_row])
 
 
 def to_block_layout(storage: Storage, block_size: Any, unit: str = "blocks") -> Tensor:

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -67,15 +68,21 @@ def check_memory(what: str, count: int, device: torch.device, bytes_each: int) -
     return count
 
 
-def memory_limit() -> float:
-    """The machine's memory in bytes, or `ulimit -v` if that is less. Infinite where the system does not tell."""
+def memory_limit(*, less_used: bool = False) -> float:
+    """The machine's memory in bytes, or `ulimit -v` if that is less. Infinite where the system does not tell.
+
+    `less_used` takes the process's present size off `ulimit -v`.
+    """
+    limit = math.inf
     with contextlib.suppress(ImportError, OSError, ValueError):
         import resource
 
-        physical = os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
-        allowed = resource.getrlimit(resource.RLIMIT_AS)[0]
-        return physical if allowed == resource.RLIM_INFINITY else min(physical, allowed)
-    return math.inf
+        page = resource.getpagesize()
+        limit = os.sysconf("SC_PHYS_PAGES") * page
+        if (allowed := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            used = int(Path("/proc/self/statm").read_text().split()[0]) * page if less_used else 0
+            limit = min(limit, allowed - used)
+    return limit
 
 
 def _lack_of_memory(need: str) -> str:

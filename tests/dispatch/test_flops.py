@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from compiling import leaves_of, with_pattern
+from compiling import leaves_of
 from problems import Target, make_counts
+from steps import planned
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -32,7 +33,7 @@ def operands(device="cpu"):
 @pytest.mark.parametrize("options", ["", "bias"])
 def test_every_engine_counts_the_same(target, options):
     counts = make_counts("ragged", 20, 30, 1, 2)
-    problem = with_pattern(target.problem(counts, options, batch=3, heads=4, kv_heads=2))
+    problem = planned(target.problem(counts, options, batch=3, heads=4, kv_heads=2))
     leaves, expected = leaves_of(problem), 2 * (32 + 32) * 3 * 2 * int(counts.sum())
     forward, out = counted(target.attend, **problem.arguments)
     backward, _ = counted(torch.autograd.grad, out.sum(), leaves)

@@ -206,7 +206,7 @@ def test_sound_lines_are_left_to_numpy(load, monkeypatch, row):
 def test_what_cannot_fit_is_refused_with_the_limit(load, monkeypatch):
     with pytest.raises(ValueError, match="line 2 .* limit of 1,000,000 characters"):
         load("0 1\n" + "1 " * 500_001)
-    monkeypatch.setattr(room, "_room", lambda: 2**24)
+    monkeypatch.setattr(room, "memory_limit", lambda less_used: 2**24)
     zeros = np.zeros(2**20, int)
     for content, options in [
         (gzip.compress(zeros.tobytes(), 1), {}),

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from problems import Target, make_counts
+from steps import planned
 
-from csr_attention import Pattern, attention_weights, merge_attention, sddmm, softmax, sparse_attention, spmm
+from csr_attention import attention_weights, merge_attention, sddmm, softmax, sparse_attention, spmm
 
-raw_or_planned = pytest.mark.parametrize("planned", [False, True], ids=["raw", "pattern"])
+raw_or_planned = pytest.mark.parametrize("is_planned", [False, True], ids=["raw", "pattern"])
 auto = pytest.mark.parametrize(
     "target",
     [
@@ -19,12 +20,6 @@ auto = pytest.mark.parametrize(
 def compile_whole(function, backend="aot_eager", *, dynamic=False):
     """Symbolic sizes take several times as long to trace, so only tests that bear on sizes ask for them."""
     return torch.compile(function, fullgraph=True, dynamic=dynamic, backend=backend)
-
-
-def with_pattern(problem):
-    arguments = problem.arguments
-    pattern = Pattern(arguments["offset"], arguments["columns"], arguments["key"].shape[2])
-    return problem.having(offset=pattern, columns=None)
 
 
 def assert_same_step(compiled, eager, leaves, *args, **tolerances):
@@ -46,5 +41,5 @@ def everything_else(query, key, value, bias, pattern, mask):
 
 def everything_else_arguments(target):
     problem = target.problem(make_counts("ragged", 20, 30, 2, 2), "masks bias", heads=4, kv_heads=2)
-    arguments = with_pattern(problem).arguments
+    arguments = planned(problem).arguments
     return [*leaves_of(problem), arguments["bias"].requires_grad_()], arguments["offset"], arguments["key_padding_mask"]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...call import checks
+from ...call.layouts import working_dtype
 from ...runtime.private import apply
 from ..eager import eager
 from .layout import BlockLayout
@@ -40,7 +41,7 @@ def softmax(
     """
     scores = values
     if add or scale <= 0:
-        scores, scale = values.to(torch.promote_types(values.dtype, torch.float32)) * scale, 1.0
+        scores, scale = values.to(working_dtype(values.dtype)) * scale, 1.0
     for term in add:
         scores = scores + term
     for hidden in hide:
@@ -76,7 +77,7 @@ class _Softmax(torch.autograd.Function):
         layout, batch = ctx.layout, weights.shape[0]
         rows, _ = layout.lines(weights.device, 1)
         weighted = grad * weights
-        sums = weighted.sum(3, keepdim=True, dtype=torch.promote_types(weights.dtype, torch.float32))
+        sums = weighted.sum(3, keepdim=True, dtype=working_dtype(weights.dtype))
         totals = sums.new_zeros(batch, layout.heads * layout.rows, layout.block, 1).index_add_(1, rows, sums)
         delta = totals.to(weights.dtype).index_select(1, rows)
         grad_scores = torch.addcmul(weighted, weights, delta, value=-1)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...call import checks
+from ...call.layouts import working_dtype
 from ...functional import sparse_attention
 from ...pattern import Pattern
 from ...pattern.storage.csr import unexpanded
@@ -110,7 +111,7 @@ class SparseSelfAttention(nn.Module):
                 terms.append(mask)
 
         padding, attn_mask = (keep.get(name) for name in _MASKS)
-        dtype = torch.promote_types(query.dtype, torch.float32)
+        dtype = working_dtype(query.dtype)
         bias = functools.reduce(torch.add, (pattern.gather(t).to(dtype) for t in terms)) if terms else None
         padding = None if padding is None else padding[:, 0, 0]
         return sparse_attention(query, key, value, pattern, None, padding, attn_mask, bias=bias)

@@ -15,7 +15,7 @@ from ...pattern.repeats import has_repeats
 from . import products
 from .cells import Cells, Lines, cells_of
 from .costs import Costs
-from .edges import Edges, Entries, edges_of
+from .edges import Edges, EntryAccess, edges_of
 from .functions import Applied
 from .plan import Panel, plan_for
 
@@ -42,7 +42,7 @@ class Block:
         )
         self._own = partial(_own, self._heads)  # not a method, or the block would hold itself and outlive its turn
         take, add = partial(_taken, self._own, cells, self._dtype), partial(_add, self._own, cells)
-        self._entries = Entries(heads, take, add, partial(_product, is_careful=is_careful))
+        self._entries = EntryAccess(heads, take, add, partial(_product, is_careful=is_careful))
         self._edge_key, self._edge_value = edges_of(call, self._entries)
         self._applied: dict[str, Applied] = {}
 

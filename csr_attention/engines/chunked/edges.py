@@ -13,7 +13,7 @@ from ...call.projection import EdgeProjection, matrices_of, with_ones
 Grads = Mapping[str, Tensor]
 
 
-class Entries(NamedTuple):
+class EntryAccess(NamedTuple):
     """How a block reaches per-entry tensors."""
 
     heads: slice
@@ -23,7 +23,7 @@ class Entries(NamedTuple):
 
 
 class Plain:
-    def __init__(self, name: str, terms: Tensor, entries: Entries) -> None:
+    def __init__(self, name: str, terms: Tensor, entries: EntryAccess) -> None:
         self._name, self._entries, self._terms = name, entries, entries.take(terms)
 
     def terms(self) -> Tensor:
@@ -47,7 +47,7 @@ class Plain:
 class Projected:
     """It turns rows into the features' space and back, so only `terms` has a value for each head of each cell."""
 
-    def __init__(self, name: str, projection: EdgeProjection, entries: Entries, heads: int) -> None:
+    def __init__(self, name: str, projection: EdgeProjection, entries: EntryAccess, heads: int) -> None:
         self._name, self._entries, self._width = name, entries, projection.features.shape[2]
         self._features = with_ones(projection, entries.take(projection.features[:, None]))[:, 0]  # [b, R, K, F]
         self._matrices = matrices_of(projection, heads, self._features.dtype)[entries.heads]
@@ -85,7 +85,7 @@ class Projected:
 Edges = Plain | Projected
 
 
-def edges_of(call: Call, entries: Entries) -> tuple[Edges | None, Edges | None]:
+def edges_of(call: Call, entries: EntryAccess) -> tuple[Edges | None, Edges | None]:
     """For the key and for the value. If the call shares them, they are taken once and have one gradient."""
 
     def one(name: str) -> Edges | None:

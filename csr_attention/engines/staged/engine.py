@@ -1,4 +1,4 @@
-"""The `staged` engine: SDDMM, softmax and SpMM in turn. It serves every call, on every device, to any derivative."""
+"""The `staged` engine: SDDMM, softmax and SpMM in turn. It serves every option, on any device, to any derivative."""
 
 import math
 from typing import Any

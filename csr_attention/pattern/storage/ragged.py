@@ -81,8 +81,3 @@ def from_cells(cells: Tensor, shape: tuple[int, int, int, int]) -> Ragged:
     check_rows(b * h * m, cells.device)
     bounds = torch.searchsorted(cells, torch.arange(b * h * m + 1, device=cells.device) * n)
     return Ragged(bounds.diff().view(b, h, m), (cells % max(n, 1)).int(), n)
-
-
-def copied_runs(source: Tensor, starts: Tensor, lengths: Tensor, num_keys: int) -> Ragged:
-    """Ragged in which each row is a stretch of `source`. `starts` broadcasts against `lengths`, `[b, h, M]`."""
-    return Ragged(lengths.contiguous(), source.index_select(0, stretches(starts, lengths)).int(), num_keys)

@@ -9,21 +9,23 @@ from compiling import (
     everything_else,
     everything_else_arguments,
     leaves_of,
-    with_pattern,
 )
 from problems import BF16, EVERY_OPTION, SCORE_OPTIONS, make_counts
 from reference import assert_agrees
+from steps import planned
 from torch.utils.checkpoint import checkpoint
 from worked import EVEN, OFFSET, expect, indices, operands, results
 
 from csr_attention import Pattern, sparse_attention
 
 
-@pytest.mark.parametrize("planned", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["raw", "pattern"])
-def test_every_option_agrees_with_float64(target, planned):
+@pytest.mark.parametrize(
+    "is_planned", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["raw", "pattern"]
+)
+def test_every_option_agrees_with_float64(target, is_planned):
     options = SCORE_OPTIONS if target.engine == "tile" else EVERY_OPTION
     problem = target.problem(make_counts("ragged", 70, 90, 2, 2), options, heads=4, kv_heads=2, padding=-1)
-    problem = (with_pattern(problem) if planned else problem).laid_out(lambda: "node-major" if planned else "packed")
+    problem = (planned(problem) if is_planned else problem).laid_out(lambda: "node-major" if is_planned else "packed")
     assert_agrees(compile_whole(target.attend_with_lse, dynamic=True), *problem)
 
 

@@ -33,11 +33,11 @@ def checked_patterns(monkeypatch):
 
 @auto
 @raw_or_planned
-def test_new_patterns_neither_recompile_nor_are_baked_in(target, planned):
+def test_new_patterns_neither_recompile_nor_are_baked_in(target, is_planned):
     compiled = compile_whole(lambda *args: target.attend(*args, scale=1.0), dynamic=True)
 
     def pattern(offset, columns):
-        return [Pattern(offset, columns)] if planned else [offset, columns]
+        return [Pattern(offset, columns)] if is_planned else [offset, columns]
 
     inputs = operands(target)
     expect(results(compiled(*inputs, *pattern(*indices(target))), inputs), **EVEN)

@@ -59,7 +59,7 @@ def test_a_layer_that_selects_its_keys(target, backend):
 
 @pytest.mark.gpu
 @raw_or_planned
-def test_inductors_cuda_graphs_do_not_replay_an_old_pattern(planned):
+def test_inductors_cuda_graphs_do_not_replay_an_old_pattern(is_planned):
     def layer(query, key, value, *pattern):
         return sparse_attention(query * 2, key, value, *pattern).tanh()
 
@@ -68,4 +68,4 @@ def test_inductors_cuda_graphs_do_not_replay_an_old_pattern(planned):
     for shift in range(5):
         leaves = [arguments[name].detach().requires_grad_() for name in ("query", "key", "value")]
         csr = arguments["offset"], (arguments["columns"] + shift) % 50
-        assert_same_step(compiled, layer, leaves, *([Pattern(*csr)] if planned else csr))
+        assert_same_step(compiled, layer, leaves, *([Pattern(*csr)] if is_planned else csr))

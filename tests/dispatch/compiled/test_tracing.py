@@ -3,8 +3,9 @@
 import pytest
 import reference
 import torch
-from compiling import everything_else, everything_else_arguments, raw_or_planned, with_pattern
+from compiling import everything_else, everything_else_arguments, raw_or_planned
 from problems import EVERY_OPTION, F64, Target, make_counts, to_csr
+from steps import planned
 from torch.fx.experimental.proxy_tensor import make_fx
 from worked import COLUMNS, expect, indices, operands, results
 
@@ -31,11 +32,11 @@ def test_fake_tensors_trace_to_a_graph_that_takes_any_pattern():
 
 
 @raw_or_planned
-def test_meta_tensors_give_shapes_and_gradients(planned):
+def test_meta_tensors_give_shapes_and_gradients(is_planned):
     target = Target("meta", "auto")
     problem = target.problem(make_counts("ragged", 20, 30, 2, 2), EVERY_OPTION, heads=4, kv_heads=2)
     problem = problem.having(attn_mask=problem.arguments["attn_mask"].float())
-    found = target.run(with_pattern(problem) if planned else problem)
+    found = target.run(planned(problem) if is_planned else problem)
     assert found.pop("out").shape == (2, 4, 20, 32) and found.pop("lse").shape == (2, 4, 20)
     assert all(t.is_meta and t.shape == problem.arguments[name[1:]].shape for name, t in found.items())
 
