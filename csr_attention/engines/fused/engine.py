@@ -11,13 +11,14 @@ from ...call.core import DENSE, Call, Forward, Gradients
 from ...call.layouts import VECTOR_BYTES, empty_rows
 from ...call.options import EDGE_PAIRS, FUNCTIONS
 from ...runtime.captures import is_capturing
+from ...runtime.gpus import kernel_refusal, runs_kernels
 from ...runtime.private import stream_handle
 from ...runtime.recipe import Recipe
 from ...runtime.structs import float_bits
 from . import copies, functions
 from .job import Job
 from .runs import indices_of
-from .variants import PROJECTIONS
+from .variants import ELEMENTS, PROJECTIONS
 
 _NO_OPTIONS: tuple[Mapping[str, Tensor], Sequence[int], Sequence[Hashable]] = ({}, (0, 0, 0), ())
 _EDGE_TERMS = frozenset().union(*EDGE_PAIRS)
@@ -33,11 +34,22 @@ class _Prepared(NamedTuple):
 
 
 class FusedEngine:
-    """An `Engine` but for its refusals, its estimate, and the launches that it adds to a `Job`."""
+    """An `Engine` but for its own refusals, its estimate, and the launches that it adds to a `Job`."""
 
     name: str
     options: Collection[str]
     composite = None
+
+    def refusal(self, call: Call) -> str | None:
+        query = call.query
+        if not runs_kernels(query.device):
+            return kernel_refusal(query.device)
+        if query.dtype not in ELEMENTS:
+            return f"it needs float32, float16 or bfloat16, not {query.dtype}"
+        return self.own_refusal(call)
+
+    def own_refusal(self, call: Call) -> str | None:
+        raise NotImplementedError
 
     def extras(self, call: Call) -> Sequence[str]:
         """The fields of the `Problem` that a forward fills only for its backward."""

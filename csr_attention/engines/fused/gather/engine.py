@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ....call.core import Call
 from ....call.layouts import swaps_heads_and_rows
-from ....runtime.gpus import describe, kernel_refusal, runs_kernels
+from ....runtime.gpus import describe
 from ....runtime.launch import Kernel
 from ....runtime.structs import Pointer
 from ...interface import Estimate
@@ -15,7 +15,7 @@ from ..architectures import architecture_of, seconds
 from ..engine import FusedEngine
 from ..job import Job
 from ..runs import NO_RUNS, Runs, is_compact, runs_of
-from ..variants import ELEMENTS, FEATURES, Pass, Variant
+from ..variants import FEATURES, Pass, Variant
 from . import lines
 from .lines import Lines, Reading, Walked
 from .shapes import WARP, Shape, shape_of, suits_tensor_cores
@@ -50,13 +50,8 @@ class Gather(FusedEngine):
     name = "gather"
     options = FEATURES.keys()
 
-    def refusal(self, call: Call) -> str | None:
-        query = call.query
-        if not runs_kernels(query.device):
-            return kernel_refusal(query.device)
-        if query.dtype not in ELEMENTS:
-            return f"it needs float32, float16 or bfloat16, not {query.dtype}"
-        if max(query.shape[3], call.value.shape[3]) > MAX_DIM:
+    def own_refusal(self, call: Call) -> str | None:
+        if max(call.query.shape[3], call.value.shape[3]) > MAX_DIM:
             return f"it needs head dimensions of at most {MAX_DIM}"
         return None
 

@@ -8,14 +8,14 @@ import torch
 
 from ....call.core import Call
 from ....pattern import Pattern
-from ....runtime.gpus import allows_tf32, kernel_refusal, runs_kernels
+from ....runtime.gpus import allows_tf32
 from ...interface import Estimate
 from .. import architectures
 from ..architectures import architecture_of
 from ..engine import FusedEngine
 from ..gather.engine import Gather
 from ..job import Job, heads_per_unit
-from ..variants import ELEMENTS, Pass, Variant, variant_of
+from ..variants import Pass, Variant, variant_of
 from . import condenser, launches, lister, marker
 from .builds import LATENT, WIDE_BYTES, has_bias, is_latent, is_narrow
 from .plan import TILE, Geometry, Plan, Planner, Positions
@@ -51,12 +51,8 @@ class Tile(FusedEngine):
         *("bias", "dropout_p", "score_mod", "sink_logits"),
     )
 
-    def refusal(self, call: Call) -> str | None:
+    def own_refusal(self, call: Call) -> str | None:
         query = call.query
-        if not runs_kernels(query.device):
-            return kernel_refusal(query.device)
-        if query.dtype not in ELEMENTS:
-            return f"it needs float32, float16 or bfloat16, not {query.dtype}"
         if not (architecture := architecture_of(query.device)).back_ends:
             return "it needs a GPU of compute capability 8.0 or more"
         if query.dtype == torch.float32 and not allows_tf32():
