@@ -62,6 +62,8 @@ def keeps(dropout: Dropout, rows: Tensor, keys: Tensor) -> Tensor:
 
 def drop(weights: Tensor, dropout: Dropout, pattern: Pattern) -> Tensor:
     """Applies dropout to `[B, H, E]` weights, differentiably."""
+    if 0 in pattern.shape[:3]:
+        return weights
     return apply(_Drop, weights, dropout.seed, dropout.probability, pattern)
 
 
