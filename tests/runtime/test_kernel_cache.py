@@ -55,7 +55,7 @@ def compiled(monkeypatch):
 
 def holds_the_kernel(path):
     contents = path.read_bytes()
-    return contents.startswith(b"\x7fELF") and b"cut_long_rows" in contents and compiler._is_intact(path)
+    return contents.startswith(b"\x7fELF") and b"cut_long_lines" in contents and compiler._is_intact(path)
 
 
 def test_a_kernel_is_compiled_once(cache, compiled):
@@ -169,8 +169,8 @@ def test_a_signal_during_a_compilation_reaches_python_and_leaves_the_compiler_wo
 
 
 def test_a_compile_error_shows_the_log_and_leaves_no_file(cache):
-    with pytest.raises(RuntimeError, match="(?s)could not compile pattern/top_k.cu.*no_such_type"):
-        compiler.compiled_file("pattern/top_k.cu", {"INDEX_TYPE": "no_such_type"}, "sm_80")
+    with pytest.raises(RuntimeError, match="(?s)could not compile pattern/indices.cu.*no_such_type"):
+        compiler.compiled_file("pattern/indices.cu", {"OFFSET_TYPE": "no_such_type"}, "sm_80")
     assert not list(cache.glob("*"))
 
 
