@@ -71,6 +71,18 @@ def test_a_trace_lets_go_of_its_tensors_without_the_garbage_collector():
         gc.enable()
 
 
+def test_a_tape_lets_go_of_its_arguments_without_the_garbage_collector():
+    function, scores = taped(lambda s, b, h, i, j: torch.i0(s), SCORE, F32, CPU), torch.ones(3)
+    watched = weakref.ref(scores)
+    gc.disable()
+    try:
+        function.program.play([scores] * 5, (), (), lambda entry: entry.args[0])
+        del scores
+        assert watched() is None
+    finally:
+        gc.enable()
+
+
 BEYOND_KERNELS = {
     "i0": lambda s, b, h, i, j, t: s + torch.i0(t[h, j % 4]),
     "indexing": lambda s, b, h, i, j, t: s * t[h, 1:3].sum(),

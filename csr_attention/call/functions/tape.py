@@ -48,16 +48,7 @@ class Tape:
     ) -> Any:
         """`run` is given each entry with its arguments filled in."""
         results = list(inputs)
-        places = {"result": results, "tensor": tensors, "number": numbers}
-
-        def fill(term: Term) -> Any:
-            tag = term[0]
-            if tag in places:
-                return places[tag][term[1]]
-            if tag == "device":
-                return inputs[0].device
-            return _MAKERS[tag](*map(fill, term[1:])) if tag in _MAKERS else _CONSTANTS[tag](*term[1:])
-
+        fill = functools.partial(_filled, {"result": results, "tensor": tensors, "number": numbers})
         for name, function, args, kwargs in self.entries:
             result = run(Entry(name, function, [*map(fill, args)], {key: fill(term) for key, term in kwargs}))
             results.extend(result if isinstance(result, (tuple, list)) else [result])
@@ -66,6 +57,16 @@ class Tape:
     def as_text(self) -> str:
         calls = [(name, _home_of(self.signature, name, function), *terms) for name, function, *terms in self.entries]
         return repr((calls, self.result))
+
+
+def _filled(places: dict[str, Sequence[Any]], term: Term) -> Any:
+    """A recursive closure would be a cycle, which holds every result until it is collected."""
+    tag = term[0]
+    if tag in places:
+        return places[tag][term[1]]
+    if tag == "device":
+        return places["result"][0].device
+    return _MAKERS[tag](*[_filled(places, part) for part in term[1:]]) if tag in _MAKERS else _CONSTANTS[tag](*term[1:])
 
 
 _MAKERS: dict[str, Callable[..., Any]] = {

@@ -38,12 +38,12 @@ def needed_of(ctx: Any, first: int, count: int) -> list[bool]:
 
 def in_place_of_inputs(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Any, ...]:
     """Spreads the needed gradients over all the inputs."""
-    remaining = iter(gradients)
+    return tuple(_spread(ctx.needs_input_grad, iter(gradients)))
 
-    def spread(needed: Any) -> Any:
-        return [*map(spread, needed)] if isinstance(needed, list) else next(remaining) if needed else None
 
-    return tuple(map(spread, ctx.needs_input_grad))
+def _spread(needs: Sequence[Any], gradients: Iterator[Tensor]) -> list[Any]:
+    """A recursive closure would be a cycle, which holds the gradients until it is collected."""
+    return [_spread(need, gradients) if isinstance(need, list) else next(gradients) if need else None for need in needs]
 
 
 def detached(operands: Sequence[Tensor | None], needed: Sequence[bool]) -> list[Any]:

@@ -1,5 +1,8 @@
 """Tracers other than `torch.compile`, and meta tensors."""
 
+import gc
+import weakref
+
 import pytest
 import reference
 import torch
@@ -88,6 +91,18 @@ def test_make_fx_records_a_whole_step(device):
     leaves, pattern, mask = everything_else_arguments(Target(device, "auto"))
     others = [(leaf.detach() / 2).requires_grad_() for leaf in leaves]
     torch.testing.assert_close(make_fx(step)(*leaves)(*others), step(*others), rtol=1e-4, atol=1e-4)
+
+
+def test_a_graphs_gradient_is_freed_without_the_garbage_collector():
+    query, key = torch.randn(1, 2, 6, 4, requires_grad=True), torch.randn(1, 2, 6, 4)
+    graph = make_fx(lambda query: sddmm(query, key, WINDOW))(query)
+    loss = graph(query).sum()
+    gc.disable()
+    try:
+        watched = weakref.ref(torch.autograd.grad(loss, query)[0].untyped_storage())
+        assert watched() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
