@@ -26,7 +26,7 @@ from csr_attention import EdgeProjection, Pattern
 from csr_attention.call.options import in_use
 from csr_attention.dispatch.prepared import check_call
 from csr_attention.engines.fused import marks, projections, totals
-from csr_attention.engines.fused.architectures import ARCHITECTURES
+from csr_attention.engines.fused.architectures import ARCHITECTURES, Architecture
 from csr_attention.engines.fused.gather import engine as gather
 from csr_attention.engines.fused.gather import lines, shapes
 from csr_attention.engines.fused.tile import ends, lister, orders, schedule, sources
@@ -40,7 +40,6 @@ from csr_attention.runtime.compiler import SOURCES, target_for
 from csr_attention.runtime.launch import Kernel
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
-TARGETS = {target_for(capability): architecture for capability, architecture in ARCHITECTURES.items()}
 HOPPER, SMALLEST, OLDEST = "sm_90a", "sm_86", "sm_75"
 HOT_DIMS = (32, 64, 128)
 SCORE_OPTIONS = "masks bias dropout"
@@ -71,6 +70,10 @@ class Outcome(NamedTuple):
     @property
     def has_failed(self) -> bool:
         return self.error is not None or (self.build.is_hot and bool(self.remarks))
+
+
+def targets() -> dict[str, Architecture]:
+    return {target_for(capability): architecture for capability, architecture in ARCHITECTURES.items()}
 
 
 def with_features(dtype: torch.dtype, key_dim: int, value_dim: int, features: str, *, groups: bool = False) -> Variant:
@@ -175,7 +178,7 @@ OTHER_STEPS = [
 
 def tile_builds() -> Iterator[Build]:
     """Everything for Hopper, and for the least shared memory. The other generations get the hottest steps."""
-    for target, architecture in TARGETS.items():
+    for target, architecture in targets().items():
         for step in [*HOT_STEPS, *OTHER_STEPS] if target in (HOPPER, SMALLEST) else HOTTEST_STEPS:
             if architecture.serves(step.variant):
                 kernels = step.kernels(architecture.back_end(step.variant))
@@ -207,7 +210,7 @@ def gather_builds() -> Iterator[Build]:
             Variant(BF16, 512, 256, groups=True),
         ]
     )
-    for target in TARGETS:
+    for target in targets():
         is_thorough = target in (HOPPER, OLDEST)
         yield from (Build(kernel, target, True) for kernel in (hot if is_thorough else gather_kernels([plain(64)])))
         yield from (Build(kernel, target) for kernel in others if is_thorough)
@@ -254,7 +257,7 @@ def small_builds() -> Iterator[Build]:
         *(*orders.FIND_GRID.values(), *orders.MIN_HASH.values(), schedule.SCHEDULE),
         *(marks.MARK_ROWS, marks.MARK_FEW_LINES, marks.MARK_KEYS, marks.NUMBER_TILES, marks.WRITE_BITS),
     ]
-    return itertools.starmap(Build, itertools.product(portable, TARGETS))
+    return itertools.starmap(Build, itertools.product(portable, targets()))
 
 
 def uncovered(builds: Sequence[Build]) -> list[str]:
@@ -281,7 +284,7 @@ def compile_build(build: Build) -> Outcome:
     if report is None:
         return Outcome(build, error=f"is missing from the compiler's report:\n{log}")
     static = re.search(r"(\d+) bytes smem", report[3])
-    if (shared := kernel.shared_bytes + int(static[1] if static else 0)) > TARGETS[build.architecture].shared_bytes:
+    if (shared := kernel.shared_bytes + int(static[1] if static else 0)) > targets()[build.architecture].shared_bytes:
         return Outcome(build, error=f"needs {shared} bytes of shared memory, which is too much")
     return Outcome(build, int(report[2]), int(report[1]), re.search("wgmma.*serialized", log) is not None)
 
