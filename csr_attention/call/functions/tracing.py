@@ -68,7 +68,7 @@ def renumbered(
     if not torch.compiler.is_dynamo_compiling():
         _check_arguments(function, signature)
     return lambda *local: function(
-        *[to_global[name](x) if name in to_global else x for name, x in zip(signature.arguments, local)]
+        *[to_global[name](x) if name in to_global else x for name, x in zip(signature.reals + signature.indices, local)]
     )
 
 

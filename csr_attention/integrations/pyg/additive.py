@@ -1,5 +1,7 @@
 """What GAT and GATv2 share: their self loops, their edge features, and what follows attention."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,7 +46,8 @@ class Additive(Layer):
         if edge_attr is not None and self.lin_edge is not None:
             check_features(edge_attr, route.count - (loops or 0), self.lin_edge.weight.shape[1], graph.device)
             features = route.take(edge_attr if loops is None else self._with_loop_features(graph, edge_attr, loops))
-        formula = Formula(self.heads, self.dropout if self.training else 0.0, "dropped" if step.with_weights else None)
+        dropout_p = self.dropout if self.training else 0.0
+        formula = partial(Formula, self.heads, dropout_p, "dropped" if step.with_weights else None)
         out, weights = self._attend(route, features, step, formula)
         if weights is None or loops is None:
             return out, graph, weights
@@ -53,7 +56,7 @@ class Additive(Layer):
         return out, self._with_loops(graph, None, loops)[0], weights[is_kept]
 
     def _attend(
-        self, route: Route, features: Tensor | None, step: Step, formula: Formula
+        self, route: Route, features: Tensor | None, step: Step, formula: Callable[..., Formula]
     ) -> tuple[Tensor, Tensor | None]:
         raise NotImplementedError
 

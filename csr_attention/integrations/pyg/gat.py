@@ -1,5 +1,7 @@
 """`GATConv`: a score is a leaky sum of one number for each end of the edge, and one for its features."""
 
+from collections.abc import Callable
+
 import torch
 import torch_geometric.nn
 from torch import Tensor
@@ -133,7 +135,7 @@ class GATConv(Additive, torch_geometric.nn.GATConv):
         return self.propagate(graph, x=(first, second), alpha=weights, size=size), graph, weights
 
     def _attend(
-        self, route: Route, features: Tensor | None, step: Step, formula: Formula
+        self, route: Route, features: Tensor | None, step: Step, formula: Callable[..., Formula]
     ) -> tuple[Tensor, Tensor | None]:
         (first, second, _), slope = step.nodes, self.negative_slope
         if second is first:
@@ -142,12 +144,12 @@ class GATConv(Additive, torch_geometric.nn.GATConv):
             key, query = linear(first, _block_diagonal(self.att_src)), first.new_zeros(step.reading.targets, self.heads)
         else:
             key, query = linear(first, _block_diagonal(self.att_src)), linear(second, _block_diagonal(self.att_dst))
-        formula = formula._replace(
+        scores = formula(
             bias=None if features is None else self._edge_scores(features),
             product_mod=lambda q, k, e, h, d: q + k,
             score_mod=lambda score, b, h, i, j: leaky_relu(score, slope),
         )
-        return route.attend(query, key, first, formula)
+        return route.attend(query, key, first, scores)
 
     def _edge_scores(self, features: Tensor) -> Tensor:
         """`[E, H]`. The attention vectors go into `lin_edge` first, so that no edge is ever `H * D` wide."""

@@ -1,5 +1,7 @@
 """`GATv2Conv`: a score is a learnt vector's product with the leaky sum of both ends and the edge's features."""
 
+from collections.abc import Callable
+
 import torch
 import torch_geometric.nn
 from torch import Tensor
@@ -88,15 +90,15 @@ class GATv2Conv(Additive, torch_geometric.nn.GATv2Conv):
         return self.propagate(graph, x=x, alpha=weights), graph, weights
 
     def _attend(
-        self, route: Route, features: Tensor | None, step: Step, formula: Formula
+        self, route: Route, features: Tensor | None, step: Step, formula: Callable[..., Formula]
     ) -> tuple[Tensor, Tensor | None]:
         key, query = step.nodes
         vectors, slope = self.att.squeeze(0), self.negative_slope
         if features is None:
-            formula = formula._replace(product_mod=lambda q, k, e, h, d: vectors[h, d] * leaky_relu(q + k, slope))
+            scores = formula(product_mod=lambda q, k, e, h, d: vectors[h, d] * leaky_relu(q + k, slope))
         else:
-            formula = formula._replace(
+            scores = formula(
                 edges=EdgeProjection(features, self.lin_edge.weight, self.lin_edge.bias),
                 product_mod=lambda q, k, e, h, d: vectors[h, d] * leaky_relu(q + k + e, slope),
             )
-        return route.attend(query, key, key, formula)
+        return route.attend(query, key, key, scores)

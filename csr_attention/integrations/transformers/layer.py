@@ -1,8 +1,8 @@
 """One call of the attention function: from its mask and its keywords to what each query sees."""
 
 from collections.abc import Hashable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,8 @@ from .rule import MaskRule
 from .sight import Sight
 
 
-class Layer(NamedTuple):
+@dataclass
+class Layer:
     module: nn.Module
     mask: Mask
     keywords: dict[str, Any]

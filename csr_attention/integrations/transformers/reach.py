@@ -44,8 +44,9 @@ _DOCUMENTS = masking_utils.packed_sequence_mask_function(torch.empty(0)).__code_
 
 def reach_of(function: MaskFunction, *, has_custom_parts: bool, may_wait: bool) -> Reach:
     """Unless it `may_wait` for the GPU, no tensor that the function holds is read."""
-    if torch.compiler.is_dynamo_compiling() and function not in _PLAIN:  # it cannot look into a closure
-        return Reach(is_range=not has_custom_parts and function.__name__ == _ALL_OF.co_name)
+    # Dynamo cannot look into a closure. In torch 2.8 it cannot hash one either, and qualifies its name.
+    if torch.compiler.is_dynamo_compiling() and not any(function is plain for plain in _PLAIN):
+        return Reach(is_range=not has_custom_parts and function.__name__.split(".")[-1] == _ALL_OF.co_name)
     return _read(function, has_custom_parts, may_wait, widens=False)
 
 

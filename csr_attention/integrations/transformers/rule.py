@@ -113,8 +113,8 @@ class MaskRule:
         """The rule, but for padding, at rows and positions of keys that broadcast with `[B, 1, 1]`, or with `batch`."""
         batch = torch.arange(self.batch, device=keys.device)[:, None, None] if batch is None else batch
         starts, stops = (ends.to(keys.device) for ends in self.spans())
-        element = batch if len(starts) > 1 else 0
-        allowed = (keys >= starts[element, rows]) & (keys < stops[element, rows])
+        first, last = (ends[batch, rows] if len(ends) > 1 else ends[0][rows] for ends in (starts, stops))
+        allowed = (keys >= first) & (keys < last)
         return allowed if self.reach.is_range else allowed & self._ask(batch, rows + self.query_start, keys)
 
     def _ask(self, batch: Tensor, queries: Tensor, keys: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """What a model does to its scores before the softmax, as options of `sparse_attention`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from ...pattern import Pattern
 
 
-class Scores(NamedTuple):
+@dataclass
+class Scores:
     """In the order of eager attention. The tensors broadcast to `[B, H, M, N]`."""
 
     position_bias: Tensor | None
