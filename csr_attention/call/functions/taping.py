@@ -97,7 +97,7 @@ class _Taping(TorchFunctionMode):
         if not self._varies([args, *kwargs.values()]):
             return function(*args, **kwargs)
         name = name_of(function)
-        if getattr(operator, name, None) is function:  # as a strict export gives it
+        if "." not in name and getattr(operator, name, None) is function:  # as a strict export gives it
             name = f"__{name.strip('_')}__"
         return self.call(name, function, args, kwargs)
 
