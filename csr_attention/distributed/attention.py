@@ -79,7 +79,7 @@ def sparse_attention(
             score_mod=score_mod, product_mod=product_mod, sink_logits=sink_logits,
             is_causal=is_causal, query_start=query_start, dropout_p=dropout_p,
         )  # fmt: skip
-        call = with_options(check_call(query, key, value, sharded.outline, None, scale, {}), given, sharded)
+        call = with_options(check_call(query, key, value, sharded.own.pattern, None, scale, {}), given, sharded)
         first, rows, keys = sharded.rows.start, sharded.halo.rows, sharded.halo.keys
         own = _own_call(_numbered(call, score_mod, lambda i: i + first, lambda j: j + sharded.keys.start), sharded)
         for_halo = _numbered(call, score_mod, lambda i: rows[i] + first, lambda j: keys[j]).having(sink_logits=None)
@@ -132,7 +132,7 @@ def _check_halo_engine(call: Call, sharded: ShardedPattern, engine: str) -> None
             choose(_halo_call(call, sharded, blank), engine)
 
     signature = (engine, call.query.dtype, call.query.shape, call.key.shape, call.value.shape, *call.options)
-    sharded.outline.store.recent(signature, check)
+    sharded.own.pattern.store.recent(signature, check)
 
 
 def _messages(call: Call, keys: Tensor) -> dict[str, Tensor]:
@@ -175,7 +175,8 @@ def _halo_call(call: Call, sharded: ShardedPattern, fetched: Mapping[str, Tensor
     part = part.having(query=query, key=key, value=value, is_causal=None, query_start=None, **changes)
     if start is None or (not isinstance(start, Tensor) and start >= halo.farthest):
         return part
-    return _hiding(part, halo.distance > start)  # renumbered keys have no position, so causality becomes a bias
+    # Renumbered keys have no position, so causality becomes a bias.
+    return _hiding(part, halo.distances(sharded.rows.start) > start)
 
 
 def _part_call(call: Call, part: Part, *, stream: int) -> Call:

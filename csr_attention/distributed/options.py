@@ -35,7 +35,7 @@ def with_options(call: Call, given: Mapping[str, Any], sharded: ShardedPattern) 
         rows = sharded.shape[2] if name in COMMON else len(sharded.rows)
         keys = len(sharded.keys) if name in PER_KEY else sharded.shape[3]
         sizes = (batch, heads, rows, keys, dim, call.value.shape[3])
-        context = Context(*sizes, call.pattern, call.query.dtype, sharded.device, given)
+        context = Context(*sizes, sharded.outline, call.query.dtype, sharded.device, given)
         check_options({name: value}, context)
         converted.update(convert_options({name: value}, context))
         if name in TWINS and value is given.get(TWINS[name]) and dim == call.value.shape[3]:

@@ -5,22 +5,38 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..pattern import Pattern
+from ..pattern import Pattern, Runs
 from ..pattern.scans import prefix_sums
 from ..pattern.storage.csr import per_head
+from . import compact
+
+NO_DISTANCE = torch.iinfo(torch.int32).min
+
+
+class Selection(NamedTuple):
+    """A part's entries within a compact pattern. Only an option with a value for each entry needs their positions."""
+
+    whole: Pattern
+    owned: range
+    is_foreign: bool
+
+    def positions(self) -> Tensor:
+        whole, owned, is_foreign = self
+        return whole.derived(("part", owned, is_foreign), lambda: _select(whole, _among(whole, owned, is_foreign))[2])
 
 
 class Part(NamedTuple):
     """Some of a rank's entries, as a pattern over just the keys at hand."""
 
     pattern: Pattern
-    source: Tensor  # [b, h, E]: each slot's position in the rank's pattern; distinct within a head, padding included
+    source: Tensor | Selection  # [b, h, E]: each slot's position in the rank's pattern; distinct within a head
 
     def pick(self, values: Tensor, batch: int, heads: int) -> Tensor:
         """This part's share of a per-entry tensor, `[B, H, E]` or `[B, H, E, D]`."""
-        if self.source.shape[:2] == (1, 1):
-            return values.index_select(2, self.source[0, 0])
-        index = per_head(self.source.long(), heads)
+        source = self.source if isinstance(self.source, Tensor) else self.source.positions()
+        if source.shape[:2] == (1, 1):
+            return values.index_select(2, source[0, 0])
+        index = per_head(source.long(), heads)
         index = index[..., None] if values.dim() == 4 else index
         features = values.shape[3:]
         return values.expand(batch, heads, -1, *features).gather(2, index.expand(batch, heads, -1, *features))
@@ -32,38 +48,56 @@ class Halo(NamedTuple):
     part: Part
     rows: Tensor  # the rank's rows that `part` has, ascending
     keys: Tensor  # the global numbers of the keys that `part` has, ascending
-    distance: Tensor  # [b, h, E]: each entry's global column minus its global row
+    distance: Tensor | None  # [b, h, E]: each entry's global column minus its global row; None for a compact pattern
     farthest: int  # no entry's distance is larger
+
+    def distances(self, first_row: int) -> Tensor:
+        if self.distance is not None:
+            return self.distance
+        pattern, rows, keys = self.part.pattern, self.rows.int() + first_row, self.keys.int()
+        return pattern.derived("distances", lambda: keys[pattern.columns] - rows[pattern.rows])
 
 
 def foreign_keys(pattern: Pattern, owned: range) -> Tensor:
     """The keys outside `owned` that any head lists, ascending."""
-    return pattern.columns[_is_foreign(pattern, owned)].unique().long()
+    if isinstance(runs := pattern.storage, Runs):
+        return compact.listed_keys(compact.outside(runs, owned))
+    return pattern.columns[_among(pattern, owned, is_foreign=True)].unique().long()
 
 
 def outline(pattern: Pattern, owned: range) -> Pattern:
-    """No entries, but the rank's numbers of rows, slots and owned keys: what a call's arguments have to fit."""
+    """A pattern with the heads and slots that per-entry options have to fit."""
+    if isinstance(pattern.storage, Runs):
+        return pattern
     return Pattern(torch.zeros_like(pattern.offset), pattern.columns, len(owned))
 
 
 def own_part(pattern: Pattern, owned: range) -> Part:
-    offset, columns, source = _select(pattern, pattern.listed & ~_is_foreign(pattern, owned))
+    if isinstance(runs := pattern.storage, Runs):
+        return Part(Pattern._of(compact.inside(runs, owned)), Selection(pattern, owned, is_foreign=False))
+    offset, columns, source = _select(pattern, _among(pattern, owned, is_foreign=False))
     return Part(Pattern(offset, columns - owned.start, len(owned)), source)
 
 
 def halo(pattern: Pattern, owned: range, first_row: int) -> Halo:
-    offset, columns, source = _select(pattern, _is_foreign(pattern, owned))
     keys = foreign_keys(pattern, owned)
+    if isinstance(runs := pattern.storage, Runs):
+        foreign = compact.outside(runs, owned)
+        rows, renumbered = compact.renumbered(foreign, keys)
+        part = Part(Pattern._of(renumbered), Selection(pattern, owned, is_foreign=True))
+        return Halo(part, rows, keys, None, compact.farthest(foreign) - first_row if len(keys) else NO_DISTANCE)
+    offset, columns, source = _select(pattern, _among(pattern, owned, is_foreign=True))
     rows = (offset.diff() > 0).flatten(0, 1).any(0).nonzero().flatten()
     offset = torch.cat([offset[..., rows], offset[..., -1:]], dim=2)
-    compact = Pattern(offset, torch.searchsorted(keys, columns.long()), len(keys))
-    distance = columns - (rows[compact.rows] + first_row).int()
-    farthest = int(distance[compact.listed].max()) if compact.nnz else torch.iinfo(torch.int32).min
-    return Halo(Part(compact, source), rows, keys, distance, farthest)
+    fetched = Pattern(offset, torch.searchsorted(keys, columns.long()), len(keys))
+    distance = columns - (rows[fetched.rows] + first_row).int()
+    farthest = int(distance[fetched.listed].max()) if fetched.nnz else NO_DISTANCE
+    return Halo(Part(fetched, source), rows, keys, distance, farthest)
 
 
-def _is_foreign(pattern: Pattern, owned: range) -> Tensor:
-    return pattern.listed & ((pattern.columns < owned.start) | (pattern.columns >= owned.stop))
+def _among(pattern: Pattern, owned: range, is_foreign: bool) -> Tensor:
+    is_outside = (pattern.columns < owned.start) | (pattern.columns >= owned.stop)
+    return pattern.listed & (is_outside == is_foreign)
 
 
 def _select(pattern: Pattern, keep: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -19,8 +19,8 @@ def shard(pattern, row_counts, key_counts=None):
     return distributed.ShardedPattern(pattern[share(row_counts)], num_local_keys=num_local_keys)
 
 
-def local_arguments(arguments, row_counts, key_counts):
-    """This rank's share of the arguments of a whole call."""
+def local_arguments(arguments, row_counts, key_counts, compact=None):
+    """This rank's share of the arguments of a whole call. `compact` is its pattern as runs."""
     arguments, rows, keys = dict(arguments), share(row_counts), share(key_counts)
     pattern = Pattern(arguments.pop("offset"), arguments.pop("columns"), sum(key_counts))
     slots = torch.arange(pattern[rows].num_slots, device=pattern.device)
@@ -40,7 +40,7 @@ def local_arguments(arguments, row_counts, key_counts):
             arguments[name] = EdgeProjection(_entries(features, slots[:, :1], 1)[:, 0], x.weight, x.bias)
         elif name in ("bias", "edge_key", "edge_value"):
             arguments[name] = _entries(x, slots, arguments["query"].shape[1])
-    return {**arguments, "sharded": shard(pattern, row_counts, key_counts)}
+    return {**arguments, "sharded": shard(pattern if compact is None else compact, row_counts, key_counts)}
 
 
 def _entries(values, slots, heads):
@@ -50,11 +50,11 @@ def _entries(values, slots, heads):
     return values.take_along_dim(index[..., None] if values.dim() == 4 else index, 2)
 
 
-def assert_sharded_agrees(problem, row_counts, key_counts, engine="auto", **tolerances):
+def assert_sharded_agrees(problem, row_counts, key_counts, engine="auto", compact=None, **tolerances):
     def whole(**arguments):
         leaves = leaves_of(arguments)
         arguments = with_leaves(arguments, dict(zip(leaves, _SumGradients.apply(*leaves.values()))))
-        local = local_arguments(arguments, row_counts, key_counts)
+        local = local_arguments(arguments, row_counts, key_counts, compact)
         results = distributed.sparse_attention(**local, return_lse=True, engine=engine)
         return [_JoinRows.apply(result, row_counts) for result in results]
 

@@ -1,0 +1,67 @@
+"""Compact patterns stay so on every rank. Functions that start with `_` run on every rank."""
+
+import itertools
+import pickle
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from compact_samples import as_entries, assert_well_formed, is_compact, random_ranges
+from problems import F64, Variant, make_problem
+from sharding import assert_sharded_agrees, shard
+
+from csr_attention import distributed, patterns
+
+
+def _random_runs(seed):
+    random.seed(seed)
+    torch.manual_seed(seed)
+    m, n = random.randint(1, 40), random.randint(1, 60)
+    pattern, mask = random_ranges(m, n, heads=random.choice([(1, 1), (2, 2)]))
+
+    def counts(total):
+        cuts = sorted(random.choice([0, total, *random.choices(range(0, total, 4), k=6)]) for _ in range(2))
+        return [stop - start for start, stop in itertools.pairwise([0, *cuts, total])]
+
+    rows, keys = counts(m), counts(n)
+    sharded, spelled = shard(pattern, rows, keys), shard(as_entries(pattern), rows, keys)
+    assert (sharded.keys_sent, sharded.halo.farthest) == (spelled.keys_sent, spelled.halo.farthest)
+    for part, expected in ((sharded.own, spelled.own), (sharded.halo.part, spelled.halo.part)):
+        assert_well_formed(part.pattern)
+        assert part.pattern.equal(expected.pattern)
+
+    variant = Variant(F64, 5, 3, random.choice(["", "masks", "masks bias edge_key edge_value"]))
+    problem = make_problem(variant, mask.long(), "cpu", batch=2, heads=4, kv_heads=2)
+    start = random.choice([None, 0, 9, torch.tensor([9, -1])])
+    problem = problem.having(is_causal=start is not None, query_start=start)
+    assert_sharded_agrees(problem, rows, keys, compact=pattern)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_runs_cut_at_random(groups, seed):
+    groups[3].run(_random_runs, seed)
+
+
+def _window_with_sinks():
+    pattern = patterns.window(600, 99) | patterns.global_tokens(600, 4, causal=True)
+    sharded = pickle.loads(pickle.dumps(shard(pattern, [200] * 3)))
+    x = torch.randn(1, 2, 200, 8, requires_grad=True)
+    distributed.sparse_attention(x, x, x, sharded, is_causal=True, engine="chunked").sum().backward()
+    held = [sharded.outline, sharded.own.pattern, *[sharded.halo.part.pattern] * (dist.get_rank() > 0)]
+    return all(map(is_compact, held)), sharded.keys_received
+
+
+def test_a_step_spells_nothing_out(groups):
+    assert groups[3].run(_window_with_sinks) == [(True, [0, 0, 0]), (True, [103, 0, 0]), (True, [4, 99, 0])]
+
+
+def _causal(n):
+    sharded = shard(patterns.causal(2 * n), [n, n])
+    return sharded.own.pattern.nnz, sharded.halo.part.pattern.nnz
+
+
+def test_a_rank_may_have_billions_of_entries(groups):
+    n = 100_000
+    assert groups[2].run(_causal, n) == [(n * (n + 1) // 2, 0), (n * (n + 1) // 2, n * n)]
+    assert distributed.traffic([patterns.causal(2 * n)[half] for half in (slice(n), slice(n, None))], 1).sent == [n, 0]
