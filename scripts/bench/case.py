@@ -103,19 +103,27 @@ class Entry(NamedTuple):
 
 
 def by_autograd(
-    attend: Attend, inputs: Sequence[Tensor], *, checked: Attend | None = None, formula: Formula | None = None
+    attend: Attend,
+    inputs: Sequence[Tensor],
+    *,
+    checked: Attend | None = None,
+    formula: Formula | None = None,
+    learnt: Sequence[Tensor] = (),
 ) -> Contestant:
-    """The contestant whose step is `attend` and its backward. `checked` stands in for one that is random."""
-    grad_out = torch.randn_like(attend(*inputs))
+    """The contestant whose step is `attend` and its backward.
+
+    `checked` stands in for one that is random. `learnt` are tensors that it holds itself, which get gradients too.
+    """
+    grad_out, leaves = torch.randn_like(attend(*inputs)), [*inputs, *learnt]
 
     def run(function: Attend, grad: Tensor) -> tuple[Tensor, ...]:
         out = function(*inputs)
-        return (out, *torch.autograd.grad(out, inputs, grad)) if out.requires_grad else (out,)
+        return (out, *torch.autograd.grad(out, leaves, grad)) if out.requires_grad else (out,)
 
     def results(grad: Tensor) -> tuple[Tensor, ...]:
         return run(checked or attend, torch.empty_like(grad_out).copy_(grad))  # with the strides that are timed
 
-    return Contestant(lambda: run(attend, grad_out), results, inputs, formula)
+    return Contestant(lambda: run(attend, grad_out), results, leaves, formula)
 
 
 def node_major(qkv: Sequence[Tensor]) -> list[Tensor]:

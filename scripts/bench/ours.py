@@ -15,10 +15,12 @@ OURS = (*ENGINES, "new", "kept")
 """The last two are "auto" on a new pattern in every step where the case keeps one, and the other way round."""
 
 
-def kept(qkv: Sequence[Tensor], pattern: Pattern, engine: str = "auto", **options: Any) -> Contestant:
+def kept(
+    qkv: Sequence[Tensor], pattern: Pattern, engine: str = "auto", *, learnt: Sequence[Tensor] = (), **options: Any
+) -> Contestant:
     """Every step uses one pattern. Dropout is timed, but left out of the check."""
     attend = partial(sparse_attention, offset=pattern, engine=engine, **options)
-    contestant = by_autograd(attend, qkv, checked=partial(attend, dropout_p=0.0))
+    contestant = by_autograd(attend, qkv, checked=partial(attend, dropout_p=0.0), learnt=learnt)
     return contestant._replace(engine=explain(qkv[0], qkv[1], qkv[2], pattern, engine=engine, **options).engine)
 
 

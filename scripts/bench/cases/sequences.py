@@ -3,16 +3,16 @@
 Each job states our call once, in `attend`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask
 from torch.nn.functional import scaled_dot_product_attention
 
-from csr_attention import Pattern, explain, patterns, sparse_attention
+from csr_attention import Pattern, patterns, sparse_attention
 
 from ..case import Case, Contestant, Entry, Layout, Maker, Setup, by_autograd
 from ..ours import anew, kept
@@ -60,12 +60,10 @@ def _modified_window(s: Setup, score_mod: Callable[..., Tensor], *learnt: Tensor
     qkv = s.draw(Layout(1, 16, 128), n)
 
     def attend(engine: str) -> Contestant:
-        return _learning(qkv, learnt, patterns.window(n, 1023, device=s.device), engine, score_mod=score_mod)
+        return kept(qkv, patterns.window(n, 1023, device=s.device), engine, learnt=learnt, score_mod=score_mod)
 
     def by_flex() -> Contestant:
-        compiled, mask = torch.compile(flex_attention, dynamic=False), band_mask(n, 1023, 0, s.device)
-        call: Any = partial(compiled, score_mod=score_mod, block_mask=mask)
-        return by_autograd(lambda q, k, v, *_: call(q, k, v), [*qkv, *learnt])
+        return flex(qkv, band_mask(n, 1023, 0, s.device), learnt=learnt, score_mod=score_mod)
 
     formula = by_rule(qkv, band_rule(1023), _on_dense_scores(score_mod))
     return Case([*qkv, *learnt], formula, attend, {"flex": by_flex})
@@ -79,7 +77,7 @@ def bigbird_bias(s: Setup, *, is_learnt: bool) -> Case:
     learnt = [bias] if is_learnt else []
 
     def attend(engine: str) -> Contestant:
-        return _learning(qkv, learnt, Pattern(problem.offset, problem.columns, n), engine, bias=bias)
+        return kept(qkv, Pattern(problem.offset, problem.columns, n), engine, learnt=learnt, bias=bias)
 
     def score(q: Tensor, k: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return scaled_product(q, k) + bias[:, :, torch.searchsorted(cells, i * n + j).clamp(max=len(cells) - 1)]
@@ -99,15 +97,6 @@ def graph_small_function(s: Setup) -> Case:
         return kept(qkv, Pattern(problem.offset, problem.columns, problem.num_keys), engine, score_mod=score_mod)
 
     return Case(qkv, attention(qkv, problem.counts, _on_dense_scores(score_mod)), attend, {}, problem.longest_row)
-
-
-def _learning(
-    qkv: Sequence[Tensor], learnt: Sequence[Tensor], pattern: Pattern, engine: str, **options: Any
-) -> Contestant:
-    """As `kept`, with the gradients of some tensors among the options."""
-    call: Any = partial(sparse_attention, offset=pattern, engine=engine, **options)
-    contestant = by_autograd(lambda q, k, v, *_: call(q, k, v), [*qkv, *learnt])
-    return contestant._replace(engine=explain(*qkv, pattern, engine=engine, **options).engine)
 
 
 def _on_dense_scores(score_mod: Callable[..., Tensor]) -> Callable[..., Tensor]:

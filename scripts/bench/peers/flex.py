@@ -17,7 +17,9 @@ BLOCK, FINEST = 128, 16
 LARGEST_MASK = 65_536**2
 
 
-def flex(qkv: Sequence[Tensor], mask: BlockMask | Callable[[], BlockMask], **options: Any) -> Contestant:
+def flex(
+    qkv: Sequence[Tensor], mask: BlockMask | Callable[[], BlockMask], *, learnt: Sequence[Tensor] = (), **options: Any
+) -> Contestant:
     """A function as `mask` is called in every step."""
     compiled, is_grouped = torch.compile(flex_attention, dynamic=False), qkv[0].shape[1] != qkv[1].shape[1]
 
@@ -25,7 +27,7 @@ def flex(qkv: Sequence[Tensor], mask: BlockMask | Callable[[], BlockMask], **opt
         blocks = mask if isinstance(mask, BlockMask) else mask()
         return compiled(query, key, value, block_mask=blocks, enable_gqa=is_grouped, **options)
 
-    return by_autograd(attend, qkv)
+    return by_autograd(attend, qkv, learnt=learnt)
 
 
 def with_small_blocks(qkv: Sequence[Tensor], mask: BlockMask) -> Contestant:
