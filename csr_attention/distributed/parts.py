@@ -80,13 +80,14 @@ def own_part(pattern: Pattern, owned: range) -> Part:
 
 
 def halo(pattern: Pattern, owned: range, first_row: int) -> Halo:
-    keys = foreign_keys(pattern, owned)
     if isinstance(runs := pattern.storage, Runs):
         foreign = compact.outside(runs, owned)
+        keys = compact.listed_keys(foreign)
         rows, renumbered = compact.renumbered(foreign, keys)
         part = Part(Pattern._of(renumbered), Selection(pattern, owned, is_foreign=True))
         return Halo(part, rows, keys, None, compact.farthest(foreign) - first_row if len(keys) else NO_DISTANCE)
     offset, columns, source = _select(pattern, _among(pattern, owned, is_foreign=True))
+    keys = foreign_keys(pattern, owned)
     rows = (offset.diff() > 0).flatten(0, 1).any(0).nonzero().flatten()
     offset = torch.cat([offset[..., rows], offset[..., -1:]], dim=2)
     fetched = Pattern(offset, torch.searchsorted(keys, columns.long()), len(keys))
