@@ -15,7 +15,7 @@ from ...runtime import tickets
 from .. import fallback
 from .backward import by_running_again, detached, in_place_of_inputs, needed_of, save, saved
 from .packing import per_entry_operands
-from .setting import SCHEMA, TAGS, Setting, flatten
+from .setting import SCHEMA, TAGS, Setting, flatten, leaves_of
 
 _NAMES = (*DENSE, *PER_ENTRY)
 _OPERANDS = ", ".join(f"Tensor {name}" if name in DENSE else f"Tensor? {name}" for name in _NAMES)
@@ -75,7 +75,7 @@ def backward(needed: list[bool], grad_out: Tensor, grad_lse: Tensor | None, *res
     def call_on(own: Sequence[Any]) -> Call:
         return _call_of(own[:_COUNT], setting._replace(tensors=own[_COUNT:]))
 
-    leaves = detached([*arguments[:_COUNT], *(setting.tensors or ())], needed)
+    leaves = detached(leaves_of(arguments, _COUNT), needed)
     engine = choice.choose(call := call_on(leaves), name)
     if (composite := engine.composite) is not None:
         gradients = by_running_again(lambda own: composite(call_on(own)), leaves, needed, (grad_out, grad_lse))
@@ -101,7 +101,7 @@ def _in_order_of(leaves: Sequence[Any], needed: Sequence[bool], call: Call, foun
 @backward.register_fake
 def _backward_shapes(needed: list[bool], *rest: Any) -> list[Tensor]:
     arguments = rest[6:]  # after the name of the engine
-    leaves = compress([*arguments[:_COUNT], *(Setting(*arguments[_COUNT:]).tensors or ())], needed)
+    leaves = compress(leaves_of(arguments, _COUNT), needed)
     return [empty_rows(t, t.shape, t.dtype) if t.dim() == 4 else t.new_empty(t.shape) for t in leaves]
 
 

@@ -85,6 +85,11 @@ class Setting(NamedTuple):
         return self._replace(tensors=[tensor.detach() for tensor in self.tensors]) if self.tensors else self
 
 
+def leaves_of(arguments: Sequence[Any], count: int) -> list[Any]:
+    """What may get a gradient: `count` operands, and the tensors of the setting that follows them."""
+    return [*arguments[:count], *(Setting(*arguments[count:]).tensors or ())]
+
+
 def flatten(pattern: Pattern, scale: float, options: Mapping[str, Any]) -> tuple[Any, ...]:
     """The fields of a `Setting`."""
     if transforms_active():

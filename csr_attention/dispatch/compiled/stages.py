@@ -14,7 +14,7 @@ from ...engines.staged import stages, weights
 from ...pattern import Pattern
 from ...runtime.private import is_traced
 from .backward import by_running_again, in_place_of_inputs, needed_of, save, saved
-from .setting import SCHEMA, TAGS, Setting, flatten
+from .setting import SCHEMA, TAGS, Setting, flatten, leaves_of
 
 WEIGHTS, SUMMED_WEIGHTS = "weights", "summed weights"
 SCORE_OPERANDS = ("bias", "edge_key")
@@ -77,14 +77,14 @@ def backward(needed: list[bool], grad: Tensor, name: str, *arguments: Any) -> li
     setting = Setting(*arguments[_COUNT:])
     gradients = by_running_again(
         lambda own: [_run_in(setting._replace(tensors=own[_COUNT:]), name, own[:_COUNT])],
-        [*arguments[:_COUNT], *(setting.tensors or ())], needed, [grad],
+        leaves_of(arguments, _COUNT), needed, [grad],
     )  # fmt: skip
     return [gradient.contiguous() for gradient in gradients]
 
 
 @backward.register_fake
 def _backward_shapes(needed: list[bool], grad: Tensor, name: str, *arguments: Any) -> list[Tensor]:
-    leaves = [*arguments[:_COUNT], *(Setting(*arguments[_COUNT:]).tensors or ())]
+    leaves = leaves_of(arguments, _COUNT)
     return [leaf.new_empty(leaf.shape) for leaf in compress(leaves, needed)]
 
 
