@@ -25,6 +25,7 @@ UNCOMPILED = "uncompiled_function"
 """Not a keyword. A call has it if kernels cannot hold one of its functions, and its value says why."""
 FUNCTIONS = (SCORE.name, PRODUCT.name)
 EDGE_PAIRS = (("edge_key", "edge_value"), ("edge_key" + PROJECTED, "edge_value" + PROJECTED))
+PROJECTIONS = EDGE_PAIRS[1]
 TWINS = {of_value: of_key for of_key, of_value in EDGE_PAIRS}
 
 
@@ -337,6 +338,11 @@ def convert_options(options: Mapping[str, Any], context: Context) -> dict[str, A
         if first in options and options[first] is options.get(second) and context.dim == context.value_dim:
             converted[second] = converted[first]
     return with_obstacle(converted)
+
+
+def is_twin(name: str, options: Mapping[str, Any]) -> bool:
+    """Whether it is the value's edge term, and also the key's. It is then passed once, and gets one gradient."""
+    return name in TWINS and name in options and TWINS[name] in options and options[TWINS[name]] is options[name]
 
 
 def with_obstacle(converted: dict[str, Any]) -> dict[str, Any]:

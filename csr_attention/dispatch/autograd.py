@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..call.core import Call, Forward
-from ..call.options import COMPOUND, TWINS
+from ..call.options import COMPOUND, TWINS, is_twin
 from ..engines.choice import REFERENCE, choose
 from ..engines.flops import BACKWARD, attention_flops
 from ..engines.interface import Engine
@@ -83,7 +83,7 @@ def _without_tensors(options: Mapping[str, Any]) -> tuple[Sequence[Tensor], Mapp
     tensors: list[Tensor] = []
     others = dict(options)
     for name, value in options.items():
-        if name in TWINS and value is options.get(TWINS[name]):
+        if is_twin(name, options):
             others[name] = _SAME
         elif name in COMPOUND:
             if own := value.tensors:

@@ -15,7 +15,7 @@ from ..call.core import DENSE, Call
 from ..call.dropout import forked
 from ..call.functions import PRODUCT, SCORE, renumbered
 from ..call.layouts import is_node_major, working_dtype
-from ..call.options import FUNCTIONS, OPTIONS, TWINS
+from ..call.options import FUNCTIONS, OPTIONS, TWINS, is_twin
 from ..call.projection import EdgeProjection
 from ..pattern import Pattern
 from .prepared import check_call
@@ -77,8 +77,8 @@ class Block:
         local = {name: self._local(name, argument) for name, argument in given.items()}
         own: dict[str, Any] = {}
         for name, option in options.items():
-            is_twin = name in TWINS and TWINS[name] in own and option is options[TWINS[name]]
-            own[name] = own[TWINS[name]] if is_twin else self._local_option(name, option)
+            is_known = is_twin(name, options) and TWINS[name] in own
+            own[name] = own[TWINS[name]] if is_known else self._local_option(name, option)
         call = check_call(**local, scale=scale, options=own)
         functions = {
             name: function.with_tensors([self._gathered(name, tensor) for tensor in function.tensors])

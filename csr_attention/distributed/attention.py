@@ -14,7 +14,7 @@ from ..call.core import Call
 from ..call.dropout import forked
 from ..call.functions import SCORE, renumbered, trace
 from ..call.layouts import working_dtype
-from ..call.options import PER_ENTRY, TWINS, in_use, with_obstacle
+from ..call.options import PER_ENTRY, PROJECTIONS, TWINS, in_use, is_twin, with_obstacle
 from ..call.projection import EdgeProjection
 from ..dispatch import autograd
 from ..dispatch.fallback import choose
@@ -27,7 +27,7 @@ from ..runtime.private import unobserved
 from .agreement import agreeing
 from .channel import waiting_group
 from .exchange import Transfer
-from .options import PER_KEY, PER_PAIR, PROJECTIONS, facts_of, with_options
+from .options import PER_KEY, PER_PAIR, facts_of, with_options
 from .parts import Part
 from .sharded import ShardedPattern
 
@@ -183,7 +183,7 @@ def _part_call(call: Call, part: Part, *, stream: int) -> Call:
     batch, heads, _, _ = call.query.shape
     picked: dict[str, Any] = {}
     for name, values in _among(call, (*PER_ENTRY, *PROJECTIONS)).items():
-        if name in TWINS and call.shares_edges:
+        if is_twin(name, call.options):
             picked[name] = picked[TWINS[name]]
         elif isinstance(values, EdgeProjection):
             picked[name] = replace(values, features=part.pick(values.features[:, None], batch, 1)[:, 0])

@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from ..call.core import Call
-from ..call.options import EDGE_PAIRS, OPTIONS, PER_ENTRY, PROJECTED, TWINS, Context, check_options, convert_options
+from ..call.options import (
+    OPTIONS,
+    PER_ENTRY,
+    PROJECTED,
+    PROJECTIONS,
+    TWINS,
+    Context,
+    check_options,
+    convert_options,
+    is_twin,
+)
 from ..call.projection import spelled_out
 from ..runtime.cache import Cache
 from ..runtime.private import unobserved, version_of
@@ -19,8 +29,6 @@ PER_PAIR = tuple(name for name, option in OPTIONS.items() if {"rows", "keys"} <=
 """Each rank gives its own rows, and the keys of all ranks. These are the last two dimensions."""
 PER_KEY = tuple(name for name, option in OPTIONS.items() if "keys" in option.dims and name not in PER_PAIR)
 """Each rank gives its own keys, in the last dimension, and they travel with the keys."""
-PROJECTIONS = EDGE_PAIRS[1]
-"""Each rank gives the features of its own entries."""
 COMMON = tuple(name for name in OPTIONS if name not in (*PER_ENTRY, *PROJECTIONS, *PER_PAIR, *PER_KEY))
 """These describe the whole call, so the ranks must agree on them."""
 
@@ -38,7 +46,7 @@ def with_options(call: Call, given: Mapping[str, Any], sharded: ShardedPattern) 
         context = Context(*sizes, sharded.outline, call.query.dtype, sharded.device, given)
         check_options({name: value}, context)
         converted.update(convert_options({name: value}, context))
-        if name in TWINS and value is given.get(TWINS[name]) and dim == call.value.shape[3]:
+        if is_twin(name, given) and dim == call.value.shape[3]:
             converted[name] = converted[TWINS[name]]
     for name in PROJECTIONS if sharded.shape[1] > 1 else ():  # each head's parts would need features of their own
         if name in converted:

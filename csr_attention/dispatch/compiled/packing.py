@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...call.functions import PRODUCT, SCORE, Function, tape_of, translated
 from ...call.functions.program import PROGRAMS_KEPT
-from ...call.options import DIFFERENTIABLE, PER_ENTRY, TWINS, with_obstacle
+from ...call.options import DIFFERENTIABLE, PER_ENTRY, TWINS, is_twin, with_obstacle
 from ...call.projection import EdgeProjection
 
 PACKED = tuple(name for name in DIFFERENTIABLE if name not in PER_ENTRY)
@@ -26,7 +26,7 @@ def pack(options: Mapping[str, Any]) -> tuple[Any, ...]:
     integers: list[Any] = []
     reals: list[Any] = []
     for name in PACKED:
-        if name not in options or _is_twin(name, options):
+        if name not in options or is_twin(name, options):
             continue
         value, details = options[name], None
         own = [value] if isinstance(value, Tensor) else [*value.tensors]
@@ -41,7 +41,7 @@ def pack(options: Mapping[str, Any]) -> tuple[Any, ...]:
             details = options[name].program.as_text(), kinds, value.learnt
         lines.append((name, count, details))
         tensors.extend(own)
-    twins = [name for name in TWINS if _is_twin(name, options)]
+    twins = [name for name in TWINS if is_twin(name, options)]
     return (repr((lines, twins)), tensors or None, integers or None, reals or None) if lines or twins else ()
 
 
@@ -54,12 +54,7 @@ def _kind_of(number: Any) -> int:
 
 
 def per_entry_operands(names: Sequence[str], options: Mapping[str, Any]) -> list[Tensor | None]:
-    return [None if _is_twin(name, options) else options.get(name) for name in names]
-
-
-def _is_twin(name: str, options: Mapping[str, Any]) -> bool:
-    """Whether it is the value's edge term, and also the key's. It is then passed once, and gets one gradient."""
-    return name in TWINS and name in options and TWINS[name] in options and options[TWINS[name]] is options[name]
+    return [None if is_twin(name, options) else options.get(name) for name in names]
 
 
 def unpacked(

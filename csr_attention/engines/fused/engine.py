@@ -9,7 +9,7 @@ from torch import Tensor
 from ...call import dropout
 from ...call.core import DENSE, Call, Forward, Gradients
 from ...call.layouts import VECTOR_BYTES, empty_rows
-from ...call.options import EDGE_PAIRS, FUNCTIONS
+from ...call.options import EDGE_PAIRS, FUNCTIONS, PROJECTIONS
 from ...runtime.captures import is_capturing
 from ...runtime.gpus import kernel_refusal, runs_kernels
 from ...runtime.private import stream_handle
@@ -18,7 +18,7 @@ from ...runtime.structs import float_bits
 from . import copies, functions
 from .job import Job
 from .runs import indices_of
-from .variants import ELEMENTS, PROJECTIONS
+from .variants import ELEMENTS
 
 _NO_OPTIONS: tuple[Mapping[str, Tensor], Sequence[int], Sequence[Hashable]] = ({}, (0, 0, 0), ())
 _EDGE_TERMS = frozenset().union(*EDGE_PAIRS)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...call.core import Call
 from ...call.layouts import VECTOR_BYTES, row_strides
-from ...call.options import PER_ENTRY
+from ...call.options import PER_ENTRY, PROJECTIONS
 from ...pattern.repeats import has_repeats
 from ...runtime.recipe import Recipe, TensorSpec
 from ...runtime.structs import Pointer, View
@@ -17,7 +17,7 @@ from ..structs import broadcast_view, view
 from . import functions
 from .projections import Projection
 from .totals import Totals, cleared_scratch
-from .variants import PROJECTIONS, Pass, Variant, variant_of
+from .variants import Pass, Variant, variant_of
 
 NUMBERS = ("scale", "query_start", "threshold", "gain")
 """What may change from one run of a recipe to the next, besides addresses and the numbers of functions."""

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ...call.core import Call
 from ...call.layouts import VECTOR_BYTES
+from ...call.options import PROJECTIONS
 from ...runtime.launch import Kernel
 from ...runtime.recipe import Recipe
 from ...runtime.structs import Pointer, View
 from ..structs import Gradients, Problem, Projected
 from .totals import Totals
-from .variants import ELEMENTS, PROJECTIONS, QUAD, Pass, Variant, in_quads, lanes_for_features
+from .variants import ELEMENTS, QUAD, Pass, Variant, in_quads, lanes_for_features
 
 THREADS = 256
 SPELLED_FEATURES = 32

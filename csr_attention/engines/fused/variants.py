@@ -7,7 +7,7 @@ import torch
 
 from ...call.core import Call
 from ...call.layouts import VECTOR_BYTES
-from ...call.options import EDGE_PAIRS, UNCOMPILED
+from ...call.options import PROJECTIONS, UNCOMPILED
 from ...call.projection import EdgeProjection
 from ...runtime.compiler import Header
 from .functions import headers
@@ -16,7 +16,6 @@ ELEMENTS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 QUAD = 4
 """Rows of floats are padded to a multiple of this."""
-PROJECTIONS = EDGE_PAIRS[1]
 
 FEATURES = {
     **dict.fromkeys(("key_padding_mask", "attn_mask", "is_causal", "query_start"), "masks"),
