@@ -2,19 +2,20 @@
 #pragma once
 #include "ptx/instructions.cuh"
 
-// Reads kBytes of read-only memory if `wanted`, and gives zeros otherwise. It never branches.
+// Reads kBytes of read-only memory if any bit of `wanted` is set. It never branches, and any `otherwise` that is about
+// to die costs no instruction.
 template <int kBytes>
-__device__ inline auto load_bits_if(const void* from, bool wanted) {
+__device__ inline auto load_bits_if(const void* from, u32 wanted, u32 otherwise = 0) {
 #define LOAD_IF(type, constraint)                                                \
   asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc." type " %0, [%1];}" \
       : constraint(bits)                                                         \
-      : "l"(from), "r"(int(wanted)))
+      : "l"(from), "r"(wanted))
   if constexpr (kBytes == 8) {
-    u64 bits = 0;
+    u64 bits = otherwise;
     LOAD_IF("u64", "+l");
     return bits;
   } else {
-    u32 bits = 0;
+    u32 bits = otherwise;
     if constexpr (kBytes == 4) LOAD_IF("u32", "+r");
     else if constexpr (kBytes == 2) LOAD_IF("u16", "+r");
     else LOAD_IF("u8", "+r");

@@ -43,12 +43,6 @@ __device__ inline uint4 load_vector_if(const void* from, bool wanted) {
   return x;
 }
 
-// The same for a word, if any bit of `wanted` is set. Any `otherwise` that is about to die costs no instruction.
-__device__ inline u32 load_word_if(const void* from, u32 wanted, u32 otherwise) {
-  asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.u32 %0, [%1];}" : "+r"(otherwise) : "l"(from), "r"(wanted));
-  return otherwise;
-}
-
 __device__ inline void store_word_if(float* to, float x, u32 wanted) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1;}" ::"l"(to), "f"(x), "r"(wanted));
 }

@@ -41,7 +41,7 @@ class CellBias {
     for (int cell = 0; cell < kCells; cell++) {
       const char* const entry =
           reinterpret_cast<const char*>(heads[side_of(cell)]) + u64(positions[cell]) * stride_bytes;
-      values[cell] = __uint_as_float(load_word_if(entry, cells.is_visible(cell), positions[cell]));
+      values[cell] = __uint_as_float(load_bits_if<4>(entry, cells.is_visible(cell), positions[cell]));
     }
   }
 
@@ -65,7 +65,7 @@ class CellBias {
 
  private:
   __device__ u32 position_of(u32 number, u32 wanted) const {
-    return load_word_if(cells.own.plan.positions + number, wanted, number);
+    return load_bits_if<4>(cells.own.plan.positions + number, wanted, number);
   }
 
   // As `number_of`, with one count for each pair of cells.
