@@ -304,6 +304,17 @@ def test_a_decoded_token_reads_no_value_on_the_host(window):
 
 
 @pytest.mark.gpu
+def test_a_decoded_token_in_half_precision_needs_no_plan_of_cudnns():
+    model, ids = own("mistral", "cuda").half(), tokens()["input_ids"].cuda()
+    with torch.no_grad():
+        cache, logits = model(ids[:, :-1]).past_key_values, []
+        seen = str(operations(lambda: logits.append(model(ids[:, -1:], past_key_values=cache).logits)))
+        expected = build("mistral", "eager").double()(ids.cpu()).logits[:, -1:]
+    assert "cudnn" not in seen
+    assert (logits[0].cpu() - expected).abs().max() < 0.01 * expected.abs().max()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "is_static"), [("llama", True), ("mistral", True), ("deepseek", False)])
 def test_a_decoded_token_does_not_wait_for_the_gpu(kind, is_static):
     model, (ids, keep) = own(kind, "cuda"), on("cuda", tokens("left")).values()

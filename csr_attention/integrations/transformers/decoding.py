@@ -1,10 +1,14 @@
 """A single query that sees a whole stretch of the cache has no use for a pattern, and its step is bound by Python."""
 
-import torch
 from torch import Tensor
+from torch.backends import cuda
+from torch.nn.functional import scaled_dot_product_attention
 
-from ...runtime.private import is_traced
+from ...runtime.private import flash_attention, is_traced
 from .layer import Layer
+
+FLASH_ALIGNMENT = 8
+"""Of the heads' dimension."""
 
 
 def attend_densely(layer: Layer, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor | None:
@@ -28,9 +32,20 @@ def attend_densely(layer: Layer, query: Tensor, key: Tensor, value: Tensor, scal
         return None
     if last - first < rule.num_keys:
         key, value = key[:, :, first:last], value[:, :, first:last]
-    attend = torch.nn.functional.scaled_dot_product_attention
     if not query.is_cpu:
-        return attend(query, key, value, scale=scale, enable_gqa=groups < heads).transpose(1, 2)
+        return _on_accelerator(query, key, value, scale)
     keep = None if padding is None else padding[:, None, None, first:last]
     as_rows = query.reshape(batch, groups, -1, dim)  # so that heads which share keys read them once
-    return attend(as_rows, key, value, keep, scale=scale).reshape(batch, 1, heads, -1)
+    return scaled_dot_product_attention(as_rows, key, value, keep, scale=scale).reshape(batch, 1, heads, -1)
+
+
+def _on_accelerator(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor | None:
+    """Never by cuDNN, which torch prefers on Hopper: it makes a plan for each new length, in some 40 ms."""
+    is_grouped = key.shape[1] < query.shape[1]
+    if query.is_cuda:
+        call = cuda.SDPAParams(query, key, value, None, 0.0, False, is_grouped)
+        if cuda.can_use_flash_attention(call) and query.shape[3] % FLASH_ALIGNMENT == 0:
+            return flash_attention(query, key, value, scale).transpose(1, 2)
+        if cuda.can_use_cudnn_attention(call):
+            return None
+    return scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=is_grouped).transpose(1, 2)

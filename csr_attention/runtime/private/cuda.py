@@ -33,3 +33,8 @@ def _public_empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: t
 
 empty_strided = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", _public_empty_strided)
 """A new tensor on the current device. Inductor's allocator takes half the time of the public one."""
+
+
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """That back end of torch's attention. `sdpa_kernel` would choose it for every thread of the process."""
+    return torch._scaled_dot_product_flash_attention(query, key, value, scale=scale)[0]
