@@ -18,11 +18,10 @@ from csr_attention.integrations.transformers import register
 from .configs import Settings, small_configs
 from .inputs import Inputs, candidates, text
 
-MATCHES, AS_SDPA, REFUSES, UNKNOWN, UNUSED, NOT_BUILT, DIFFERS, FAILS = OUTCOMES = (
+MATCHES, AS_SDPA, REFUSES, UNUSED, NOT_BUILT, DIFFERS, FAILS = OUTCOMES = (
     "matches",
     "differs from eager attention only as sdpa does",
     "refuses",
-    "raises KeyError from its own table of implementations",
     "never calls the attention function",
     "not built",
     "differs",
@@ -108,9 +107,7 @@ def _is_like_sdpa(found: list[Tensor], sdpa: list[Tensor], eager: list[Tensor]) 
 
 
 def _outcome_of(error: Exception) -> str:
-    if isinstance(error, NotImplementedError) and "attn_implementation=" in str(error):
-        return REFUSES
-    return UNKNOWN if isinstance(error, KeyError) and error.args == ("csr",) else FAILS
+    return REFUSES if isinstance(error, NotImplementedError) and "attn_implementation=" in str(error) else FAILS
 
 
 def _counted_calls() -> Iterator[int]:

@@ -230,6 +230,19 @@ def test_what_cannot_be_honoured_raises(kind, options, message):
         sparse(kind, "cpu")(**tokens("left"), **options)
 
 
+def test_a_model_with_attention_code_of_its_own_names_a_remedy_that_works():
+    register()
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+    def git(implementation):
+        config = transformers.GitConfig(**sizes, vocab_size=VOCABULARY, vision_config=sizes)
+        return transformers.AutoModel.from_config(config, attn_implementation=implementation)
+
+    with pytest.raises(NotImplementedError, match="GitConfig have attention code of their own"):
+        git("csr")
+    assert git({"": "eager", "vision_config": "csr"}).image_encoder.config._attn_implementation == "csr"
+
+
 def test_a_mask_of_the_wrong_length_is_refused():
     with pytest.raises(ValueError, match="one value for each key"):
         sparse("bert", "cpu")(tokens()["input_ids"], attention_mask=torch.ones(3, LENGTH - 1))

@@ -18,6 +18,7 @@ from .layer import Layer
 from .mask import Mask, RuleTensor, make_eager_mask, make_mask
 from .scores import Scores
 from .sight import Sight
+from .tables import refuse_in_tables
 
 _MEANINGFUL_NAME = re.compile(r"^eager$|^$|sdpa|flash|flex_attention|[/|]")
 _registered: set[str] = set()
@@ -57,6 +58,7 @@ def register(
         raise TypeError(
             f"make_pattern must be a function from a Context to a Pattern, got {type(make_pattern).__name__}"
         )
+    refuse_in_tables(name)
     _registered.add(name)
 
 
