@@ -45,7 +45,8 @@ class Additive(Layer):
         loops, features = step.reading.loops, None
         if edge_attr is not None and self.lin_edge is not None:
             check_features(edge_attr, route.count - (loops or 0), self.lin_edge.weight.shape[1], graph.device)
-            features = route.take(edge_attr if loops is None else self._with_loop_features(graph, edge_attr, loops))
+            edge_attr = edge_attr if loops is None else self._with_loop_features(route, graph, edge_attr, loops)
+            features = route.take(edge_attr)
         dropout_p = self.dropout if self.training else 0.0
         formula = partial(Formula, self.heads, dropout_p, "dropped" if step.with_weights else None)
         out, weights = self._attend(route, features, step, formula)
@@ -60,14 +61,15 @@ class Additive(Layer):
     ) -> tuple[Tensor, Tensor | None]:
         raise NotImplementedError
 
-    def _with_loop_features(self, graph: Tensor, edge_attr: Tensor, loops: int) -> Tensor:
+    def _with_loop_features(self, route: Route, graph: Tensor, edge_attr: Tensor, loops: int) -> Tensor:
         """Those of the new loops follow the edges'. The old loops keep their rows, since dropping them would wait."""
         edges = plain_edges(graph)
-        is_loop = edges[0] == edges[1]
-        edge_attr = edge_attr.masked_fill(is_loop[:, None], 0)
+        ends = edges.long().clamp(0, loops)  # a spare node takes what must not count
+        if route.may_drop_loops:
+            is_loop = edges[0] == edges[1]
+            edge_attr, ends = edge_attr.masked_fill(is_loop[:, None], 0), ends.masked_fill(is_loop, loops)
         if not isinstance(self.fill_value, str):
             return torch.cat([edge_attr, compute_loop_attr(edges, edge_attr, loops, False, self.fill_value)])
-        ends = edges.long().clamp(0, loops).masked_fill(is_loop, loops)  # a spare node takes what must not count
         return torch.cat([edge_attr, compute_loop_attr(ends, edge_attr, loops + 1, False, self.fill_value)[:loops]])
 
     def _with_loops(self, graph: Graph, edge_attr: Tensor | None, loops: int) -> tuple[Graph, Tensor | None]:

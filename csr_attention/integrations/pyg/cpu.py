@@ -49,9 +49,10 @@ class ByEdges:
         if reading.loops is not None:
             new = torch.arange(reading.loops, device=edges.device)
             if (is_loop := self._sources == self._targets).any():
-                self._is_dropped = functional.pad(is_loop, (0, reading.loops))[:, None]
+                self._is_dropped = functional.pad(is_loop, (0, reading.loops))[:, None, None]
             self._sources, self._targets = torch.cat([self._sources, new]), torch.cat([self._targets, new])
-        self.count = self._targets.shape[0]
+        self._index = self._targets.view(-1, 1, 1)
+        self.count, self.may_drop_loops = self._targets.shape[0], self._is_dropped is not None
 
     def take(self, rows: Tensor) -> Tensor:
         return rows
@@ -63,8 +64,8 @@ class ByEdges:
         edges = _edge_terms(formula, k)
         weights = self._softmax(_scores(q, k, edges, formula))
         dropped = functional.dropout(weights, dropout_p) if dropout_p else weights
-        out = self._sums(dropped.unsqueeze(2) * (v + edges if formula.edges_in_values and edges is not None else v))
-        return out.to(v.dtype), wanted and (dropped if wanted == "dropped" else weights).to(v.dtype)
+        out = self._sums(dropped * (v + edges if formula.edges_in_values and edges is not None else v))
+        return out.to(v.dtype), wanted and (dropped if wanted == "dropped" else weights).squeeze(2).to(v.dtype)
 
     def _at(self, nodes: Tensor, index: Tensor, heads: int) -> Tensor:
         try:
@@ -75,14 +76,14 @@ class ByEdges:
 
     def _softmax(self, scores: Tensor) -> Tensor:
         scores = scores if self._is_dropped is None else scores.masked_fill(self._is_dropped, -torch.inf)
-        index, plain = self._targets[:, None].expand_as(scores), scores.detach()
-        peaks = plain.new_full((self._reading.targets, plain.shape[1]), torch.finfo(plain.dtype).min)
+        index, plain = self._index.expand_as(scores), scores.detach()
+        peaks = plain.new_full((self._reading.targets, *plain.shape[1:]), torch.finfo(plain.dtype).min)
         powers = (scores - peaks.scatter_reduce_(0, index, plain, "amax").gather(0, index)).exp()
         tiny = torch.full_like(peaks, torch.finfo(plain.dtype).tiny ** 0.5)  # for a row that is all hidden
         return powers / tiny.scatter_add_(0, index, powers).gather(0, index)
 
     def _sums(self, messages: Tensor) -> Tensor:
-        index = self._targets.view(-1, 1, 1).expand_as(messages)
+        index = self._index.expand_as(messages)
         return messages.new_zeros(self._reading.targets, *messages.shape[1:]).scatter_add_(0, index, messages)
 
 
@@ -111,7 +112,7 @@ class ByStages(ByPattern):
                 matrices, incidence = matrices_of(formula.edges, heads, dtype), _incidence(pattern)
                 scores = (sddmm(q, k, pattern) + sddmm(q @ matrices, features, incidence)) * formula.scale
             else:
-                scores = torch.cat(list(self._spelled_scores(query, key, formula))).T[None]
+                scores = torch.cat(list(self._spelled_scores(query, key, formula))).permute(2, 1, 0)
             weights = softmax(scores, pattern)
             dropped = functional.dropout(weights, dropout_p)
             out = spmm(dropped, pattern, heads_first(value.to(dtype), heads))
@@ -121,7 +122,7 @@ class ByStages(ByPattern):
         return out.to(value.dtype).transpose(1, 2), returned
 
     def _spelled_scores(self, query: Tensor, key: Tensor, formula: Formula) -> Iterator[Tensor]:
-        """`[entries, H]`, in pieces that stay in the cache, unless a backward would keep them all."""
+        """`[entries, H, 1]`, in pieces that stay in the cache, unless a backward would keep them all."""
         rows, columns, heads, bias = self.pattern.rows, self.pattern.columns, formula.heads, formula.bias
         size = self.count if torch.is_grad_enabled() else max(PIECE // query.shape[1], 1)
         for start in range(0, self.count, size):
@@ -153,11 +154,11 @@ def _edge_terms(formula: Formula, like: Tensor, piece: slice | None = None) -> T
 
 
 def _scores(q: Tensor, k: Tensor, edges: Tensor | None, formula: Formula) -> Tensor:
-    """`[E, H]`."""
+    """`[E, H, 1]`."""
     _, _, _, scale, bias, _, _, product_mod, score_mod = formula
     terms = q * (k if edges is None else k + edges) if product_mod is None else product_mod(q, k, edges, _ALL, _ALL)
     dtype = working_dtype(terms.dtype)
-    scores = terms.squeeze(2).to(dtype) if terms.shape[2] == 1 else terms.sum(2, dtype=dtype)
+    scores = terms.to(dtype) if terms.shape[2] == 1 else terms.sum(2, keepdim=True, dtype=dtype)
     scores = scores if scale == 1 else scores * scale
-    scores = scores if bias is None else scores + bias
+    scores = scores if bias is None else scores + bias.unsqueeze(2)
     return scores if score_mod is None else score_mod(scores, 0, _ALL, _ALL, _ALL)

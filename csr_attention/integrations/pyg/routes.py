@@ -30,6 +30,7 @@ class Formula(NamedTuple):
 
 class Route(Protocol):
     count: int  # of the edges, and any new loops
+    may_drop_loops: bool  # False if it knows that none of the edges gives way to a new loop
 
     def take(self, rows: Tensor) -> Tensor:
         """Rows for the edges as given, in this route's own order."""
@@ -39,6 +40,8 @@ class Route(Protocol):
 
 
 class ByPattern:
+    may_drop_loops = True
+
     def __init__(self, pattern: Pattern, engine: str) -> None:
         self.pattern, self.engine, self.count = pattern, engine, pattern.num_slots
 
