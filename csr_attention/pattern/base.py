@@ -14,6 +14,7 @@ from ..runtime.tracers import readable
 from . import origin as origins
 from . import owners, traced
 from .checks import Summary, check_count, check_layout, check_size, checked_copies, checked_when_run, listed
+from .head_start import HeadStart
 from .limits import index_work
 from .origin import Origin, Table
 from .storage import csr, rectangles
@@ -75,8 +76,9 @@ class PatternBase:
         check_size(offset, columns, num_keys)
         with unobserved():
             offset, columns = readable("offset", offset), readable("columns", columns)
-            offset, columns, summary = checked_copies(offset, columns, num_keys)
+            offset, columns, summary = checked_copies(offset, columns, num_keys, (head_start := HeadStart()).take)
             self._adopt(Entries(offset, columns, num_keys, summary))
+            self.store.update(head_start.values)
 
     def _check_late(self) -> None:
         storage = self._storage

@@ -41,3 +41,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   });
   report.send(reports);
 }
+
+// Faulty offsets could lead a later kernel out of bounds, or over every entry once for each row.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    empty_if_faulty(const Report* reports, i64 report_count, int* offset, i64 count) {
+  bool is_faulty = false;
+  for (int i = threadIdx.x; i < report_count; i += kThreads) is_faulty |= reports[i].faults;
+  if (__syncthreads_or(is_faulty)) for_each(count, [&](u32 i) { offset[i] = 0; });
+}

@@ -9,10 +9,6 @@
 constexpr int kThreads = 1024;
 constexpr int kClasses = 5;
 
-struct Totals {
-  int tiles, pieces, splits, longest, unsorted;
-};
-
 // Starting a task costs a few tiles.
 __device__ inline int class_of(int tiles, float mean) {
   const float cost = tiles + 4, usual = mean + 4;

@@ -5,18 +5,13 @@
 #include "common/runs.cuh"
 #include "plan/counts.cuh"
 
-constexpr int kMostBands = 3;
-
 // For each key, the slots of the source plan that hold it. Columns are positions in that plan's `lines`.
 struct SlotSource {
   static constexpr int kBatch = 1;
-  const int* starts;           // [pattern * lines + 1], into `slots`
-  const i64* slots;            // 64 tile + slot
-  const u64* masks;            // [tile, band, slot], from `transpose_bits`
-  const int* first_positions;  // [tile]
-  const int* source_lines;     // [pattern, positions]
+  const int* starts;  // [pattern * lines + 1], into `slots`
+  const Slot* slots;
+  const int* source_lines;  // [pattern, positions]
   alignas(8) int positions;
-  alignas(8) int bands;
   alignas(8) int band_lines;
 
   __device__ const int* range(int pattern, int lines, int line) const { return starts + i64(pattern) * lines + line; }
@@ -25,16 +20,11 @@ struct SlotSource {
 
   template <typename Visit>
   __device__ bool read(int pattern, int item, int begin, int end, Visit visit) const {
-    const i64 tile = slots[item] / kTileSize, slot = slots[item] % kTileSize;
-    const int first_position = __ldg(first_positions + tile);
-    u64 found[kMostBands];  // all asked for before any is visited
-#pragma unroll
-    for (int band = 0; band < kMostBands; band++)
-      found[band] = band < bands ? __ldg(masks + (tile * bands + band) * kTileSize + slot) : 0;
+    const Slot slot = slots[item];
 #pragma unroll
     for (int band = 0; band < kMostBands; band++) {
-      const int position = first_position + band * band_lines;
-      if (found[band]) visit(position / 64, found[band] << position % 64);
+      const int position = slot.first_position + band * band_lines;
+      if (slot.masks[band]) visit(position / 64, slot.masks[band] << position % 64);
     }
     return true;
   }

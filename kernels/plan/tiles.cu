@@ -186,10 +186,19 @@ __device__ inline u64 compress(u64 mask, u64 kept) {
   return compressed;
 }
 
+// Whether a window's `count` words have fewer bits than it has entries.
+__device__ inline bool has_repeats(const Window& window, int height, const volatile u64* bits, i64 count) {
+  int missing = threadIdx.x < height ? window.items(threadIdx.x) : 0;
+  for (i64 i = threadIdx.x; i < count; i += kThreads) missing -= __popcll(bits[i]);
+  return block_sum<kThreads>(missing) != 0;
+}
+
+// Writes nothing unless there is `room` for all the tiles. Without `totals` it does not look for repeats.
 extern "C" __global__ void __launch_bounds__(kThreads, 3)
     write_tiles(const __grid_constant__ SOURCE source, const __grid_constant__ Windows all, const int* first_tiles,
-                int* lines, int* columns, u64* bits) {
+                i64 room, int* lines, int* columns, u64* bits, Totals* totals) {
   __shared__ Scratch scratch;
+  if (first_tiles[all.total] > room) return;
   Window window(source, all, scratch, blockIdx.x);
   if (threadIdx.x < all.height) lines[i64(blockIdx.x) * all.height + threadIdx.x] = window.line(threadIdx.x);
   columns += i64(first_tiles[blockIdx.x]) * kTileSize;
@@ -212,4 +221,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 3)
 
   const int spare = window.columns + threadIdx.x;  // the last tile's unused slots repeat its last column
   if (spare < ceil_div(window.columns, kTileSize) * kTileSize) columns[spare] = columns[window.columns - 1];
+  if (totals && __syncthreads_or(!window.ascends) && has_repeats(window, all.height, bits, own_words))
+    totals->repeats = 1;
 }

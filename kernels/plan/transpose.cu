@@ -1,4 +1,7 @@
-// Prepares a finished plan to be the source of its transpose's: see plan/tiles.cu.
+// Sorts a plan's slots by key, so that it can be the source of its transpose's: see plan/tiles.cu.
+//
+// `count_keys` counts each key's slots, the host has the counts summed up, and `place_slots` deals the slots out. Their
+// order within a key is left to chance, and no result depends on it. In both kernels a warp takes one tile.
 #include "common/bits.cuh"
 #include "plan/counts.cuh"
 
@@ -8,43 +11,76 @@ struct Tiles {
   const int* first_tiles;  // [windows + 1]
   const int* columns;
   const u64* bits;
-  i64 total;
+  alignas(8) int room;  // a plan that needs more has not been written
   alignas(8) int windows;
   alignas(8) int windows_per_pattern;
   alignas(8) int bands;
   alignas(8) int band_lines;
   alignas(8) int keys;  // in each pattern
-
-  __device__ int window_of(int tile) const { return segment_of(first_tiles, windows, tile); }
 };
 
-// Where each of `keys` keys starts among the sorted ones.
-extern "C" __global__ void __launch_bounds__(kThreads)
-    find_starts(const int* sorted_keys, i64 count, i64 keys, int* starts) {
-  const i64 key = i64(blockIdx.x) * kThreads + threadIdx.x;
-  if (key < keys) starts[key] = count_below(sorted_keys, count, key);
+struct OwnTile {
+  const Tiles& all;
+  const i64 number;
+  const bool exists;
+  const int window;
+
+  __device__ explicit OwnTile(const Tiles& all)
+      : all(all),
+        number((i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize),
+        exists(number < all.first_tiles[all.windows] && all.first_tiles[all.windows] <= all.room),
+        window(exists ? segment_of(all.first_tiles, all.windows, number) : 0) {}
+
+  // Counting through all patterns.
+  __device__ i64 key(int slot) const {
+    return i64(window / all.windows_per_pattern) * all.keys + all.columns[number * kTileSize + slot];
+  }
+
+  __device__ u64 word(int band, int line) const {
+    return band < all.bands && line < all.band_lines ? all.bits[(number * all.bands + band) * all.band_lines + line]
+                                                     : 0;
+  }
+};
+
+// `starts` begins as zeros. A key counts two places up, so that the sums leave its start one place up.
+extern "C" __global__ void __launch_bounds__(kThreads) count_keys(const __grid_constant__ Tiles tiles, int* starts) {
+  const OwnTile tile(tiles);
+  if (!tile.exists) return;
+  for (int slot = lane_in_warp(); slot < kTileSize; slot += kWarpSize) atomicAdd(starts + tile.key(slot) + 2, 1);
 }
 
-// A warp takes one tile. It writes, for each slot, a key to sort by and a mask of the lines in each band that list it;
-// and for each tile, the position of its window's first line.
+// Dealing moves each key's start on to its end, which is the next key's start.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    transpose_bits(const __grid_constant__ Tiles tiles, int* sort_keys, u64* masks, int* first_positions) {
-  const i64 tile = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize;
-  if (tile >= tiles.total) return;
-  const bool is_spare = tile >= tiles.first_tiles[tiles.windows];  // its slots sort after every key
-  const int lane = lane_in_warp(), window = is_spare ? tiles.windows : tiles.window_of(tile);
-  for (i64 slot = tile * kTileSize + lane; slot < (tile + 1) * kTileSize; slot += kWarpSize)
-    sort_keys[slot] = window / tiles.windows_per_pattern * tiles.keys + (is_spare ? 0 : tiles.columns[slot]);
-  if (is_spare) return;
-  if (lane == 0) first_positions[tile] = window % tiles.windows_per_pattern * tiles.bands * tiles.band_lines;
-
-  for (i64 band = tile * tiles.bands; band < (tile + 1) * tiles.bands; band++) {
-    const auto word = [&](int line) {
-      return line < tiles.band_lines ? tiles.bits[band * tiles.band_lines + line] : 0;
-    };
-    const u64 upper = word(lane), lower = word(lane + kWarpSize);
-    masks[band * kTileSize + lane] = transpose_square(upper) | u64(transpose_square(lower)) << 32;
-    masks[band * kTileSize + lane + kWarpSize] = transpose_square(upper >> 32) | u64(transpose_square(lower >> 32))
-                                                                                     << 32;
+    place_slots(const __grid_constant__ Tiles tiles, int* starts, Slot* slots) {
+  const OwnTile tile(tiles);
+  if (!tile.exists) return;
+  const int lane = lane_in_warp(),
+            first_position = tile.window % tiles.windows_per_pattern * tiles.bands * tiles.band_lines;
+  const int low_place = atomicAdd(starts + tile.key(lane) + 1, 1);
+  const int high_place = atomicAdd(starts + tile.key(lane + kWarpSize) + 1, 1);
+  Slot low = {first_position, int(tile.number * kTileSize) + lane}, high = {first_position, low.number + kWarpSize};
+#pragma unroll
+  for (int band = 0; band < kMostBands; band++) {
+    if (band >= tiles.bands) break;
+    const u64 upper = tile.word(band, lane), lower = tile.word(band, lane + kWarpSize);
+    low.masks[band] = transpose_square(upper) | u64(transpose_square(lower)) << 32;
+    high.masks[band] = transpose_square(upper >> 32) | u64(transpose_square(lower >> 32)) << 32;
   }
+  slots[low_place] = low, slots[high_place] = high;
+}
+
+// The median of the numbers of each key's slots, found bit by bit. Keys without any get the largest.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    find_middles(const int* starts, const Slot* slots, i64 keys, i64 bits, int* middles) {
+  const i64 key = i64(blockIdx.x) * kThreads + threadIdx.x;
+  if (key >= keys) return;
+  const int begin = starts[key], end = starts[key + 1];
+  int middle = 0;
+  for (int bit = 1 << bits - 1; bit; bit /= 2) {
+    int below = 0;
+#pragma unroll 4
+    for (int i = begin; i < end; i++) below += __ldg(&slots[i].number) < middle + bit;
+    if (below <= (end - begin) / 2) middle += bit;
+  }
+  middles[key] = middle;
 }

@@ -9,11 +9,12 @@ import torch
 from problems import make_counts, to_csr
 
 from csr_attention import Pattern, patterns
-from csr_attention.engines.fused.tile import condenser, sources
-from csr_attention.engines.fused.tile.condenser import Layout
+from csr_attention.engines.fused.tile import condenser, orders, sources
+from csr_attention.engines.fused.tile.drafter import Cut, Drafter, Notes
 from csr_attention.engines.fused.tile.plan import TILE, Geometry
 from csr_attention.engines.fused.tile.positions import count_bits, find_positions
 from csr_attention.engines.fused.tile.sources import Order
+from csr_attention.pattern.storage.readback import Readback
 
 CUDA = "cuda"
 SWEEP = 131_072
@@ -222,10 +223,12 @@ def test_the_gpu_planner_agrees_with_the_plain_one(name, geometry):
 @with_tiles
 @pytest.mark.parametrize("pack, bands", SHAPES)
 @pytest.mark.parametrize("kind", ["as given", "table", "strips", "dilation"])
-def test_every_kind_of_order_at_every_height(kind, pack, bands):
+def test_every_kind_of_order_at_every_height(monkeypatch, kind, pack, bands):
     pattern = counted("ragged", 333, 410, 1, 2, shuffle=bands == 1)
 
-    def build(source, dim, pack):
+    drafter = Drafter(Notes(sources.rows_of(pattern.to(CUDA)), Readback()))
+
+    def build(dim, pack, of=None):
         length = pattern.shape[dim]
         if kind == "as given":
             table, order = torch.arange(length), Order()
@@ -235,12 +238,12 @@ def test_every_kind_of_order_at_every_height(kind, pack, bands):
         else:
             grid = (21, 8) if kind == "strips" else (7, 1)
             table, order = plain_planner.in_strips(length, *grid), Order(grid=torch.tensor(grid).int().to(CUDA))
-        plan = condenser.allocate_plan(source, Geometry(pack, bands), Layout(order, bands, 0))
-        source.write_tiles(order, plan)
-        return plan, table.expand(2, -1)
+        monkeypatch.setitem(orders.MAKERS, f"of {length}", lambda source: order)
+        cut = Cut(f"of {length}", bands * TILE // pack, bands, of)
+        return drafter.plan(cut), table.expand(2, -1), cut
 
-    forward, rows = build(sources.rows_of(pattern.to(CUDA)), 2, pack)
-    transposed, keys = build(sources.keys_of(forward, 410), 3, 1)
+    forward, rows, cut = build(2, pack)
+    transposed, keys, _ = build(3, 1, cut)
     assert forward.ascends == (bands > 1)
     assert_same_plan(on_cpu(forward), plain_planner.forward_plan(pattern, rows, bands * TILE // pack, bands))
     assert_same_plan(on_cpu(transposed), plain_planner.transposed_plan(pattern, rows, keys, bands * TILE, bands))
@@ -284,7 +287,7 @@ def test_positions_on_the_gpu():
 )
 def test_lines_are_reordered_only_where_that_saves_tiles(build, order, most):
     pattern, geometry = build(), Geometry(1, 1)
-    assert condenser.survey(pattern.to(CUDA), geometry).order.name == order
+    assert condenser.survey(pattern.to(CUDA), geometry).cut.order == order
     as_given = plain_planner.forward_plan(pattern, torch.arange(pattern.shape[2])[None], TILE, 1)
     forward, transposed = (len(plan.bits) for plan in checked_plans(pattern, geometry))
     assert forward <= most * len(as_given.bits) and transposed <= condenser.TRANSPOSE_SLACK * forward

@@ -26,7 +26,11 @@ CASES = {
 
 
 def copy_checked(offset, columns, keys):
-    return indices.copy_checked(offset.to(CUDA), columns.to(CUDA), keys)
+    check = indices.copy_checked(offset.to(CUDA), columns.to(CUDA), keys)
+    check.make_safe()
+    summary = check.summary()
+    assert summary or not check.offset.any()
+    return summary and (check.offset, check.columns, *summary)
 
 
 @pytest.mark.parametrize("dtypes", [(I32, I32), (I64, I64), (I64, I32)], ids=["int32", "int64", "mixed"])

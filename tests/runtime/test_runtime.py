@@ -99,13 +99,12 @@ def test_no_host_sync_after_the_first_step(target, options, raw):
 
 @fused
 @pytest.mark.parametrize("name", ["hubs", "band"])
-def test_the_host_syncs_of_a_new_pattern(target, name):
-    """One checks it. `tile` also counts a sample of its windows in up to two rounds, and sizes each of two plans."""
+def test_a_new_pattern_waits_once(target, name):
     problem = target.problem(make_counts(name, 1100, 1100), heads=2)
     step(target, planned(problem))
     with waits() as found:
         step(target, planned(problem))
-    assert len(found) <= (5 if target.engine == "tile" else 1), found
+    assert len(found) == 1, found
 
 
 @fused

@@ -9,10 +9,11 @@ from ...runtime.tracers import readable
 from .. import Pattern, unmeasured
 from ..arguments import check_integers, with_batch_and_heads
 from ..checks import MAX_SIZE, Summary, check_count, check_flag
+from ..head_start import HeadStart
 from ..limits import check_total
 from ..origin import Table, packed
 from ..storage import tables
-from ..storage.cuda import read_reports
+from ..storage.cuda import Check
 from ..storage.entries import Entries
 from ..storage.ragged import Ragged
 from ..storage.runs import check_shape
@@ -50,9 +51,12 @@ def _checked(indices: Tensor, num_keys: int) -> Pattern:
     if tables.has_kernels(indices):
         with unobserved():
             offset, columns, table, reports = tables.by_kernels("keys", indices, num_keys)
-        if (summary := read_reports(reports)) is None:
+            (head_start := HeadStart()).take(check := Check(offset, columns, num_keys, reports))
+            summary = check.summary()
+        if summary is None:
             raise _too_large(indices, num_keys)
         pattern = Pattern._of(Entries(offset, columns, num_keys, Summary(*summary)))
+        pattern.store.update(head_start.values)
     else:
         table = indices.clamp(-1, MAX_SIZE).int().contiguous()  # a copy, in which what is too large stays so
         ordered = table.sort().values

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ...runtime.launch import Kernel
+from .readback import Readback
 
-THREADS, MOST_BLOCKS = 1024, 256
+THREADS, MOST_BLOCKS, EMPTYING_BLOCKS = 1024, 256, 8
 SORT_THREADS, SORT_BATCH, SORT_BLOCKS, DIGIT_BITS = 512, 3072, 264, 8
 
 TYPES = {torch.int32: "int", torch.int64: "i64"}
@@ -50,8 +51,32 @@ def check_kernel(offset_dtype: torch.dtype = torch.int32, column_dtype: torch.dt
     return Kernel("pattern/indices.cu", "copy_checked", defines, (Csr,))
 
 
-def copy_checked(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, int, int] | None:
-    """Int32 copies, the number of entries and the longest row; or None if the indices are no pattern."""
+EMPTY_IF_FAULTY = Kernel("pattern/indices.cu", "empty_if_faulty", check_kernel().defines, (Csr,))
+
+
+class Check:
+    """Int32 indices, and the `Report`s on them that the host has yet to read."""
+
+    def __init__(self, offset: Tensor, columns: Tensor, num_keys: int, reports: Tensor) -> None:
+        self.offset, self.columns, self.num_keys, self._reports = offset, columns, num_keys, reports
+        self.readback = Readback()
+        self._reading = self.readback.add(reports)
+
+    def make_safe(self) -> None:
+        """Other kernels may read the indices after this, even if the check is going to fail."""
+        count = self.offset.numel()
+        EMPTY_IF_FAULTY(
+            self.offset.device, min(-(-count // THREADS), EMPTYING_BLOCKS), THREADS,
+            reports=self._reports, report_count=self._reports.numel() // 3, offset=self.offset, count=count,
+        )  # fmt: skip
+
+    def summary(self) -> tuple[int, int] | None:
+        """The number of entries and the longest row, or None if a block met a fault. It waits for the device."""
+        values = self._reading().tolist()
+        return None if any(values[2::3]) else (sum(values[1::3]), max(values[::3]))
+
+
+def copy_checked(offset: Tensor, columns: Tensor, num_keys: int) -> Check:
     offset, columns = offset.contiguous(), columns.contiguous()
     copies = offset.new_empty(offset.shape, dtype=torch.int32), columns.new_empty(columns.shape, dtype=torch.int32)
     blocks, (b, h, entries) = min(max(offset.numel(), columns.numel()) // (2 * THREADS) + 1, MOST_BLOCKS), columns.shape
@@ -60,8 +85,7 @@ def copy_checked(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor
         offset.device, blocks, THREADS, csr=csr,
         offset=offset, columns=columns, own_offset=copies[0], own_columns=copies[1], reports=reports,
     )  # fmt: skip
-    summary = read_reports(reports)
-    return summary and (*copies, *summary)
+    return Check(*copies, num_keys, reports)
 
 
 def transposed(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -83,9 +107,3 @@ def transposed(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> 
     order = offset.new_empty(b, h, slots, dtype=torch.int64) if with_order else None
     FINISH_TRANSPOSE(*launch, sorting=sorting, source=source, offset=offset, columns=columns, order=order)
     return offset, columns, order
-
-
-def read_reports(reports: Tensor) -> tuple[int, int] | None:
-    """The number of entries and the longest row, or None if a block met a fault. It waits for the device."""
-    values = reports.tolist()
-    return None if any(values[2::3]) else (sum(values[1::3]), max(values[::3]))

@@ -3,13 +3,10 @@
 A pattern made with `check=False` keeps its order, and its plans get the room that its bounds allow.
 """
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from ....pattern import Pattern
@@ -17,13 +14,14 @@ from ....pattern.checks import MAX_SIZE
 from ....pattern.repeats import has_repeats
 from ..marks import Grid
 from . import orders, sources
+from .drafter import Cut, Drafter
 from .guess import Guess, lines_met
 from .plan import TILE, CondensedPlan, Geometry, Positions, Tiling
-from .positions import count_bits, find_positions
-from .schedule import Expected, schedule, schedule_unseen
+from .positions import find_positions
+from .precedents import drafter_for
+from .schedule import Expected, schedule_unseen
 from .sources import Candidate, Order, Source
 
-SAMPLE_BANDS = 128
 WELL_FILLED = 0.6
 """Above this fill, no other order is tried."""
 REORDER_GAIN = 0.9
@@ -35,9 +33,16 @@ TRANSPOSE_SLACK = 1.2
 class Layout(NamedTuple):
     """How lines are arranged into windows, and what a sample says of the outcome."""
 
-    order: Order
-    bands: int
+    cut: Cut
     band_tiles: float  # the tiles of all bands, if each band were a window
+
+
+class _Lines(NamedTuple):
+    """A pattern's rows, or the keys of the plan that is cut as `of` says."""
+
+    count: int  # type: ignore[assignment]
+    items: int
+    of: Cut | None = None
 
 
 def survey(pattern: Pattern, geometry: Geometry) -> Layout:
@@ -45,17 +50,18 @@ def survey(pattern: Pattern, geometry: Geometry) -> Layout:
 
     def build() -> Layout:
         if guess := _guess(pattern):
-            return Layout(Order(), 1, guess.condensed(Grid.of(pattern, geometry.height(1))))
-        enough = pattern.nnz * geometry.pack / (WELL_FILLED * TILE * TILE)
-        rows = sources.rows_of(pattern)
-        return _choose_layout(rows, geometry, enough, orders.by_grid(rows), partial(orders.by_min_hash, rows))
+            height = geometry.height(1)
+            return Layout(Cut(orders.GIVEN, height), guess.condensed(Grid.of(pattern, height)))
+        rows = _Lines(pattern.shape[2], pattern.nnz)
+        enough = rows.items * geometry.pack / (WELL_FILLED * TILE * TILE)
+        return _choose_layout(drafter_for(pattern), rows, geometry, enough, orders.IN_STRIPS, orders.BY_MIN_HASH)
 
     return pattern.derived(("tile layout", geometry[:3]), build)
 
 
 def tiling(pattern: Pattern, geometry: Geometry) -> Tiling:
     layout = survey(pattern, geometry)
-    return Tiling(layout.bands, layout.band_tiles)
+    return Tiling(layout.cut.bands, layout.band_tiles)
 
 
 def refusal(pattern: Pattern, geometry: Geometry) -> str | None:
@@ -74,13 +80,11 @@ def refusal(pattern: Pattern, geometry: Geometry) -> str | None:
 
 def forward_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan | None:
     def build() -> CondensedPlan | None:
-        source, layout = sources.rows_of(pattern), survey(pattern, geometry)
         if not pattern.is_measured:
-            return _bounded_plan(pattern, source, Grid.of(pattern, geometry.height(1)), geometry.most_splits)
-        plan = allocate_plan(source, geometry, layout)
-        source.write_tiles(layout.order, plan)
-        repeats = has_repeats(pattern, lambda: not plan.ascends and int(count_bits(plan.bits).sum()) != pattern.nnz)
-        return None if repeats else plan
+            grid = Grid.of(pattern, geometry.height(1))
+            return _bounded_plan(pattern, sources.rows_of(pattern), grid, geometry.most_splits)
+        drafter, cut = drafter_for(pattern), survey(pattern, geometry).cut
+        return None if has_repeats(pattern, lambda: drafter.finds_repeats(cut)) else drafter.plan(cut)
 
     return pattern.derived(("tile plan", geometry[:3], _room(pattern, geometry)), build)
 
@@ -90,18 +94,16 @@ def transposed_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
 
     def build() -> CondensedPlan:
         (_, _, rows, keys), forward = pattern.shape, _existing_plan(pattern, geometry)
-        source, layout, for_keys = sources.keys_of(forward, keys), survey(pattern, geometry), geometry.for_keys
         if not pattern.is_measured:
-            return _bounded_plan(pattern, source, Grid.of(pattern, TILE, True), geometry.most_splits)
-        same = layout.order if rows == keys else Order()
-        layout = layout._replace(order=same, bands=min(layout.bands, for_keys.tall_bands))
-        plan = allocate_plan(source, for_keys, layout) if geometry.pack == 1 else None
-        if plan is None or len(plan.bits) * plan.bands > TRANSPOSE_SLACK * len(forward.bits) * forward.bands:
+            grid = Grid.of(pattern, TILE, True)
+            return _bounded_plan(pattern, sources.keys_of(forward, keys), grid, geometry.most_splits)
+        drafter, of, for_keys = drafter_for(pattern), survey(pattern, geometry).cut, geometry.for_keys
+        same, bands = of.order if rows == keys else orders.GIVEN, min(of.bands, for_keys.tall_bands)
+        cut, tiles = Cut(same, for_keys.height(bands), bands, of), forward.bits.shape[0]
+        if geometry.pack > 1 or drafter.count_tiles(cut) * bands > TRANSPOSE_SLACK * tiles * of.bands:
             enough = TRANSPOSE_SLACK * unpacked_tiles(pattern, geometry)
-            layout = _choose_layout(source, for_keys, enough, same, partial(orders.by_middle_slot, source))
-            plan = allocate_plan(source, for_keys, layout)
-        source.write_tiles(layout.order, plan)
-        return plan
+            cut = _choose_layout(drafter, _Lines(keys, tiles * TILE, of), for_keys, enough, same, orders.BY_WINDOW).cut
+        return drafter.plan(cut)
 
     return pattern.derived(("transposed tile plan", geometry._replace(most_splits=_room(pattern, geometry))), build)
 
@@ -112,36 +114,14 @@ def unpacked_tiles(pattern: Pattern, geometry: Geometry) -> float:
         return layout.band_tiles
     if guess := _guess(pattern):
         return guess.condensed(Grid.of(pattern, TILE))
-    ways = [(layout.order, TILE)]
-    return pattern.derived(("unpacked tiles", geometry[:3]), lambda: estimate_tiles(sources.rows_of(pattern), ways)[0])
+    cut, key = Cut(layout.cut.order, TILE), ("unpacked tiles", geometry[:3])
+    return pattern.derived(key, lambda: pattern.nnz * drafter_for(pattern).tiles_per_item(cut)[0])
 
 
 def positions(pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> Positions:
     forward = _existing_plan(pattern, geometry)
     plans = (transposed_plan(pattern, geometry), forward) if is_transposed else (forward,)
     return pattern.derived(("tile positions", geometry[:3], is_transposed), lambda: find_positions(pattern, *plans))
-
-
-def estimate_tiles(source: Source, ways: Sequence[tuple[Order, int]]) -> list[float]:
-    """The tiles under each (order, window height), from samples, with one host sync."""
-    lines = SAMPLE_BANDS * ways[0][1]
-    candidates = [Candidate(order, height, min(source.windows(height), lines // height)) for order, height in ways]
-    starts = [0, *itertools.accumulate(candidate.sample for candidate in candidates[:-1])]
-    totals = np.add.reduceat(source.count_tiles(candidates).cpu().numpy(), starts, dtype=np.int64).tolist()
-    # Scaling by items, not windows, allows for hubs that the sample missed. A sample of nothing suggests the worst.
-    return [source.items * (tiles / items if items else 1) for tiles, items, _ in totals]
-
-
-def allocate_plan(source: Source, geometry: Geometry, layout: Layout) -> CondensedPlan:
-    """A plan that lacks only `Source.write_tiles`."""
-    height = geometry.height(layout.bands)
-    windows = source.windows(height)
-    counts = source.count_tiles([Candidate(layout.order, height, windows)])
-    lines, first_tiles = counts.new_empty(windows, height), counts.new_empty(windows + 1)
-    work, tiles, ascends = schedule(counts, first_tiles)
-    columns, bits = counts.new_empty(tiles, TILE), counts.new_empty(tiles, height, dtype=torch.int64)
-    per_pattern = windows // source.patterns
-    return CondensedPlan(work, layout.bands, height, per_pattern, lines, first_tiles, columns, bits, ascends)
 
 
 def _bounded_plan(pattern: Pattern, source: Source, grid: Grid, most_splits: int) -> CondensedPlan:
@@ -182,20 +162,22 @@ def _existing_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
 
 
 def _choose_layout(
-    source: Source, geometry: Geometry, enough: float, likely: Order, last_resort: Callable[[], Order]
+    drafter: Drafter, lines: _Lines, geometry: Geometry, enough: float, likely: str, last_resort: str
 ) -> Layout:
     """Keeps the given order if it needs no more than `enough` tiles, or unless another clearly helps."""
     choices = geometry.choices
 
-    def measure(*tried: Order) -> Iterator[Layout]:
-        tiles = estimate_tiles(source, [(order, geometry.height(bands)) for order in tried for bands in choices])
-        for order, counts in zip(tried, np.reshape(tiles, (len(tried), -1)).tolist()):
-            yield Layout(order, geometry.tallest(counts), counts[0])
+    def measure(*tried: str) -> Iterator[Layout]:
+        cuts = {order: {n: Cut(order, geometry.height(n), n, lines.of) for n in choices} for order in tried}
+        rates = iter(drafter.tiles_per_item(*[cut for own in cuts.values() for cut in own.values()]))
+        for own in cuts.values():
+            tiles = [lines.items * next(rates) for _ in choices]
+            yield Layout(own[geometry.tallest(tiles)], tiles[0])
 
-    layouts = list(measure(Order()) if likely.is_given else measure(Order(), likely))
+    layouts = list(measure(orders.GIVEN, likely))
     given, other = layouts[0], layouts[-1]
-    if given.band_tiles <= enough or source.lines <= geometry.height(1):
+    if given.band_tiles <= enough or lines.count <= geometry.height(1):
         return given
     if other.band_tiles > REORDER_GAIN * given.band_tiles:
-        (other,) = measure(last_resort())
+        (other,) = measure(last_resort)
     return other if other.band_tiles <= REORDER_GAIN * given.band_tiles else given

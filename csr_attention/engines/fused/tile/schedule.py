@@ -31,19 +31,33 @@ class Expected(NamedTuple):
     partial: int = 0  # those of a marked plan whose bits are worth keeping
 
 
-class Counted(NamedTuple):
-    work: Work
+class Totals(NamedTuple):
     tiles: int
-    ascends: bool  # whether every line's columns do, strictly
+    pieces: int
+    splits: int
+    longest: int
+    unsorted: int
+    repeats: int  # which only `Source.write_tiles` finds
 
 
-def schedule(counts: Tensor, first_tiles: Tensor) -> Counted:
-    """Fills in `first_tiles`, and waits for the device."""
-    windows = len(counts)
-    pieces, siblings, totals = _launch(counts, first_tiles, BUSY_WINDOWS, max(windows, BUSY_WINDOWS))
-    tiles, piece_count, split_count, longest, unsorted = totals.tolist()
-    even_tiles = tiles / windows if not split_count and longest <= EVEN * tiles / windows else 0
-    return Counted(Work(pieces, siblings, piece_count, split_count, even_tiles), tiles, not unsorted)
+class Scheduled(NamedTuple):
+    """A schedule with room for any counts. The host has yet to read its `Totals`."""
+
+    first_tiles: Tensor
+    pieces: Tensor
+    siblings: Tensor
+    totals: Tensor
+
+    def work(self, totals: Totals) -> Work:
+        mean = totals.tiles / (self.first_tiles.shape[0] - 1)
+        is_even = not totals.splits and totals.longest <= EVEN * mean
+        return Work(self.pieces, self.siblings, totals.pieces, totals.splits, mean if is_even else 0)
+
+
+def schedule(counts: Tensor) -> Scheduled:
+    windows = counts.shape[0]
+    first_tiles = counts.new_empty(windows + 1)
+    return Scheduled(first_tiles, *_launch(counts, first_tiles, BUSY_WINDOWS, max(windows, BUSY_WINDOWS)))
 
 
 def schedule_unseen(counts: Tensor, expected: Expected, most_splits: int, first_tiles: Tensor | None = None) -> Work:
@@ -57,10 +71,11 @@ def schedule_unseen(counts: Tensor, expected: Expected, most_splits: int, first_
 
 
 def _launch(counts: Tensor, first_tiles: Tensor | None, busy: int, room: int) -> tuple[Tensor, Tensor, Tensor]:
-    pieces, siblings, totals = counts.new_empty(len(counts) + room, 4), counts.new_empty(room, 2), counts.new_empty(5)
+    windows, totals = counts.shape[0], counts.new_empty(len(Totals._fields))
+    pieces, siblings = counts.new_empty(windows + room, 4), counts.new_empty(room, 2)
     SCHEDULE(
         counts.device, 1, THREADS,
-        counts=counts, windows=len(counts), cutting=Cutting(SHORTEST_PIECE, MOST_MEANS, busy, room),
+        counts=counts, windows=windows, cutting=Cutting(SHORTEST_PIECE, MOST_MEANS, busy, room),
         first_tiles=first_tiles, pieces=pieces, siblings=siblings, totals=totals,
     )  # fmt: skip
     return pieces, siblings, totals

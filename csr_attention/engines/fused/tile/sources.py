@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ....pattern import Pattern
+from ....pattern.scans import cumsum_
 from ....runtime.launch import Kernel
 from ..runs import Runs, is_compact, runs_of
 from .plan import TILE, CondensedPlan
@@ -14,6 +15,7 @@ from .plan import TILE, CondensedPlan
 THREADS = 512
 MOST_CANDIDATES = 6
 TRANSPOSE_THREADS = 256
+SLOT_WORDS = 8
 
 
 class EntrySource(NamedTuple):
@@ -29,11 +31,8 @@ class RunSource(NamedTuple):
 class SlotSource(NamedTuple):
     starts: Tensor
     slots: Tensor
-    masks: Tensor
-    first_positions: Tensor
     source_lines: Tensor
     positions: int
-    bands: int
     band_lines: int
 
 
@@ -56,7 +55,7 @@ class Tiles(NamedTuple):
     first_tiles: Tensor
     columns: Tensor
     bits: Tensor
-    total: int
+    room: int
     windows: int
     windows_per_pattern: int
     bands: int
@@ -71,20 +70,16 @@ COUNT_TILES, WRITE_TILES = (
     }
     for name in ("count_tiles", "write_tiles")
 )
-TRANSPOSE_BITS = Kernel("plan/transpose.cu", "transpose_bits", {}, (Tiles,))
-FIND_STARTS = Kernel("plan/transpose.cu", "find_starts", {}, (Tiles,))
+COUNT_KEYS, PLACE_SLOTS, FIND_MIDDLES = (
+    Kernel("plan/transpose.cu", name, {}, (Tiles,)) for name in ("count_keys", "place_slots", "find_middles")
+)
 
 
 class Order(NamedTuple):
     """An order of lines: as given, by a table, or in vertical strips of a row-major grid."""
 
-    name: str = "as given"
     table: Tensor | None = None  # [patterns, lines] int64
     grid: Tensor | None = None  # [2] int32: its side, or 0 if none was found, and the width of a strip
-
-    @property
-    def is_given(self) -> bool:
-        return self.table is None and self.grid is None
 
 
 class Candidate(NamedTuple):
@@ -102,7 +97,7 @@ class Source(NamedTuple):
     patterns: int
     lines: int
     columns: int
-    items: int  # entries, or slots
+    items: int  # entries or slots, at most
     struct: EntrySource | RunSource | SlotSource
 
     def windows(self, height: int) -> int:
@@ -118,12 +113,13 @@ class Source(NamedTuple):
         count(counts.device, windows, THREADS, source=self.struct, candidates=padded, counts=counts)
         return counts
 
-    def write_tiles(self, order: Order, plan: CondensedPlan) -> None:
-        """Fills in the plan's lines, columns and bits."""
+    def write_tiles(self, order: Order, plan: CondensedPlan, totals: Tensor | None = None) -> None:
+        """Fills in the plan's lines, columns and bits, if it has room for them, and the repeats in `totals`."""
         windows, height = plan.lines.shape
         WRITE_TILES[type(self.struct)](
-            plan.lines.device, windows, THREADS, source=self.struct, all=self._cut(order, height, windows),
-            first_tiles=plan.first_tiles, lines=plan.lines, columns=plan.columns, bits=plan.bits,
+            self.device, windows, THREADS, source=self.struct, all=self._cut(order, height, windows),
+            first_tiles=plan.first_tiles, room=len(plan.bits), lines=plan.lines, columns=plan.columns, bits=plan.bits,
+            totals=totals,
         )  # fmt: skip
 
     def _cut(self, order: Order, height: int, sample: int) -> Windows:
@@ -141,34 +137,27 @@ class Source(NamedTuple):
 
 def rows_of(pattern: Pattern) -> Source:
     b, h, rows, keys = pattern.shape
-    struct = RunSource(runs_of(pattern)) if is_compact(pattern) else EntrySource(*pattern.indices(), pattern.num_slots)
-    return Source(pattern.device, b * h, rows, keys, pattern.outline.nnz, struct)
+    if is_compact(pattern):
+        return Source(pattern.device, b * h, rows, keys, pattern.outline.nnz, RunSource(runs_of(pattern)))
+    return of_entries(*pattern.indices(), keys)
+
+
+def of_entries(offset: Tensor, columns: Tensor, keys: int) -> Source:
+    b, h, slots = columns.shape
+    return Source(offset.device, b * h, offset.shape[2] - 1, keys, b * h * slots, EntrySource(offset, columns, slots))
 
 
 def keys_of(plan: CondensedPlan, keys: int) -> Source:
     """The transpose of a plan. It sorts the plan's slots, which are far fewer than the pattern's entries."""
-    count, windows, device = len(plan.bits), plan.lines.shape[0], plan.lines.device
+    room, windows, device = plan.bits.shape[0], plan.lines.shape[0], plan.lines.device
     patterns, positions = windows // plan.windows_per_pattern, plan.windows_per_pattern * plan.height
-    bands = {"bands": plan.bands, "band_lines": plan.height // plan.bands}
-    sort_keys, first_positions = plan.columns.new_empty(count * TILE), plan.columns.new_empty(count)
-    masks = plan.bits.new_empty(count, plan.bands, TILE)
     tiles = Tiles(
-        first_tiles=plan.first_tiles, columns=plan.columns, bits=plan.bits, total=count,
-        windows=windows, windows_per_pattern=plan.windows_per_pattern, keys=keys, **bands,
+        first_tiles=plan.first_tiles, columns=plan.columns, bits=plan.bits, room=room, windows=windows,
+        windows_per_pattern=plan.windows_per_pattern, bands=plan.bands, band_lines=plan.height // plan.bands, keys=keys,
     )  # fmt: skip
-    TRANSPOSE_BITS(
-        device, -(-count * 32 // TRANSPOSE_THREADS), TRANSPOSE_THREADS,
-        tiles=tiles, sort_keys=sort_keys, masks=masks, first_positions=first_positions,
-    )  # fmt: skip
-
-    sort_keys, slots = sort_keys.sort(stable=True)
-    starts = sort_keys.new_empty(patterns * keys + 1)
-    FIND_STARTS(
-        device, patterns * keys // TRANSPOSE_THREADS + 1, TRANSPOSE_THREADS,
-        sorted_keys=sort_keys, count=count * TILE, keys=patterns * keys + 1, starts=starts,
-    )  # fmt: skip
-    struct = SlotSource(
-        starts=starts, slots=slots, masks=masks, first_positions=first_positions,
-        source_lines=plan.lines, positions=positions, **bands,
-    )  # fmt: skip
-    return Source(device, patterns, keys, positions, count * TILE, struct)
+    starts, slots = plan.lines.new_zeros(patterns * keys + 2), plan.lines.new_empty(room * TILE, SLOT_WORDS)
+    launch = device, -(-room * 32 // TRANSPOSE_THREADS), TRANSPOSE_THREADS
+    COUNT_KEYS(*launch, tiles=tiles, starts=starts)
+    PLACE_SLOTS(*launch, tiles=tiles, starts=cumsum_(starts), slots=slots)
+    struct = SlotSource(starts, slots, plan.lines, positions, tiles.band_lines)
+    return Source(device, patterns, keys, positions, room * TILE, struct)

@@ -1,0 +1,129 @@
+"""A new pattern that is planned during its check waits once, and gets the very plans that it would have got later."""
+
+import functools
+
+import pytest
+import torch
+from problems import make_counts, to_csr
+from steps import waits
+
+from csr_attention import Pattern, explain, patterns, sparse_attention
+from csr_attention.engines.fused.tile import condenser, precedents
+from csr_attention.engines.fused.tile.plan import Geometry
+from csr_attention.pattern.storage.readback import Readback
+from csr_attention.runtime.cache import Cache
+
+pytestmark = [pytest.mark.gpu, pytest.mark.tiles]
+
+CUDA = "cuda"
+N, SLOTS = 700, 1 << 17
+
+
+def indices(name, *, shuffle=False):
+    """All of one size class."""
+    counts = make_counts("band" if name == "shuffled keys" else name, N, N)
+    offset, columns = to_csr(counts[..., torch.randperm(N)] if name == "shuffled keys" else counts, shuffle=shuffle)
+    return offset.to(CUDA), torch.nn.functional.pad(columns, (0, SLOTS - columns.shape[2])).to(CUDA)
+
+
+@pytest.fixture(autouse=True)
+def forget(monkeypatch):
+    def forget():
+        monkeypatch.setattr(precedents, "_precedents", Cache(precedents.PRECEDENTS_KEPT))
+
+    forget()
+    return forget
+
+
+@pytest.fixture
+def readings(monkeypatch):
+    """Grows by one whenever numbers are fetched from the device."""
+    found, read = [], Readback._read
+
+    def counted(self, place):
+        found.extend([place] * (place >= len(self._arrived)))
+        return read(self, place)
+
+    monkeypatch.setattr(Readback, "_read", counted)
+    return found
+
+
+def planned(csr, geometry=Geometry(1, 3)):  # noqa: B008
+    """All that kernels and the choice of engine get to see."""
+    pattern = Pattern(*csr)
+    found = [condenser.tiling(pattern, geometry), condenser.unpacked_tiles(pattern, geometry)]
+    if condenser.refusal(pattern, geometry):
+        return found
+    for plan in (condenser.forward_plan(pattern, geometry), condenser.transposed_plan(pattern, geometry)):
+        pieces, siblings, piece_count, split_count, even_tiles = plan.work
+        found += plan.lines, plan.first_tiles, plan.columns, plan.bits, plan.bands, plan.ascends
+        found += pieces[:piece_count], siblings[:split_count], even_tiles
+    return found
+
+
+assert_same = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("geometry", [Geometry(1, 3, 2), Geometry(16, 3)], ids=["plain", "packed"])
+@pytest.mark.parametrize("name", ["band", "hubs", "dilated", "shuffled", "shuffled keys", "repeats"])
+def test_a_precedent_saves_every_wait_but_the_checks(readings, name, geometry):
+    csr = indices(name, shuffle=name in ("hubs", "repeats"))
+    expected = planned(csr, geometry)
+    assert len(readings) > 2
+    readings.clear()
+    assert_same(planned(csr, geometry), expected)
+    assert len(readings) == 1
+
+
+def test_a_wrong_precedent_changes_no_plan(forget):
+    """Each pattern follows one with another order, or with too few tiles, or too many."""
+    csrs = [indices(name) for name in ("band", "hubs", "shuffled", "ragged", "shuffled keys", "repeats", "dilated")]
+    expected = [forget() or planned(csr) for csr in csrs]
+    for place in [*range(len(csrs)), *reversed(range(len(csrs))), 3, 0, 4]:
+        assert_same(planned(csrs[place]), expected[place])
+
+
+def test_a_plan_without_room_is_written_again(monkeypatch):
+    expected = planned(csr := indices("shuffled keys"))
+    monkeypatch.setattr(precedents, "SPARE_ROOM", 0.5)
+    monkeypatch.setattr(precedents, "SPARE_TILES", 0)
+    assert_same(planned(csr), expected)
+
+
+def test_far_too_much_room_is_given_back(monkeypatch):
+    planned(csr := indices("band"))
+    monkeypatch.setattr(precedents, "SPARE_ROOM", 100)
+    assert all(t.untyped_storage().nbytes() < 2 * csr[1].nbytes for t in planned(csr) if torch.is_tensor(t))
+
+
+def test_bad_indices_are_named_as_ever():
+    planned(csr := indices("shuffled"))
+    zigzag = torch.arange(N + 1, device=CUDA) % 2 * (2**31 - 1)
+    with pytest.raises(ValueError, match="offset must never decrease"):
+        Pattern(zigzag.int().view(1, 1, -1), csr[1])
+    with pytest.raises(ValueError, match=r"columns\[0, 0, 0\] is -\d+"):
+        Pattern(csr[0], -1 - csr[1])
+
+
+def test_a_precedent_lapses_if_nothing_asks():
+    planned(csr := indices("band"))
+    sizes = [Pattern(*csr).nbytes for _ in range(precedents.PATIENCE + 1)]
+    assert sizes[-2] > sizes[-1] == csr[0].nbytes + csr[1].nbytes
+
+
+@pytest.mark.parametrize("kind", ["pattern", "raw", "top_k"])
+def test_a_loop_on_new_patterns_waits_once_a_step(kind):
+    q, k, v = (torch.randn(1, 16, 4096, 64, device=CUDA, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
+    for number, rows in enumerate((4096, 3900, 4000) if kind == "raw" else (4096,) * 3):
+        rows -= 100
+        table = (torch.arange(rows)[:, None] + torch.rand(rows, 300).argsort()[:, :200]) % rows
+        table, offset = table.to(CUDA), torch.arange(rows + 1, device=CUDA) * 200
+        qkv = [t[:, :, :rows] for t in (q, k, v)]
+        with waits() as found:
+            if kind == "raw":
+                given = offset, table.flatten()
+            else:
+                given = (Pattern(offset, table.flatten()) if kind == "pattern" else patterns.top_k(table),)
+            torch.autograd.grad(sparse_attention(*qkv, *given).sum(), qkv)
+        assert explain(*qkv, *given).engine == "tile"
+        assert number == 0 or len(found) == 1, found
