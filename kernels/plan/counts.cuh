@@ -21,7 +21,7 @@ struct Totals {
 };
 
 // A slot of a plan, as its transpose sees it.
-struct alignas(16) Slot {
+struct alignas(16) KeySlot {
   int first_position;     // of its window's lines
   int number;             // 64 tile + slot
   u64 masks[kMostBands];  // of the lines in each band that list it

@@ -9,7 +9,7 @@
 struct SlotSource {
   static constexpr int kBatch = 1;
   const int* starts;  // [pattern * lines + 1], into `slots`
-  const Slot* slots;
+  const KeySlot* slots;
   const int* source_lines;  // [pattern, positions]
   alignas(8) int positions;
   alignas(8) int band_lines;
@@ -20,7 +20,7 @@ struct SlotSource {
 
   template <typename Visit>
   __device__ bool read(int pattern, int item, int begin, int end, Visit visit) const {
-    const Slot slot = slots[item];
+    const KeySlot slot = slots[item];
 #pragma unroll
     for (int band = 0; band < kMostBands; band++) {
       const int position = slot.first_position + band * band_lines;

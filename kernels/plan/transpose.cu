@@ -51,14 +51,14 @@ extern "C" __global__ void __launch_bounds__(kThreads) count_keys(const __grid_c
 
 // Dealing moves each key's start on to its end, which is the next key's start.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    place_slots(const __grid_constant__ Tiles tiles, int* starts, Slot* slots) {
+    place_slots(const __grid_constant__ Tiles tiles, int* starts, KeySlot* slots) {
   const OwnTile tile(tiles);
   if (!tile.exists) return;
   const int lane = lane_in_warp(),
             first_position = tile.window % tiles.windows_per_pattern * tiles.bands * tiles.band_lines;
   const int low_place = atomicAdd(starts + tile.key(lane) + 1, 1);
   const int high_place = atomicAdd(starts + tile.key(lane + kWarpSize) + 1, 1);
-  Slot low = {first_position, int(tile.number * kTileSize) + lane}, high = {first_position, low.number + kWarpSize};
+  KeySlot low = {first_position, int(tile.number * kTileSize) + lane}, high = {first_position, low.number + kWarpSize};
 #pragma unroll
   for (int band = 0; band < kMostBands; band++) {
     if (band >= tiles.bands) break;
@@ -71,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
 // The median of the numbers of each key's slots, found bit by bit. Keys without any get the largest.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    find_middles(const int* starts, const Slot* slots, i64 keys, i64 bits, int* middles) {
+    find_middles(const int* starts, const KeySlot* slots, i64 keys, i64 bits, int* middles) {
   const i64 key = i64(blockIdx.x) * kThreads + threadIdx.x;
   if (key >= keys) return;
   const int begin = starts[key], end = starts[key + 1];
