@@ -1,7 +1,7 @@
 """What passes between the public call and the engines."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -89,12 +89,20 @@ class Call(NamedTuple):
         return Call(**fields, options=options)
 
 
+class Sequel(Protocol):
+    """A short way from a forward to its first backward, which has no gradient of the log-sum-exp."""
+
+    def backward(self, saved: Sequence[Tensor], grad_out: Tensor) -> "Gradients | None":
+        """`saved` are query, key, value, the `tensors_of` the options, and the forward's. None means the long way."""
+
+
 class Forward(NamedTuple):
     """What an engine's forward hands to its backward."""
 
     out: Tensor  # [B, H, M, Dv]
     stats: Tensor  # [B, H, M, 2]: each row's largest score, and the log of its sum relative to that
     extras: Sequence[Tensor] = ()  # whatever else the engine saves
+    sequel: Sequel | None = None
 
     @property
     def lse(self) -> Tensor:

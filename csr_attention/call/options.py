@@ -345,6 +345,20 @@ def is_twin(name: str, options: Mapping[str, Any]) -> bool:
     return name in TWINS and name in options and TWINS[name] in options and options[TWINS[name]] is options[name]
 
 
+def tensors_of(options: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Those of a compound option are named by their places, as in "score_mod.0". Twins are listed once."""
+    tensors = {}
+    for name, value in options.items():
+        if name in TWINS and is_twin(name, options):
+            continue
+        if name in COMPOUND:
+            for place, tensor in enumerate(value.tensors):
+                tensors[f"{name}.{place}"] = tensor
+        elif isinstance(value, Tensor):
+            tensors[name] = value
+    return tensors
+
+
 def with_obstacle(converted: dict[str, Any]) -> dict[str, Any]:
     for name in FUNCTIONS:
         if name in converted and (obstacle := converted[name].program.obstacle) is not None:

@@ -12,7 +12,15 @@ from ..call.options import COMPOUND, TWINS, is_twin
 from ..engines.choice import REFERENCE, choose
 from ..engines.flops import BACKWARD, attention_flops
 from ..engines.interface import Engine
-from ..runtime.private import count_flops, direct_apply, is_transformed, modes_active, opaque, transforms_active
+from ..runtime.private import (
+    count_flops,
+    direct_apply,
+    is_plain_backward,
+    is_transformed,
+    modes_active,
+    opaque,
+    transforms_active,
+)
 from ..runtime.tracers import refuse_recording_backward
 from . import batching
 
@@ -44,12 +52,12 @@ def _transformed(engine: Engine, call: Call, with_lse: bool) -> tuple[Tensor, Te
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, engine: Engine, call: Call, with_lse: bool, *operands: Tensor) -> Any:
-        out, stats, extras = result = engine.forward(call, training=True)
+        out, stats, extras, sequel = result = engine.forward(call, training=True)
         query, key, value, pattern, scale, options, _ = call
         # Masks are saved too, so that autograd notices one that changes before the backward.
         tensors, others = _without_tensors(options) if options else ((), options)
-        ctx.rest = engine, pattern, scale, others, len(extras)
-        ctx.save_for_backward(query, key, value, out, stats, *extras, *tensors)
+        ctx.rest = sequel, engine, pattern, scale, others, len(tensors)
+        ctx.save_for_backward(query, key, value, *tensors, out, stats, *extras)
         if not with_lse:
             return out
         ctx.set_materialize_grads(False)
@@ -57,11 +65,14 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> Any:
-        engine, pattern, scale, options, extras = ctx.rest
-        query, key, value, out, stats, *rest = ctx.saved_tensors
-        if len(rest) > extras:
-            options, rest = _with_tensors(options, rest[extras:]), rest[:extras]
-        call, saved = Call(query, key, value, pattern, scale, options), Forward(out, stats, rest)
+        tensors, sequel = ctx.saved_tensors, ctx.rest[0]
+        is_usual = sequel and grad_lse is None and grad_out is not None and is_plain_backward(grad_out)
+        if is_usual and (gradients := sequel.backward(tensors, grad_out)):
+            return None, None, None, *gradients
+        _, engine, pattern, scale, others, count = ctx.rest
+        (query, key, value, *own), (out, stats, *extras) = tensors[: 3 + count], tensors[3 + count :]
+        call = Call(query, key, value, pattern, scale, _with_tensors(others, own))
+        saved = Forward(out, stats, extras, sequel)
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         if torch.is_grad_enabled() or is_transformed(grad_out, grad_lse):
             engine = REFERENCE  # whose backward can itself be differentiated and batched

@@ -12,7 +12,7 @@ from .arguments import check_integers
 from .base import PatternBase
 from .checks import Summary, check_below, check_count
 from .limits import check_rows, check_total, index_work
-from .storage import edges
+from .storage import edges, few_edges
 from .storage.entries import Entries
 
 Made = TypeVar("Made", bound=PatternBase)
@@ -39,21 +39,29 @@ def checked_entries(
 ) -> tuple[Entries, Tensor, origins.Origin]:
     edge_index, rows, keys = check_edges(edge_index, num_queries, num_keys, loops or 0)
     edge_index = edge_index.as_subclass(Tensor)
-    if not waits:
-        _assert_ends(edge_index, rows, keys)
-    if loops is None:
-        offset, columns, order = edges.of_sound_edges(edge_index, rows, keys)
-        origin = origins.of_order(order, len(order))
+    if waits or not few_edges.suits(edge_index, rows, keys, loops):
+        offset, columns, places, order = _by_torch(edge_index, rows, keys, loops, asserts=not waits)
     else:
-        offset, columns, places, order = edges.of_edges(_with_new_loops(edge_index, loops), rows, keys)
-        origin = origins.Origin(places, len(order))
+        offset, columns, places, order = few_edges.of_edges(edge_index, rows, keys, loops, asserts=True)
+    count = order.shape[0]
+    origin = origins.of_order(order, count) if places is None else origins.Origin(places, count)
     if not waits:
-        bounds = Summary(origin.count, origin.count)
+        bounds = Summary(count, count)
         return Entries(offset, columns, keys, bounds=bounds, may_repeat=True), order, origin
     least, last_source, last_target, *summary = _facts(edge_index, offset)
     if least < 0 or last_source >= keys or last_target >= rows:
         check_ends(edge_index, rows, keys)
     return Entries(offset, columns, keys, Summary(*summary)), order, origin
+
+
+def _by_torch(edge_index: Tensor, rows: int, keys: int, loops: int | None, *, asserts: bool) -> list[Any]:
+    """As `few_edges.of_edges`."""
+    if asserts:
+        _assert_ends(edge_index, rows, keys)
+    if loops is not None:
+        return edges.of_edges(_with_new_loops(edge_index, loops), rows, keys)
+    offset, columns, order = edges.of_sound_edges(edge_index, rows, keys)
+    return [offset, columns, None, order]
 
 
 def _assert_ends(edge_index: Tensor, rows: int, keys: int) -> None:

@@ -16,7 +16,7 @@ from ..runtime.tracers import readable
 from .base import PatternBase
 from .checks import Summary
 from .origin import Origin, Table
-from .storage import edges, loops, tables
+from .storage import edges, few_edges, loops, tables
 from .storage.entries import Entries
 from .storage.runs import Runs
 
@@ -39,10 +39,14 @@ _MAKERS: dict[str, Callable[..., list[Tensor]]] = {
     "keys": lambda form, table: tables.of_keys(table, form.keys),
     "blocks": lambda form, table: tables.of_blocks(table, form.keys, form.width),
     "ranges": lambda form, starts, stops: tables.of_ranges(starts, stops, form.keys),
-    "edges": lambda form, edge_index: edges.of_edges(edge_index.as_subclass(Tensor), form.rows, form.keys),
+    "edges": lambda form, edge_index: _of_edges(edge_index.as_subclass(Tensor), form.rows, form.keys),
     "with loops": lambda form, *tensors: loops.with_loops(*tensors),
     "without loops": lambda form, *tensors: loops.without_loops(*tensors),
 }
+
+
+def _of_edges(edge_index: Tensor, rows: int, keys: int) -> list[Tensor]:
+    return (few_edges.of_edges if few_edges.suits(edge_index, rows, keys) else edges.of_edges)(edge_index, rows, keys)
 
 
 def make(cls: type[Made], maker: str, tensors: Sequence[Tensor], form: Form) -> Made:

@@ -17,9 +17,6 @@ from .structs import by_value, layout_assertions
 _PARAMETER = re.compile(r"(?:const __grid_constant__ (?P<struct>\w+)|i64|.+\*(?: __restrict__)?) (?P<name>\w+)")
 """A kernel takes structs, 64-bit integers and pointers: what Python's values become without a cast."""
 
-Launcher = Callable[[int, int], None]
-"""Takes the last two arguments of `cuLaunchKernel`: the address of a table of the arguments' addresses, and 0."""
-
 
 class Kernel:
     """One variant of a kernel. It is compiled when it is first launched.
@@ -43,12 +40,10 @@ class Kernel:
             function = self._loaded.get(device.index) or self._load(device)
             function((blocks,), (threads,), values, self.shared_bytes, cupy_stream(device))
 
-    def launcher(self, device: torch.device, blocks: int, threads: int, stream: int) -> Launcher:
-        """A quicker way to launch many times. Each launch must follow `enter_context`."""
+    def function(self, device: torch.device) -> int:
+        """The handle that `launch_function` takes."""
         with on_device(device):
-            function = self._loaded.get(device.index) or self._load(device)
-        launch = require("cupy_backends.cuda.api.driver").launchKernel
-        return functools.partial(launch, function.ptr, blocks, 1, 1, threads, 1, 1, self.shared_bytes, stream)
+            return (self._loaded.get(device.index) or self._load(device)).ptr
 
     def in_order(self, arguments: Mapping[str, Any]) -> list[Any]:
         """The arguments as the kernel takes them, once they are seen to be its parameters."""
@@ -84,6 +79,12 @@ class Kernel:
             kernel.max_dynamic_shared_size_bytes = self.shared_bytes
         self._loaded[device.index] = kernel.kernel  # the RawKernel's function on this device, which takes a stream
         return self._loaded[device.index]
+
+
+@functools.cache
+def launch_function() -> Callable[..., None]:
+    """`cuLaunchKernel` itself, which is quicker than a call of a `Kernel`. It must follow `enter_context`."""
+    return require("cupy_backends.cuda.api.driver").launchKernel
 
 
 def to_cupy(tensor: Tensor | None) -> Any:

@@ -1,67 +1,76 @@
-"""A few launches worked out once and run many times, because on small problems the host's work is most of a step."""
+"""A few launches worked out once and run many times, because on small problems the host's work is most of a step.
+
+A `Recipe` is declared, and gives a `Routine`, which runs. `routine_for` declares it once for all sizes.
+"""
 
 import array
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .cache import Cache
 from .captures import is_capturing
 from .gpus import enter_context
-from .launch import Kernel, Launcher
+from .launch import Kernel, launch_function
 from .private import current_device, empty_strided, stream_handle
+from .sizes import Size, generalised
 from .structs import SLOT_BYTES, Placeholder, Pointer, address_of, slots_of
 from .workspace import Workspace, workspace_for
+
+RECIPES_KEPT, BRANCHES_KEPT = 512, 32
+"""So many keys, and for each so many ways in which sizes have led through its declaration."""
 
 _SCRATCH_ALIGNMENT = 256
 _SCRATCH, _COUNTERS, _SLOTS = -3, -2, -1  # their places in the list of a run's values
 
+_general: Cache[list[Callable[[Any], Any]]] = Cache(RECIPES_KEPT)
+
 
 class TensorSpec(NamedTuple):
-    """What a kernel needs of a tensor. In a recipe, every run has one of this shape and these strides."""
+    """What a kernel needs of a tensor. Every run of a routine has one of this shape and these strides."""
 
     address: Pointer
     shape: Sequence[int]
     strides: Sequence[int]
+    dtype: torch.dtype
 
     @property
     def layout(self) -> tuple[Sequence[int], Sequence[int]]:
         return self.shape, self.strides
 
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
 
 class Recipe:
-    """Built by declaring outputs, buffers and launches, and used through `run`, all on one stream."""
+    """Outputs, buffers and launches on the current stream. Each run is given `count` numbers and addresses."""
 
-    def __init__(self, device: torch.device, inputs: Mapping[str, Tensor], numbers: Sequence[str]) -> None:
-        self.device, self._index, self._stream = device, device.index, stream_handle(device.index)
-        self.numbers = {name: Placeholder(place) for place, name in enumerate(numbers)}
-        self.inputs = {
-            name: TensorSpec(Placeholder(place), tensor.shape, tensor.stride())
-            for place, (name, tensor) in enumerate(inputs.items(), len(numbers))
-        }
-        self._input_places = {id(tensor): place for place, tensor in enumerate(inputs.values(), len(numbers))}
+    def __init__(self, device: torch.device, count: int = 0) -> None:
+        self.device, self.given = device, [Placeholder(place) for place in range(count)]
         self._held: list[Any] = []
-        self._given = len(numbers) + len(inputs)
         self._outputs: list[tuple[Sequence[int], Sequence[int], torch.dtype]] = []
         self._zeroed: list[int] = []
         self._skipped: list[int] = []  # places among the results
         self._scratch_bytes = self._counter_count = 0
-        self._template = array.array("q")
+        self._template: list[int] = []
         self._blanks: list[tuple[int, int]] = []  # a slot of the template, and the value that each run adds to it
         self._placed: dict[int, tuple[Any, int]] = {}
-        self._launches: list[tuple[Launcher, int]] = []
-        self._workspace: Workspace | None = None
+        self._launches: list[tuple[Any, ...]] = []
 
     def output(
-        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False
+        self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None, *, zeroed: bool = False
     ) -> TensorSpec:
-        """A new tensor in each run."""
-        address = Placeholder(self._given + len(self._outputs))
+        """A new tensor in each run; by default, a contiguous one."""
+        strides = strides or [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        address = Placeholder(len(self.given) + len(self._outputs))
         if zeroed:
             self._zeroed.append(len(self._outputs))
         self._outputs.append((tuple(shape), tuple(strides), dtype))
-        return TensorSpec(address, shape, strides)
+        return TensorSpec(address, shape, strides, dtype)
 
     def skip_outputs(self, count: int) -> None:
         """A run returns None for each."""
@@ -79,15 +88,50 @@ class Recipe:
         self._counter_count = max(self._counter_count, first + count)
         return Placeholder(_COUNTERS, first * torch.int32.itemsize)
 
-    def launch(self, kernel: Kernel, blocks: int, threads: int, /, **structs: tuple[Any, ...]) -> None:
-        """A tensor in `structs` is kept, unless it is one of the inputs: then each run brings its own."""
-        table = [Placeholder(_SLOTS, self._place(struct)) for struct in kernel.in_order(structs)]
-        self._launches.append((kernel.launcher(self.device, blocks, threads, self._stream), self._append(table)))
+    def launch(self, kernel: Kernel, blocks: int, threads: int, /, **arguments: Any) -> None:
+        """As a call of the kernel. A tensor among the arguments is kept."""
+        if blocks:
+            table = self._append([Placeholder(_SLOTS, self._place(each)) for each in kernel.in_order(arguments)])
+            self._launches.append((kernel.function(self.device), blocks, threads, kernel.shared_bytes, table))
 
-    def finished(self) -> "Recipe":
-        """Lets go of the inputs that it was declared with."""
-        self._placed.clear()
-        return self
+    def routine(self) -> "Routine":
+        return Routine(self.device, self.steps(), self._held)
+
+    def steps(self) -> tuple[Any, ...]:
+        """All that was declared, as `Routine` takes it."""
+        lists: Any = self._outputs, self._zeroed, self._skipped, self._template, self._blanks, self._launches
+        return *map(tuple, lists), self._scratch_bytes, self._counter_count
+
+    def _place(self, argument: Any) -> int:
+        """Where it starts in the template, in bytes. Launches that are given the same struct share it."""
+        if not isinstance(argument, tuple):
+            return self._append([argument])
+        if id(argument) not in self._placed:
+            self._placed[id(argument)] = argument, self._append(slots_of(argument))
+        return self._placed[id(argument)][1]
+
+    def _append(self, slots: list[Any]) -> int:
+        start = len(self._template)
+        for place in [place for place, slot in enumerate(slots) if type(slot) is not int]:
+            slot = slots[place]
+            if type(slot) is Placeholder:
+                self._blanks.append((start + place, slot.source))
+                slots[place] = slot.offset
+            elif type(slot) is not Size:
+                self._held.append(slot)
+                slots[place] = address_of(slot)
+        self._template += slots
+        return SLOT_BYTES * start
+
+
+class Routine:
+    """A recipe for one set of sizes, and for the stream that was current when it was made."""
+
+    def __init__(self, device: torch.device, steps: tuple[Any, ...], held: Any) -> None:
+        self._device, self._index, self._stream, self.held = device, device.index, stream_handle(device.index), held
+        self._outputs, self._zeroed, self._skipped, template, self._blanks, self._launches, *self._needs = steps
+        self._template, self._launch = array.array("q", template), launch_function()
+        self._workspace: Workspace | None = None
 
     def makes_like(self, tensors: Iterable[Tensor]) -> bool:
         """Whether the outputs have the shapes and dtypes of `tensors`."""
@@ -95,12 +139,9 @@ class Recipe:
         return [(shape, dtype) for shape, _, dtype in self._outputs] == made
 
     def run(self, values: list[int]) -> list[Any]:
-        """Launches, and returns the outputs. The recipe's stream must be its device's current one.
-
-        `values` are the numbers and then the inputs' addresses, as they were declared. The list is added to.
-        """
+        """Launches, and returns the outputs. `values` are those that the recipe is given, and the list is added to."""
         if current_device() != self._index:
-            with torch.cuda.device(self.device):
+            with torch.cuda.device(self._device):
                 return self.run(values)
         outputs: list[Any] = []
         for shape, strides, dtype in self._outputs:
@@ -110,9 +151,9 @@ class Recipe:
             outputs[place].zero_()
         for place in self._skipped:
             outputs.insert(place, None)
-        workspace = self._workspace
-        if workspace is None or is_capturing(self._stream):
-            workspace = workspace_for(self.device, self._stream, self._scratch_bytes, self._counter_count)
+        workspace, stream = self._workspace, self._stream
+        if workspace is None or is_capturing(stream):
+            workspace = workspace_for(self._device, stream, *self._needs)
             self._workspace = workspace if workspace.is_lasting else None
 
         slots = self._template[:]
@@ -123,28 +164,20 @@ class Recipe:
             slots[place] += values[source]
         enter_context(self._index)
         with workspace.lock:
-            for launch, table in self._launches:
-                launch(start + table, 0)
+            for function, blocks, threads, shared_bytes, table in self._launches:
+                self._launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, start + table, 0)
         return outputs
 
-    def _place(self, struct: tuple[Any, ...]) -> int:
-        """Where the struct starts in the template, in bytes. Launches that are given the same one share it."""
-        if id(struct) not in self._placed:
-            self._placed[id(struct)] = struct, self._append(slots_of(struct))
-        return self._placed[id(struct)][1]
 
-    def _append(self, slots: list[Any]) -> int:
-        start = len(self._template)
-        for place in [place for place, slot in enumerate(slots) if type(slot) is not int]:
-            slot = slots[place]
-            if type(slot) is Placeholder:
-                self._blanks.append((start + place, slot.source))
-                slots[place] = slot.offset
-            elif id(slot) in self._input_places:
-                self._blanks.append((start + place, self._input_places[id(slot)]))
-                slots[place] = 0
-            else:
-                self._held.append(slot)
-                slots[place] = address_of(slot)
-        self._template.fromlist(slots)
-        return SLOT_BYTES * start
+def routine_for(key: Hashable, device: torch.device, declare: Callable[..., Recipe], *sizes: Any) -> Routine:
+    """`declare(*sizes).routine()`, by arithmetic alone once a call with this key has had sizes like these.
+
+    `sizes` are the arguments of `generalised`. The key must stand for all else that `declare` reads.
+    """
+    branches = _general.get((key, device), list)
+    for general in branches:
+        if steps := general(sizes):
+            return Routine(device, steps, sizes)
+    general = generalised(lambda *stand_ins: declare(*stand_ins).steps(), sizes)
+    branches[:] = general, *branches[: BRANCHES_KEPT - 1]
+    return Routine(device, general(sizes), sizes)

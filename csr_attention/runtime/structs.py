@@ -21,7 +21,7 @@ _PADDED_SLOTS = 8  # the driver also copies the padding that a struct's alignmen
 
 
 class Placeholder:
-    """A slot that each run of a `Recipe` fills with one of its addresses or numbers, plus `offset`."""
+    """A slot that each run of a `Routine` fills with one of its addresses or numbers, plus `offset`."""
 
     __slots__ = ("offset", "source")
 

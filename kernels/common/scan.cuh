@@ -31,3 +31,19 @@ __device__ inline int block_sum(int own) {
   exclusive_scan<kThreads>(own, total);
   return total;
 }
+
+// How many of the warp's earlier entries have the same digit. `counts` then includes these too.
+template <int kBits>
+__device__ inline int rank_in_warp(int* counts, int digit, bool exists) {
+  u32 peers = __ballot_sync(kWholeWarp, exists);
+#pragma unroll
+  for (int bit = 0; bit < kBits; bit++) {
+    const u32 ones = __ballot_sync(kWholeWarp, digit >> bit & 1);
+    peers &= digit >> bit & 1 ? ones : ~ones;
+  }
+  const int before = counts[digit], rank = __popc(peers & ((1u << lane_in_warp()) - 1));
+  __syncwarp();
+  if (exists && rank == 0) counts[digit] = before + __popc(peers);
+  __syncwarp();
+  return before + rank;
+}

@@ -81,21 +81,6 @@ __device__ inline int first_place(const Share& share) {
   return exclusive_scan<kThreads>(all, total) + earlier;
 }
 
-// How many of the warp's earlier entries have the same digit. `counts` then includes these too.
-__device__ inline int rank_in_warp(int* counts, int digit, bool exists) {
-  u32 peers = __ballot_sync(kWholeWarp, exists);
-#pragma unroll
-  for (int bit = 0; bit < kMostBits; bit++) {
-    const u32 ones = __ballot_sync(kWholeWarp, digit >> bit & 1);
-    peers &= digit >> bit & 1 ? ones : ~ones;
-  }
-  const int before = counts[digit], rank = __popc(peers & ((1u << lane_in_warp()) - 1));
-  __syncwarp();
-  if (exists && rank == 0) counts[digit] = before + __popc(peers);
-  __syncwarp();
-  return before + rank;
-}
-
 // A batch is first sorted in shared memory, so that each digit's entries leave together.
 struct Sorter {
   int places[kWarps][kBins];  // in the batch, of a warp's first entry with each digit
@@ -143,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int i = 0; i < kPerThread; i++) {
       if (round == 0) cells[i].y = row = share.row_of(slot(i), row);
-      ranks[i] = rank_in_warp(own_places, share.digit(cells[i].x, round), own(i) < count);
+      ranks[i] = rank_in_warp<kMostBits>(own_places, share.digit(cells[i].x, round), own(i) < count);
     }
     sorter.find_places(next_place);
 #pragma unroll

@@ -5,10 +5,10 @@ import torch
 from problems import BF16, F16, F32, F64
 
 from csr_attention import Pattern, explain, patterns, sparse_attention
+from csr_attention.engines.fused.engine import FusedEngine
 from csr_attention.engines.fused.tile.plan import Plan
 from csr_attention.engines.staged import engine as staged
 from csr_attention.runtime import gpus
-from csr_attention.runtime.launch import Kernel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tiles]
 
@@ -36,14 +36,14 @@ def plans(pattern):
 @pytest.fixture
 def engines_run(monkeypatch):
     """The name of the engine behind each call."""
-    names, attend, launcher = [], staged.attend, Kernel.launcher
+    names, attend, forward = [], staged.attend, FusedEngine.forward
 
-    def watched_launcher(kernel, *args):
-        launch, engine = launcher(kernel, *args), kernel.name.removesuffix("_forward")
-        return launch if engine == kernel.name else lambda *rest: names.append(engine) or launch(*rest)
+    def watched_forward(engine, call, **options):
+        names.append(engine.name)
+        return forward(engine, call, **options)
 
     monkeypatch.setattr(staged, "attend", lambda call: names.append("staged") or attend(call))
-    monkeypatch.setattr(Kernel, "launcher", watched_launcher)
+    monkeypatch.setattr(FusedEngine, "forward", watched_forward)
     return names
 
 

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from problems import BF16, F16, LAYOUTS, SCORE_OPTIONS, Variant, laid_out, make_counts, make_problem
+from problems import BF16, EVERY_OPTION, F16, F32, LAYOUTS, SCORE_OPTIONS, Variant, laid_out, make_counts, make_problem
 from torch.utils.checkpoint import checkpoint
 
 from csr_attention import Pattern
@@ -49,6 +49,18 @@ def test_a_repeated_call_makes_no_recipe_and_agrees_with_float64(target, monkeyp
     target.check(problem)
     monkeypatch.setattr(engine, "Job", None)
     target.check(problem)
+
+
+@pytest.mark.engines("gather")
+@pytest.mark.parametrize("variant", [Variant(F16), Variant(F32, options=EVERY_OPTION)], ids=str)
+def test_new_patterns_of_other_sizes_share_recipes_and_agree_with_float64(target, monkeypatch, variant):
+    def check(rows, keys):
+        target.check(make_problem(variant, make_counts("hubs", rows, keys), target.device, batch=2, heads=4))
+
+    check(150, 140)
+    monkeypatch.setattr(engine, "Job", None)
+    check(171, 133)
+    check(137, 166)
 
 
 def test_one_pattern_serves_calls_that_differ(target):

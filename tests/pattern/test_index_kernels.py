@@ -6,8 +6,8 @@ from problems import make_counts, to_csr
 from steps import waits
 
 from csr_attention import patterns
-from csr_attention.pattern import checks
-from csr_attention.pattern.storage import csr, tables
+from csr_attention.pattern import checks, edge_lists
+from csr_attention.pattern.storage import csr, edges, few_edges, tables
 from csr_attention.pattern.storage import cuda as indices
 
 pytestmark = pytest.mark.gpu
@@ -98,3 +98,16 @@ def test_a_checked_table(width, dtype):
         pattern = patterns.top_k(table.to(CUDA, non_blocking=True), keys)
     assert pattern.columns.shape == (2, 3, 7 * width) and len(found) == 1
     assert pattern.equal(patterns.top_k(table, keys))
+
+
+@pytest.mark.parametrize("loops", [None, 1], ids=["as given", "new loops"])
+@pytest.mark.parametrize(
+    ("count", "rows", "keys"), [(1, 1, 1), (33, 16, 16), (1500, 3, 700), (5000, 900, 40), (2100, 65_535, 65_535)]
+)
+def test_a_short_list_of_edges_is_sorted_as_torch_sorts_it(count, rows, keys, loops):
+    edge_index = torch.stack([torch.randint(-1, keys + 1, (count,)), torch.randint(-1, rows + 1, (count,))], 1).T
+    loops = loops and min(rows, keys, 500)
+    assert few_edges.suits(edge_index.to(CUDA), rows, keys, loops)
+    found = few_edges.of_edges(edge_index.to(CUDA), rows, keys, loops)
+    expected = edges.of_edges(edge_lists._with_new_loops(edge_index, loops) if loops else edge_index, rows, keys)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)

@@ -48,7 +48,7 @@ def _call_of(operands: Sequence[Any], setting: Setting) -> Call:
 def forward(engine: str, training: bool, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """`out`, `stats`, and a ticket for the extras: whether there are any depends on the engine, and so on values."""
     call = _call_of(arguments[:_COUNT], Setting(*arguments[_COUNT:]).with_own_tensors())
-    out, stats, extras = fallback.choose(call, engine).forward(call, training=training)
+    out, stats, extras, _ = fallback.choose(call, engine).forward(call, training=training)
     return _laid_out(out, call.query), _laid_out(stats, call.query), tickets.issue([extras])
 
 

@@ -19,9 +19,9 @@ def needed(call: Call, inputs: Mapping[str, Tensor]) -> dict[int, Tensor]:
             is_apart = name == "key" and is_node_major(call.value) and not is_node_major(tensor)
             if is_apart or tensor.stride(2) * tensor.itemsize >= ROW_BYTES_LIMIT:
                 found[place] = _layout(tensor, call.value if is_apart else tensor, 1)
-        elif _holds_rows(name, tensor) and not _is_aligned(tensor):
-            dim = tensor.shape[3]
-            found[place] = _layout(tensor, tensor, dim + -dim % (VECTOR_BYTES // tensor.itemsize))
+        elif _holds_rows(name, tensor) and not is_aligned(tensor):
+            dim, like = tensor.shape[3], inputs["out"] if name == "grad_out" else tensor
+            found[place] = _layout(tensor, like, dim + -dim % (VECTOR_BYTES // tensor.itemsize))
         elif name == "bias" and tensor.stride(2) * tensor.itemsize >= ROW_BYTES_LIMIT:
             found[place] = tensor.new_empty(tensor.shape, device="meta")
     return found
@@ -41,7 +41,7 @@ def _holds_rows(name: str, tensor: Tensor) -> bool:
     return tensor.dim() == 4 and tensor.dtype in ELEMENTS and name != "stats" and not name.startswith(FUNCTIONS)
 
 
-def _is_aligned(tensor: Tensor) -> bool:
+def is_aligned(tensor: Tensor) -> bool:
     """Whether kernels can read its rows 16 bytes at a time."""
     size, dim = tensor.itemsize, tensor.shape[3]
     batch, head, row, channel = tensor.stride()

@@ -1,4 +1,4 @@
-"""What the two fused engines share: a call finds its recipe by its tensors' layouts, and runs it."""
+"""What the two fused engines share: a call finds its routine by its tensors' layouts, and runs it."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,29 +8,55 @@ from torch import Tensor
 
 from ...call import dropout
 from ...call.core import DENSE, Call, Forward, Gradients
-from ...call.layouts import VECTOR_BYTES, empty_rows
-from ...call.options import EDGE_PAIRS, FUNCTIONS, PROJECTIONS
+from ...call.layouts import VECTOR_BYTES, empty_rows, is_shared
+from ...call.options import EDGE_PAIRS, FUNCTIONS, tensors_of
+from ...pattern import Pattern
 from ...runtime.captures import is_capturing
 from ...runtime.gpus import kernel_refusal, runs_kernels
 from ...runtime.private import stream_handle
-from ...runtime.recipe import Recipe
+from ...runtime.recipe import Recipe, Routine, routine_for
 from ...runtime.structs import float_bits
 from . import copies, functions
-from .job import Job
+from .job import Job, Sizes, form_of
 from .runs import indices_of
 from .variants import ELEMENTS
 
-_NO_OPTIONS: tuple[Mapping[str, Tensor], Sequence[int], Sequence[Hashable]] = ({}, (0, 0, 0), ())
-_EDGE_TERMS = frozenset().union(*EDGE_PAIRS)
+_PER_ENTRY = frozenset(["bias"]).union(*EDGE_PAIRS)
 
 
 class _Prepared(NamedTuple):
     """A forward or a backward for one pattern, stream and layout of the tensors."""
 
-    recipe: Recipe
+    routine: Routine
     copied: dict[int, Tensor]  # by place, the inputs that kernels do not read where they lie: their copies' layouts
+    indices: int  # how many of the pattern's it takes after its inputs; with any, it serves all patterns that are alike
     fits: bool  # whether the gradients come in their operands' shapes and dtypes
-    takes_indices: bool  # as its last inputs, and so serves every pattern that is alike
+    backwards: dict[Hashable, "_Prepared"]  # those that have followed this forward, by `_placing`
+
+
+class _Sequel(NamedTuple):
+    """Autograd's own thread is several times slower at Python, so the forward leaves it little more than a lookup."""
+
+    backwards: dict[Hashable, _Prepared]
+    numbers: list[int]
+    pattern: Pattern
+
+    def backward(self, saved: Sequence[Tensor], grad_out: Tensor) -> Gradients | None:
+        inputs, values = [*saved, grad_out], [*self.numbers]
+        stream = stream_handle(grad_out.get_device())
+        prepared = self.backwards.get(_placing(inputs, values, stream))
+        if prepared is None and not (copies.is_aligned(grad_out) or is_shared(grad_out)):  # as a sum's is
+            inputs[-1] = empty_rows(saved[0], grad_out.shape, grad_out.dtype).copy_(grad_out)
+            prepared = self.backwards.get(_placing(inputs, values := [*self.numbers], stream))
+        if prepared is None or not prepared.fits or is_capturing(stream):
+            return None
+        self.pattern.store  # noqa: B018  # which refuses indices that were changed in place
+        return _run(prepared, values, inputs)
+
+    def remember(self, prepared: _Prepared, inputs: Sequence[Tensor]) -> None:
+        stream = stream_handle(inputs[0].get_device())
+        if not is_capturing(stream):
+            self.backwards[_placing(inputs, [], stream)] = prepared
 
 
 class FusedEngine:
@@ -55,10 +81,14 @@ class FusedEngine:
         """The fields of the `Problem` that a forward fills only for its backward."""
         return ("ungained",) if "dropout_p" in call.options and call.query.itemsize == 2 else ()
 
-    def add_forward(self, job: Job, extras: Sequence[str]) -> None:
+    def plans(self, call: Call, *, is_backward: bool) -> tuple[Any, ...] | None:
+        """All that the launches read of the pattern, if their recipe is to be declared once for all patterns."""
+        return None
+
+    def add_forward(self, job: Job, extras: Sequence[str], *plans: Any) -> None:
         raise NotImplementedError
 
-    def add_backward(self, job: Job, deterministic: bool) -> None:
+    def add_backward(self, job: Job, deterministic: bool, *plans: Any) -> None:
         raise NotImplementedError
 
     def needs_no_plan(self, call: Call) -> bool:
@@ -69,109 +99,119 @@ class FusedEngine:
         return None
 
     def forward(self, call: Call, *, training: bool) -> Forward:
-        prepared, values, inputs = self._find(call, (), training)
-        out, stats, *extras = _run(prepared, values, inputs)
+        prepared, numbers, values, inputs = self._find(call, (), training)
+        out, stats, *extras = _run(prepared, values, [*inputs])
         if prepared.copied and out.shape[3] != (dim := call.value.shape[3]):
             out, *extras = (_without_padding(rows, call.query, dim) for rows in (out, *extras))
-        if training and ("trained", self) not in call.pattern.store:
-            self._prepare_backward(call, (out, stats, out, *extras))
-        return Forward(out, stats, extras)
+        if not training:
+            return Forward(out, stats, extras)
+        sequel = _Sequel(prepared.backwards, numbers, call.pattern)
+        if not prepared.backwards and not is_capturing(stream_handle(out.get_device())):
+            backward, *_, inputs = self._find(call, (out, stats, *extras, out), _is_deterministic())
+            sequel.remember(backward, inputs)
+        return Forward(out, stats, extras, sequel)
 
     def backward(self, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-        out, stats, extras = saved
-        if not any(grad_out.stride()) and len(out) == 1:  # a sum's: this copy fits the recipe made in the forward
-            grad_out = torch.empty_like(out).copy_(grad_out)
-        more = (out, stats, grad_out, *extras) if grad_lse is None else (out, stats, grad_out, *extras, grad_lse)
-        prepared, values, inputs = self._find(call, more, torch.are_deterministic_algorithms_enabled())
+        out, stats, extras, sequel = saved
+        more = (out, stats, *extras, grad_out) if grad_lse is None else (out, stats, *extras, grad_out, grad_lse)
+        prepared, _, values, inputs = self._find(call, more, _is_deterministic())
+        if isinstance(sequel, _Sequel):
+            sequel.remember(prepared, inputs)
         gradients = _run(prepared, values, inputs)
         return gradients if prepared.fits else list(map(_fitted, gradients, call.operands.values()))
 
-    def _prepare_backward(self, call: Call, more: Sequence[Tensor]) -> None:
-        """For a new pattern, while its forward runs: autograd's own thread is several times slower at Python."""
-        if not is_capturing(stream_handle(call.query.get_device())):
-            self._find(call._replace(memo=None), more, torch.are_deterministic_algorithms_enabled())
-            call.pattern.derived(("trained", self), tuple)
+    def _find(
+        self, call: Call, more: Sequence[Tensor], mode: bool
+    ) -> tuple[_Prepared, list[int], list[int], list[Tensor]]:
+        """The forward, where `mode` is whether it trains; or, given `more` tensors, the backward.
 
-    def _find(self, call: Call, more: Sequence[Tensor], mode: bool) -> tuple[_Prepared, list[int], list[Tensor]]:
-        """The forward, where `mode` is whether it trains; or, given `more` tensors, the backward. Also what it runs on.
-
-        The recipe depends on the layout of every tensor. A call's memo already stands for those of the first three.
+        Also its numbers, all the values for a run, and its inputs. It depends on the layout of every tensor, and a
+        call's memo already stands for those of the first three.
         """
         query, key, value, pattern, scale, options, memo = call
-        tensors, numbers, structure = _of_options(call) if options else _NO_OPTIONS
-        inputs = [query, key, value, *tensors.values(), *more]
-        values = [float_bits(scale), *numbers]
-        stream = stream_handle(query.get_device())
-        key_address, value_address = key.data_ptr(), value.data_ptr()
-        facts: list[Any] = [self, mode, stream, key_address == value_address, *options, *structure]
+        numbers, tensors = [float_bits(scale), 0, 0, 0, 0], tensors_of(options) if options else {}
+        structure = (self, mode, *_of_options(call, tensors, numbers)) if options else (self, mode)
+        inputs, stream = [query, key, value, *tensors.values(), *more], stream_handle(query.get_device())
+        values = [*numbers, query.data_ptr(), key.data_ptr(), value.data_ptr()]
+        facts: list[Any] = [structure, stream, values[-1] == values[-2]]
         in_memo = None if tensors or more else tuple(facts)
-        if memo and (prepared := memo.get(in_memo)):
-            values += query.data_ptr(), key_address, value_address
-        else:
-            facts += query.dtype, query.shape, key.shape, value.shape
-            for name, tensor in tensors.items():
-                facts += name, tensor.shape
+        if not (memo and (prepared := memo.get(in_memo))):
+            del values[-3:]
             for tensor in inputs:
                 values.append(address := tensor.data_ptr())
-                facts += tensor.stride(), address % VECTOR_BYTES
-            is_shared = not (more or pattern.is_measured) and self.needs_no_plan(call)
-            keep = pattern.for_alike if is_shared else pattern.store.recent
-            prepared = keep(tuple(facts), self._prepare, call, tensors, inputs, mode, is_shared)
-            if memo is not None and in_memo and (is_shared or (pattern.is_measured and not is_capturing(stream))):
+                facts += tensor.dtype, tensor.shape, tensor.stride(), address % VECTOR_BYTES
+            takes_indices = not (mode or more or pattern.is_measured) and self.needs_no_plan(call)
+            keep = pattern.for_alike if takes_indices else pattern.store.recent
+            prepared = keep(tuple(facts), self._prepare, call, structure, tensors, inputs, takes_indices)
+            if memo is not None and in_memo and (takes_indices or (pattern.is_measured and not is_capturing(stream))):
                 memo[in_memo] = prepared
-        if prepared.takes_indices:
+        if prepared.indices:
             values += [tensor.data_ptr() for tensor in indices_of(pattern)]
-        return prepared, values, inputs
+        return prepared, numbers, values, inputs
 
     def _prepare(
-        self, call: Call, names: Collection[str], tensors: Sequence[Tensor], mode: bool, takes_indices: bool
+        self, call: Call, structure: Any, names: Collection[str], tensors: Sequence[Tensor], takes_indices: bool
     ) -> _Prepared:
         """`names` are those of the options' tensors."""
-        inputs = dict(zip((*DENSE, *names, "out", "stats", "grad_out", *self.extras(call), "grad_lse"), tensors))
-        copied = copies.needed(call, inputs)
-        read = [copied.get(place, tensor) for place, tensor in enumerate(tensors)]
-        indices = {f"index {i}": tensor for i, tensor in enumerate(indices_of(call.pattern) if takes_indices else ())}
-        job = Job(call, {**dict(zip(inputs, read)), **indices}, is_deterministic=mode and "grad_out" in inputs)
-        if "grad_out" in inputs:
-            self.add_backward(job, mode)
+        inputs = dict(zip((*DENSE, *names, "out", "stats", *self.extras(call), "grad_out", "grad_lse"), tensors))
+        if copied := copies.needed(call, inputs):
+            inputs = {name: copied.get(place, tensor) for place, (name, tensor) in enumerate(inputs.items())}
+        mode, is_backward = structure[1], "grad_out" in inputs
+        indices = len(indices_of(call.pattern)) if takes_indices else 0
+
+        def declare(sizes: Sizes, *plans: Any) -> Recipe:
+            job = Job(call, inputs, sizes, is_deterministic=mode and is_backward, indices=indices)
+            if is_backward:
+                self.add_backward(job, mode, *plans)
+            else:
+                self.add_forward(job, self.extras(call) if mode else (), *plans)
+            return job.finished()
+
+        if (plans := self.plans(call, is_backward=is_backward)) is None:
+            routine = declare(Sizes.of(call, inputs)).routine()
         else:
-            self.add_forward(job, self.extras(call) if mode else ())
-        return _Prepared(job.finished(), copied, job.recipe.makes_like(call.operands.values()), takes_indices)
+            key = structure, indices, form_of(call, inputs)
+            routine = routine_for(key, call.pattern.device, declare, Sizes.of(call, inputs), *plans)
+        if takes_indices:
+            routine.held = None  # it outlives this pattern
+        return _Prepared(routine, copied, indices, is_backward and routine.makes_like(call.operands.values()), {})
+
+
+_is_deterministic = torch.are_deterministic_algorithms_enabled
+
+
+def _placing(inputs: Sequence[Tensor], values: list[int], stream: int) -> Hashable:
+    """All that can differ between the backwards of one forward. The inputs' addresses are added to `values`."""
+    facts: list[Any] = [stream, _is_deterministic(), inputs[1].data_ptr() == inputs[2].data_ptr()]
+    for tensor in inputs:
+        values.append(address := tensor.data_ptr())
+        facts += tensor.stride(), address % VECTOR_BYTES
+    return tuple(facts)
 
 
 def _run(prepared: _Prepared, values: list[int], inputs: list[Tensor]) -> list[Tensor]:
-    for place, layout in prepared.copied.items():
-        inputs[place] = copies.made(inputs[place], layout)
-        values[len(prepared.recipe.numbers) + place] = inputs[place].data_ptr()
-    return prepared.recipe.run(values)
+    if prepared.copied:
+        first = len(values) - len(inputs) - prepared.indices
+        for place, layout in prepared.copied.items():
+            inputs[place] = copies.made(inputs[place], layout)
+            values[first + place] = inputs[place].data_ptr()
+    return prepared.routine.run(values)
 
 
-def _of_options(call: Call) -> tuple[Mapping[str, Tensor], Sequence[int], Sequence[Hashable]]:
-    """Their tensors, the job's numbers after the scale, and what else a recipe depends on."""
+def _of_options(call: Call, tensors: Mapping[str, Tensor], numbers: list[int]) -> list[Hashable]:
+    """Sets their `numbers`, and returns what a recipe depends on besides the layouts of their `tensors`."""
     options = call.options
-    tensors = {name: value for name, value in options.items() if isinstance(value, Tensor)}
-    numbers = [0 if "query_start" in tensors else options.get("query_start", 0), 0, 0]
-    structure: list[Hashable] = ["bias" in tensors and tensors["bias"].requires_grad]
-    if (drop := call.dropout) is not None:
-        tensors["seed"], numbers[1:] = drop.seed, (dropout.threshold(drop), float_bits(dropout.gain(drop)))
+    structure: list[Hashable] = [*options, *tensors]
+    if "query_start" in options and "query_start" not in tensors:
+        numbers[1] = options["query_start"]
+    if (drop := options.get("dropout_p")) is not None:
+        numbers[2:] = drop.seed.data_ptr(), dropout.threshold(drop), float_bits(dropout.gain(drop))
     for name in FUNCTIONS:
         if name in options:
-            functions.add_inputs(name, options[name], tensors, numbers, structure)
-    if not _EDGE_TERMS.isdisjoint(options):
-        _add_edges(call, tensors, structure)
-    return tensors, numbers, structure
-
-
-def _add_edges(call: Call, tensors: dict[str, Tensor], facts: list[Hashable]) -> None:
-    """A term that is both the key's and the value's is given once."""
-    facts.append(shares := call.shares_edges)
-    if shares:
-        tensors.pop("edge_value", None)
-    for name in PROJECTIONS[:1] if shares else PROJECTIONS:
-        if (projection := call.options.get(name)) is not None:
-            for place, tensor in enumerate(projection.tensors):
-                tensors[f"{name}.{place}"] = tensor
-    facts += [tensor.requires_grad for name, tensor in tensors.items() if name.startswith("edge")]
+            functions.add_numbers(options[name], numbers, structure)
+    if not _PER_ENTRY.isdisjoint(options):
+        structure += [tensor.requires_grad for tensor in tensors.values()]
+    return structure
 
 
 def _without_padding(rows: Tensor, like: Tensor, dim: int) -> Tensor:

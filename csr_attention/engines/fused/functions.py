@@ -23,9 +23,9 @@ def functions_of(call: Call) -> Iterator[tuple[str, Function, Program]]:
             yield name, function, function.program
 
 
-def add_inputs(name: str, function: Any, tensors: dict[str, Tensor], numbers: list[int], facts: list[Hashable]) -> None:
-    """What a run is given, and what its recipe depends on besides the tensors' layouts. Every call comes here."""
-    program, captured, given, learnt = function
+def add_numbers(function: Any, numbers: list[int], facts: list[Hashable]) -> None:
+    """What a run is given besides the tensors, and what its recipe depends on. Every call comes here."""
+    program, _, given, learnt = function
     facts += program, learnt
     for place, is_integer in numbers_of(program):
         if is_integer:
@@ -33,26 +33,23 @@ def add_inputs(name: str, function: Any, tensors: dict[str, Tensor], numbers: li
             facts.append(given[place].bit_length())
         else:
             numbers.append(float_bits(given[place]))
-    for place in tensors_of(program):
-        tensors[f"{name}.{place}"] = captured[place]
-        facts.append(captured[place].dtype)
 
 
 def number_names(call: Call) -> list[str]:
-    """For the numbers of `add_inputs`."""
+    """For the numbers of `add_numbers`."""
     return [f"{name} {slot}" for name, _, program in functions_of(call) for slot in range(len(numbers_of(program)))]
 
 
 def slots(call: Call, inputs: Mapping[str, TensorSpec], numbers: Mapping[str, Number]) -> tuple[Any, ...]:
     """The `arguments` of a `Problem`. They end in a spare one, since C++ has no empty arrays."""
     found: list[Any] = []
-    for name, function, program in functions_of(call):
+    for name, _, program in functions_of(call):
         found += [numbers[f"{name} {slot}"] for slot in range(len(numbers_of(program)))]
         for place in tensors_of(program):
             tensor = inputs[f"{name}.{place}"]
             found.append(tensor.address)
             for size, stride in zip(*tensor.layout):
-                found += size, stride * function.tensors[place].itemsize
+                found += size, stride * tensor.dtype.itemsize
     return (*found, 0)
 
 

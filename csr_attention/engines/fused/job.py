@@ -1,17 +1,18 @@
-"""A forward or a backward of a fused engine, on its way to becoming a `Recipe`."""
+"""A forward or a backward of a fused engine, as it is declared in a `Recipe`."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...call.core import Call
-from ...call.layouts import VECTOR_BYTES, row_strides
+from ...call.layouts import VECTOR_BYTES, Layout, row_strides
 from ...call.options import PER_ENTRY, PROJECTIONS
 from ...pattern.repeats import has_repeats
 from ...runtime.recipe import Recipe, TensorSpec
-from ...runtime.structs import Pointer, View
+from ...runtime.structs import View
 from .. import structs
 from ..structs import broadcast_view, view
 from . import functions
@@ -19,19 +20,51 @@ from .projections import Projection
 from .totals import Totals, cleared_scratch
 from .variants import Pass, Variant, variant_of
 
-NUMBERS = ("scale", "query_start", "threshold", "gain")
-"""What may change from one run of a recipe to the next, besides addresses and the numbers of functions."""
+NUMBERS = ("scale", "query_start", "seed", "threshold", "gain")
+"""What may change from one run to the next, besides the inputs' addresses and the numbers of functions."""
 
 ROW_TERMS_BYTES, RECORD_BYTES, ENDS_BYTES = 16, 8, 8
 
 
-class Job:
-    """Declares the outputs and the structs that both engines' kernels take. An engine adds the launches."""
+class Sizes(NamedTuple):
+    layouts: tuple[Layout, ...]  # of the inputs
+    slots: int  # of the pattern
 
-    def __init__(self, call: Call, inputs: Mapping[str, Tensor], *, is_deterministic: bool = False) -> None:
-        self.call, self.pattern = call, call.pattern
-        self.recipe = Recipe(call.pattern.device, inputs, (*NUMBERS, *functions.number_names(call)))
-        self.inputs = self.recipe.inputs
+    @staticmethod
+    def of(call: Call, inputs: Mapping[str, Tensor]) -> "Sizes":
+        return Sizes(tuple([(tensor.shape, tensor.stride()) for tensor in inputs.values()]), call.pattern.num_slots)
+
+
+def form_of(call: Call, inputs: Mapping[str, Tensor]) -> Hashable:
+    """All that a job reads besides its `Sizes`, its mode, and the options' names and structure."""
+    query, key, value, pattern, _, options, _ = call
+    return (
+        (*inputs,), variant_of(call, learns="grad_out" in inputs), _is_prefix(inputs["value"], inputs["key"]),
+        query.shape[1::2], key.shape[1], value.shape[3],
+        pattern.shape[:2], pattern.may_be_padded, "dropout_p" in options and has_repeats(pattern),
+    )  # fmt: skip
+
+
+class Job:
+    """Declares the outputs and the structs that both engines' kernels take. An engine adds the launches.
+
+    It reads lengths and strides from `sizes` alone, so that its recipe can serve every call of its form. Each run is
+    given the numbers, the inputs' addresses, and so many more `indices`.
+    """
+
+    def __init__(
+        self, call: Call, inputs: Mapping[str, Tensor], sizes: Sizes, *, is_deterministic: bool, indices: int = 0
+    ) -> None:
+        self.call, self.pattern, self._slots = call, call.pattern, sizes.slots
+        numbers = (*NUMBERS, *functions.number_names(call))
+        self.recipe = Recipe(call.pattern.device, len(numbers) + len(inputs) + indices)
+        given = iter(self.recipe.given)
+        self._numbers = {name: next(given) for name in numbers}
+        self.inputs = {
+            name: TensorSpec(next(given), *layout, tensor.dtype)
+            for (name, tensor), layout in zip(inputs.items(), sizes.layouts)
+        }
+        self.indices = [*given]
         self.query, self.key, self.value = self.inputs["query"], self.inputs["key"], self.inputs["value"]
         self.batch, self.heads, _, _ = self.query.shape
         self.dtype, self.heads_per_unit = call.query.dtype, heads_per_unit(call)
@@ -41,7 +74,9 @@ class Job:
         self._totals = Totals(self.recipe)
         self.value_is_key = _is_prefix(inputs["value"], inputs["key"])
         self.projections = {
-            name: Projection(name, call, self.recipe, self._variant) for name in PROJECTIONS if f"{name}.0" in inputs
+            name: Projection(name, call, self.inputs, self.recipe, self._variant)
+            for name in PROJECTIONS
+            if f"{name}.0" in inputs
         }
 
     def variant(self, which: Pass) -> Variant:
@@ -81,7 +116,7 @@ class Job:
         per_entry = {name: view(self._per_entry_gradient(name, writes_hidden)) for name in PER_ENTRY}
         for name in PROJECTIONS:
             if name in self.projections:
-                self.projections[name].declare_gradients(self._totals, self._like)
+                self.projections[name].declare_gradients(self._totals)
             elif name in self.call.options:
                 self.recipe.skip_outputs(len(self.call.options[name].tensors))
 
@@ -89,8 +124,8 @@ class Job:
         terms = self._scratch(
             self.inputs["grad_out" if self._variant.key_dim == 1 else "query"], rows[2], ROW_TERMS_BYTES
         )
-        if (sinks := self.call.options.get("sink_logits")) is not None:
-            self._totals.of_sinks(self._like(sinks), sinks, self.inputs["sink_logits"], terms, self.batch, rows[2])
+        if (sinks := self.inputs.get("sink_logits")) is not None:
+            self._totals.of_sinks(self.recipe.output(sinks.shape, sinks.dtype), sinks, terms, self.batch, rows[2])
         return self._problem(self.inputs), structs.Gradients(
             out=view(self.inputs["grad_out"]),
             lse=view(self.inputs.get("grad_lse")),
@@ -104,7 +139,7 @@ class Job:
 
     def finished(self) -> Recipe:
         self._totals.finish()
-        return self.recipe.finished()
+        return self.recipe
 
     def split_buffers(self, which: Pass, siblings: Tensor | None, lines: int, counters: int) -> structs.SplitBuffers:
         """For the splits of `lines` lines. The first counter is left to the caller."""
@@ -114,9 +149,8 @@ class Job:
         return structs.SplitBuffers(siblings, sums, self.recipe.counters(counters, first=1))
 
     def _problem(self, results: Mapping[str, TensorSpec]) -> structs.Problem:
-        numbers, stats, seed = self.recipe.numbers, results["stats"], self.inputs.get("seed")
-        sinks = self.inputs.get("sink_logits")
-        by_position = seed is not None and has_repeats(self.pattern)
+        numbers, stats, sinks = self._numbers, results["stats"], self.inputs.get("sink_logits")
+        by_position = "dropout_p" in self.call.options and has_repeats(self.pattern)
         of_key, of_value = (
             self.projections[name].lay_out() if name in self.projections else structs.Projected()
             for name in PROJECTIONS
@@ -132,7 +166,7 @@ class Job:
             residual=view(results.get("residual")),
             stats=View(stats.address, *[stride // 2 for stride in stats.strides[:3]]),  # of pairs
             masks=structs.masks(self.inputs, numbers["query_start"], is_causal="is_causal" in self.call.options),
-            dropout=structs.Dropout(seed.address if seed else None, numbers["threshold"], numbers["gain"], by_position),
+            dropout=structs.Dropout(numbers["seed"], numbers["threshold"], numbers["gain"], by_position),
             heads=self.heads,
             heads_per_key=self.heads // self.key.shape[1],
             scale=numbers["scale"],
@@ -144,7 +178,7 @@ class Job:
 
     def _notes(self) -> structs.EdgeNotes:
         """Only a projection's kernels that go through every slot need its ends, and a record of padding."""
-        projections, entries = self.projections.values(), self.pattern.num_slots
+        projections, entries = self.projections.values(), self._slots
         learns = any(each.learns_features for each in projections)
         by_slots = learns or any(each.is_spelled for each in projections)
         records = self._scratch(self.query, entries, RECORD_BYTES, zeroed=by_slots and self.pattern.may_be_padded)
@@ -169,21 +203,14 @@ class Job:
     def _learnt_totals(self) -> Iterator[structs.Total]:
         for name, function, _ in functions.functions_of(self.call):
             ways = VECTOR_BYTES // self.dtype.itemsize if name == "product_mod" else 1
-            for tensor in [function.tensors[place] for place in function.learnt]:
-                yield self._totals.of_learnt(self._like(tensor), tensor, ways=ways, is_exact=self._variant.sums_exactly)
-
-    def _like(self, tensor: Tensor | None) -> Pointer:
-        """A contiguous output, or none."""
-        if tensor is None:
-            self.recipe.skip_outputs(1)
-            return None
-        strides = [math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.dim())]
-        return self.recipe.output(tensor.shape, strides, tensor.dtype).address
+            for like in [self.inputs[f"{name}.{place}"] for place in function.learnt]:
+                gradient = self.recipe.output(like.shape, like.dtype)
+                yield self._totals.of_learnt(gradient, ways=ways, is_exact=self._variant.sums_exactly)
 
     def _rows(
         self, like: TensorSpec | None, shape: Sequence[int], dtype: torch.dtype, *, zeroed: bool = False
     ) -> TensorSpec:
-        return self.recipe.output(shape, row_strides(like.layout if like else None, shape), dtype, zeroed=zeroed)
+        return self.recipe.output(shape, dtype, row_strides(like.layout if like else None, shape), zeroed=zeroed)
 
     def _per_entry_gradient(self, name: str, writes_hidden: bool) -> TensorSpec | None:
         if (like := self.inputs.get(name)) is None or name in self.call.fixed:
@@ -192,7 +219,7 @@ class Job:
         shape = (self.batch, self.heads, *like.shape[2:])
         zeroed = (self.call.can_hide and not writes_hidden) or self.pattern.may_be_padded
         if len(shape) == 3:
-            return self.recipe.output(shape, (shape[1] * shape[2], shape[2], 1), torch.float32, zeroed=zeroed)
+            return self.recipe.output(shape, torch.float32, zeroed=zeroed)
         return self._rows(like, shape, self.dtype, zeroed=zeroed)
 
 

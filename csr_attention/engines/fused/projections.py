@@ -1,17 +1,16 @@
 """The launches around the passes for one `EdgeProjection`. See kernels/gather/projection_*.cu."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ...call.core import Call
 from ...call.layouts import VECTOR_BYTES
 from ...call.options import PROJECTIONS
 from ...runtime.launch import Kernel
-from ...runtime.recipe import Recipe
+from ...runtime.recipe import Recipe, TensorSpec
 from ...runtime.structs import Pointer, View
 from ..structs import Gradients, Problem, Projected
 from .totals import Totals
@@ -81,10 +80,13 @@ def gradient_kernel(name: str, variant: Variant, of_value: bool) -> Kernel:
 class Projection:
     """The one that a call has as `name`. If that is the key's and the call shares it, it stands for both."""
 
-    def __init__(self, name: str, call: Call, recipe: Recipe, variant: Variant) -> None:
-        self._name, self._recipe, self._variant = name, recipe, variant
+    def __init__(
+        self, name: str, call: Call, inputs: Mapping[str, TensorSpec], recipe: Recipe, variant: Variant
+    ) -> None:
+        self._recipe, self._variant = recipe, variant
         self._given, self._of_value = call.options[name], name == PROJECTIONS[1]
-        self._batch, self._heads, self._rows, _ = call.query.shape
+        self._inputs = [inputs[f"{name}.{place}"] for place in range(len(self._given.tensors))]
+        self._batch, self._heads, self._rows, _ = inputs["query"].shape
         self._dim = (call.value if self._of_value else call.query).shape[3]
         self._padded_dim = variant.value_dim if self._of_value else variant.key_dim
         self._count = variant.projected[self._of_value]
@@ -93,8 +95,7 @@ class Projection:
         self._last: list[tuple[str, int, tuple[Any, ...]]] = []
 
     def lay_out(self) -> Projected:
-        features, weight, bias = (self._recipe.inputs.get(f"{self._name}.{place}") for place in range(3))
-        assert features and weight
+        features, weight, bias, *_ = *self._inputs, None
         (batches, entries, count), dim, floats = features.shape, self._dim, in_quads(self._count)
         elements = self._heads * self._count * self._padded_dim
         given = GivenProjection(
@@ -113,22 +114,25 @@ class Projection:
         self._launch(kernel, elements + batches * entries * floats // QUAD, given=given)
         return Projected(given.laid_features, entries * floats if batches > 1 else 0, given.matrices)
 
-    def declare_gradients(self, totals: Totals, output_like: Callable[[Tensor | None], Pointer]) -> None:
-        """Of its tensors, in their order. `output_like(None)` leaves one out."""
-        features, *learnt = self._given.tensors
+    def declare_gradients(self, totals: Totals) -> None:
+        """Of its tensors, in their order."""
+        (features, *learnt), output = self._inputs, self._recipe.output
         batches, entries, count = features.shape
-        if data := output_like(features if self.learns_features else None):
+        if self.learns_features:
+            data = output(features.shape, features.dtype).address
             threads = batches * entries * _lanes(self._variant, self._of_value)
             to = FeatureGradient(data, batches, entries, count, self._batch // batches)
             self._last.append(("sum_feature_gradients", threads, to))
-        if not any(tensor.requires_grad for tensor in learnt):
+        else:
+            self._recipe.skip_outputs(1)
+        if not any(tensor.requires_grad for tensor in self._given.tensors[1:]):
             self._recipe.skip_outputs(len(learnt))
             return
 
         sums = [*self._sums()]
         most = min(max(COPIED_ELEMENTS // (self._heads * self._dim * self._count), 1), MOST_COPIES)
         copies = [min(-(-self._batch * each.length // LEAST_SHARE), most) for each in sums]
-        weight, bias, *_ = *[totals.of_copies(output_like(tensor), tensor, sum(copies)) for tensor in learnt], None
+        weight, bias, *_ = *[totals.of_copies(output(like.shape, like.dtype), sum(copies)) for like in learnt], None
         for place, (name, threads, length) in enumerate(sums):
             own = WeightSums(weight, bias, sum(copies[:place]), copies[place], self._dim, count, self._batch, length)
             self._last.append((name, threads * own.copies, own))
@@ -143,7 +147,7 @@ class Projection:
     def _sums(self) -> Iterator[_Sum]:
         if self.is_spelled:
             threads = self._heads * self._dim * -(-self._count // SPELLED_FEATURES)
-            yield _Sum("sum_spelled_weights", threads, self._given.features.shape[1])
+            yield _Sum("sum_spelled_weights", threads, self._inputs[0].shape[1])
         if not self.is_spelled or self._variant.shares_edges:
             vectors = self._padded_dim * self._variant.dtype.itemsize // VECTOR_BYTES
             yield _Sum("sum_turned_weights", self._heads * vectors * in_quads(self._count) // QUAD, self._rows)

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ...call.layouts import VECTOR_BYTES
 from ...runtime.launch import Kernel
@@ -50,11 +49,14 @@ CLEAR_TOTALS, ROUND_TOTAL, SUM_SINK_TERMS = (
 )
 
 
-def cleared_scratch(recipe: Recipe, nbytes: int) -> Pointer:
+def clear(recipe: Recipe, memory: Pointer, nbytes: int) -> None:
+    """Up to a whole vector."""
     vectors = -(-nbytes // VECTOR_BYTES)
-    scratch = recipe.scratch(vectors * VECTOR_BYTES)
-    if vectors:
-        recipe.launch(CLEAR_TOTALS, -(-vectors // THREADS), THREADS, job=Clearing(scratch, vectors))
+    recipe.launch(CLEAR_TOTALS, -(-vectors // THREADS), THREADS, job=Clearing(memory, vectors))
+
+
+def cleared_scratch(recipe: Recipe, nbytes: int) -> Pointer:
+    clear(recipe, scratch := recipe.scratch(nbytes), nbytes)
     return scratch
 
 
@@ -65,34 +67,34 @@ class Totals:
         self._recipe = recipe
         self._last: list[tuple[Kernel, int, tuple[object, ...]]] = []
 
-    def of_learnt(self, gradient: Pointer, like: Tensor, *, ways: int, is_exact: bool) -> Total:
+    def of_learnt(self, gradient: TensorSpec, *, ways: int, is_exact: bool) -> Total:
         """For the passes to add to."""
-        length = -(-like.numel() // (ways * SECTOR_ELEMENTS)) * SECTOR_ELEMENTS
+        length = -(-gradient.elements // (ways * SECTOR_ELEMENTS)) * SECTOR_ELEMENTS
         copies = min(1 << max(COPIED_ELEMENTS // max(ways * length, 1), 1).bit_length() - 1, MOST_COPIES)
         nbytes = copies * ways * length * (EXACT_BYTES if is_exact else 4)
         total = Total(cleared_scratch(self._recipe, nbytes), copies, length)
-        self._round(gradient, like, total, ways, is_exact)
+        self._round(gradient, total, ways, is_exact)
         return total
 
-    def of_sinks(self, gradient: Pointer, like: Tensor, logits: TensorSpec, terms: View, batch: int, rows: int) -> None:
+    def of_sinks(self, gradient: TensorSpec, logits: TensorSpec, terms: View, batch: int, rows: int) -> None:
         """From the `terms` that the passes leave for every row."""
-        heads, copies = len(like), min(1 << (batch * rows // THREADS).bit_length(), MOST_COPIES)
+        heads, copies = gradient.shape[0], min(1 << (batch * rows // THREADS).bit_length(), MOST_COPIES)
         total = Total(self._recipe.scratch(4 * copies * heads), copies, heads)
         job = SinkTerms(logits.address, logits.strides[0], terms, heads, rows, batch * rows, total)
         self._last.append((SUM_SINK_TERMS, copies * heads, job))
-        self._round(gradient, like, total, 1, False)
+        self._round(gradient, total, 1, False)
 
-    def of_copies(self, gradient: Pointer, like: Tensor, copies: int) -> Pointer:
+    def of_copies(self, gradient: TensorSpec, copies: int) -> Pointer:
         """For a kernel that writes every element of every copy."""
-        total = Total(self._recipe.scratch(4 * copies * like.numel()), copies, like.numel())
-        self._round(gradient, like, total, 1, False)
+        total = Total(self._recipe.scratch(4 * copies * gradient.elements), copies, gradient.elements)
+        self._round(gradient, total, 1, False)
         return total.sums
 
     def finish(self) -> None:
         for kernel, blocks, job in self._last:
-            if blocks:
-                self._recipe.launch(kernel, blocks, THREADS, job=job)
+            self._recipe.launch(kernel, blocks, THREADS, job=job)
 
-    def _round(self, gradient: Pointer, like: Tensor, total: Total, ways: int, is_exact: bool) -> None:
-        job = Rounding(total, ways, is_exact, gradient, like.numel(), like.itemsize, like.dtype == torch.bfloat16)
+    def _round(self, gradient: TensorSpec, total: Total, ways: int, is_exact: bool) -> None:
+        address, _, _, dtype = gradient
+        job = Rounding(total, ways, is_exact, address, gradient.elements, dtype.itemsize, dtype == torch.bfloat16)
         self._last.append((ROUND_TOTAL, -(-job.count // THREADS), job))

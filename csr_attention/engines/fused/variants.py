@@ -1,6 +1,7 @@
 """What the fused kernels are compiled for. See kernels/common/problem.cuh."""
 
 import enum
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -68,11 +69,6 @@ class Variant(NamedTuple):
         return 1 << (self.row_bytes // VECTOR_BYTES - 1).bit_length()
 
     @property
-    def needs_positions(self) -> bool:
-        """Whether the kernels must know each entry's place in its head's `columns`."""
-        return not self.features <= {"masks", "sinks", "score_mod", "product_mod"}
-
-    @property
     def has_edges(self) -> bool:
         return not self.features.isdisjoint(("edge_key", "edge_value", "projection"))
 
@@ -124,6 +120,11 @@ def variant_of(call: Call, *, learns: bool = False) -> Variant:
         projected=(_features(call.options.get(PROJECTIONS[0])), _features(call.options.get(PROJECTIONS[1]))),
         shares_edges=call.shares_edges,
     )
+
+
+def needs_positions(features: Iterable[str]) -> bool:
+    """Whether the kernels must know each entry's place in its head's `columns`."""
+    return not {"masks", "sinks", "score_mod", "product_mod"}.issuperset(features)
 
 
 def has_scalar_keys(call: Call) -> bool:

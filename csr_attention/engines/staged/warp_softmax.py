@@ -66,7 +66,7 @@ def softmax_backward(weights: Tensor, grad: Tensor, grad_lse: Tensor | None, pat
 
 def _mask_struct(masks: Masks) -> structs.Masks:
     options = masks.as_options().items()
-    tensors = {name: TensorSpec(t, t.shape, t.stride()) for name, t in options if isinstance(t, Tensor)}
+    tensors = {name: TensorSpec(t, t.shape, t.stride(), t.dtype) for name, t in options if isinstance(t, Tensor)}
     start = masks.query_start
     return structs.masks(tensors, start if isinstance(start, int) else 0, is_causal=start is not None)
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ...runtime.launch import Kernel
+from ...runtime.recipe import Recipe, routine_for
+from ...runtime.structs import Pointer
 from .readback import Readback
 
 THREADS, MOST_BLOCKS, EMPTYING_BLOCKS = 1024, 256, 8
@@ -23,14 +25,14 @@ class Csr(NamedTuple):
 
 
 class Moving(NamedTuple):
-    cells: Tensor | None = None
-    slots: Tensor | None = None
+    cells: Pointer = None
+    slots: Pointer = None
 
 
 class Sorting(NamedTuple):
-    offset: Tensor
-    columns: Tensor
-    counts: Tensor
+    offset: Pointer
+    columns: Pointer
+    counts: Pointer
     rows: int
     keys: int
     slots: int
@@ -94,16 +96,27 @@ def transposed(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> 
     rounds, batches = -(-bits // DIGIT_BITS), max(-(-slots // SORT_BATCH), 1)
     shares = min(max(batches, keys // SORT_BATCH), max(SORT_BLOCKS // max(b * h, 1), 1))
     sorting = Sorting(
-        offset=offset, columns=columns, counts=offset.new_empty(b * h * shares << DIGIT_BITS), rows=offset.shape[2] - 1,
-        keys=keys, slots=slots, shares=shares, share=-(-batches // shares) * SORT_BATCH, bits=-(-bits // rounds),
+        offset=offset, columns=columns, counts=None, rows=offset.shape[2] - 1, keys=keys, slots=slots, shares=shares,
+        share=-(-batches // shares) * SORT_BATCH, bits=-(-bits // rounds),
     )  # fmt: skip
-    launch, source = (offset.device, b * h * shares, SORT_THREADS), Moving()
-    for number in range(rounds):
-        moved = Moving(offset.new_empty(b * h * slots, 2), offset.new_empty(b * h * slots) if with_order else None)
-        COUNT_DIGITS(*launch, sorting=sorting, source=source, round=number)
-        MOVE_ENTRIES(*launch, sorting=sorting, source=source, round=number, target=moved)
-        source = moved
-    offset, columns = offset.new_empty(b, h, keys + 1), offset.new_empty(b, h, slots)
-    order = offset.new_empty(b, h, slots, dtype=torch.int64) if with_order else None
-    FINISH_TRANSPOSE(*launch, sorting=sorting, source=source, offset=offset, columns=columns, order=order)
+    device = offset.device
+    offset, columns, order = routine_for(_sort, device, _sort, device, sorting, b, h, rounds, with_order).run([])
     return offset, columns, order
+
+
+def _sort(device: torch.device, sorting: Sorting, b: int, h: int, rounds: int, with_order: bool) -> Recipe:
+    recipe, blocks, nbytes = Recipe(device), b * h * sorting.shares, b * h * sorting.slots * torch.int32.itemsize
+    sorting = sorting._replace(counts=recipe.scratch(blocks * torch.int32.itemsize << DIGIT_BITS))
+    rooms = range(min(rounds, 2))
+    buffers = [Moving(recipe.scratch(2 * nbytes), recipe.scratch(nbytes) if with_order else None) for _ in rooms]
+    source = Moving()
+    for number in range(rounds):
+        shared = {"sorting": sorting, "source": source, "round": number}
+        recipe.launch(COUNT_DIGITS, blocks, SORT_THREADS, **shared)
+        recipe.launch(MOVE_ENTRIES, blocks, SORT_THREADS, **shared, target=(source := buffers[number % 2]))
+    offset, columns = (recipe.output((b, h, size), torch.int32).address for size in (sorting.keys + 1, sorting.slots))
+    order = recipe.output((b, h, sorting.slots), torch.int64).address if with_order else None
+    recipe.skip_outputs(not with_order)
+    results = {"offset": offset, "columns": columns, "order": order}
+    recipe.launch(FINISH_TRANSPOSE, blocks, SORT_THREADS, sorting=sorting, source=source, **results)
+    return recipe

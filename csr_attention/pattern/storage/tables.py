@@ -13,7 +13,7 @@ from ...runtime.cache import Cache
 from ...runtime.gpus import runs_kernels
 from ...runtime.launch import Kernel
 from ...runtime.private import is_traced, stream_handle, transforms_active
-from ...runtime.recipe import Recipe, TensorSpec
+from ...runtime.recipe import Recipe, Routine
 from ...runtime.structs import Number, Pointer, View
 from ..origin import packed
 from .cuda import TYPES
@@ -50,7 +50,7 @@ class Extras(NamedTuple):
     copy: Pointer
 
 
-_recipes: Cache[Recipe] = Cache(RECIPES_KEPT)
+_routines: Cache[Routine] = Cache(RECIPES_KEPT)
 
 
 @functools.cache
@@ -95,31 +95,29 @@ def by_kernels(kind: Kind, table: Tensor, keys: int, stops: Tensor | None = None
     given = {name: t if t.stride(3) == 1 else t.contiguous() for name, t in given.items()}
     device = table.device
     facts = (kind, width, device, stream_handle(device.index), table.dtype, table.shape)
-    recipe = _recipes.get((*facts, *[t.stride() for t in given.values()]), lambda: _recipe(kind, given, width))
-    return recipe.run([keys, *[t.data_ptr() for t in given.values()]])
+    routine = _routines.get((*facts, *[t.stride() for t in given.values()]), lambda: _routine(kind, given, width))
+    return routine.run([keys, *[t.data_ptr() for t in given.values()]])
 
 
-def _recipe(kind: Kind, given: dict[str, Tensor], block_width: int) -> Recipe:
+def _routine(kind: Kind, given: dict[str, Tensor], block_width: int) -> Routine:
     first = given["first"]
-    (b, h, lines, width), recipe = first.shape, Recipe(first.device, given, ["keys"])
+    (b, h, lines, width), recipe = first.shape, Recipe(first.device, 1 + len(given))
+    keys, *addresses = recipe.given
+    views = {name: View(address, *t.stride()[:3]) for address, (name, t) in zip(addresses, given.items())}
     span = 1 << (width - 1).bit_length()
     share = max(-(-lines // THREADS), -(-b * h * lines // BUSY_BLOCKS), THREADS // span)
     shares = -(-lines // share)
 
     def output(*shape: int) -> Pointer:
-        return recipe.output(shape, torch.empty(shape, device="meta").stride(), torch.int32).address
-
-    def view(tensor: TensorSpec | None) -> View:
-        return View(tensor.address, *tensor.strides[:3]) if tensor else View()
+        return recipe.output(shape, torch.int32).address
 
     offset, starts = output(b, h, lines + 1), output(b, h, lines * width)
     third = output(b, h, lines, width) if kind == "keys" else output(b, h, lines * width)
     sizes = [lines + 1, *[lines * width] * (1 if kind == "keys" else 2)]
     structs = {
         "table": Table(
-            first=view(recipe.inputs["first"]), stops=view(recipe.inputs.get("stops")), heads=h, lines=lines,
-            width=width, span=span, share=min(share, lines), shares=shares, block_width=block_width,
-            keys=recipe.numbers["keys"],
+            first=views["first"], stops=views.get("stops", View()), heads=h, lines=lines,
+            width=width, span=span, share=min(share, lines), shares=shares, block_width=block_width, keys=keys,
         ),
         "loose": Items(*[recipe.scratch(b * h * size * torch.int32.itemsize) for size in sizes]),
         "extras": Extras(reports=output(3 * b * h * shares), copy=third),
@@ -127,4 +125,4 @@ def _recipe(kind: Kind, given: dict[str, Tensor], block_width: int) -> Recipe:
     launch = b * h * shares, THREADS
     recipe.launch(kernel("sort_lines", kind, first.dtype), *launch, **structs)
     recipe.launch(kernel("pack_lines", kind, first.dtype), *launch, **structs, packed=Items(offset, starts, third))
-    return recipe.finished()
+    return recipe.routine()

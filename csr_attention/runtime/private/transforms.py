@@ -34,6 +34,11 @@ def is_transformed(grad: Tensor, other: Tensor | None) -> bool:
     return transforms_active() or is_batch(grad) or (other is not None and is_batch(other))
 
 
+def is_plain_backward(grad: Tensor) -> bool:
+    """Whether nothing differentiates, batches or watches the backward that was given `grad`."""
+    return not (torch.is_grad_enabled() or is_transformed(grad, None) or modes_active())
+
+
 def varies_in_innermost_vmap(tensor: Tensor) -> bool:
     """Whether the innermost transform is a `vmap` over this tensor."""
     return _functorch.is_batchedtensor(tensor) and _functorch.maybe_get_level(tensor) == _functorch.current_level()

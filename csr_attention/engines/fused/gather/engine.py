@@ -13,11 +13,11 @@ from ...interface import Estimate
 from ...structs import Gradients, Problem, Schedule, SplitBuffers
 from ..architectures import architecture_of, seconds
 from ..engine import FusedEngine
-from ..job import Job
-from ..runs import NO_RUNS, Runs, is_compact, runs_of
-from ..variants import FEATURES, Pass, Variant
+from ..job import Job, heads_per_unit
+from ..runs import Runs
+from ..variants import FEATURES, Pass, Variant, needs_positions
 from . import lines
-from .lines import Lines, Reading, Walked
+from .lines import Dealt, Lines, Reading
 from .shapes import WARP, Shape, shape_of, suits_tensor_cores
 
 MAX_DIM = 576
@@ -67,17 +67,23 @@ class Gather(FusedEngine):
         return (*super().extras(call), "residual") if call.query.itemsize == 2 else ()
 
     def needs_no_plan(self, call: Call) -> bool:
-        (batch, heads, _, _), (b, h, _, _) = call.query.shape, call.pattern.shape
-        return lines.needs_no_plan(call.pattern, batch * heads // (b * h))
+        return lines.needs_no_plan(call.pattern, _batch_heads(call))
 
-    def add_forward(self, job: Job, extras: Sequence[str]) -> None:
-        _add_pass(job, Pass.FORWARD, lines.rows_of(job.pattern), problem=job.start_forward(extras))
+    def plans(self, call: Call, *, is_backward: bool) -> tuple[Dealt, ...]:
+        pattern, batch_heads = call.pattern, _batch_heads(call)
+        rows = lines.rows_of(pattern, batch_heads)
+        if not is_backward:
+            return (rows,)
+        units = batch_heads // heads_per_unit(call)
+        return rows, lines.keys_of(pattern, units, with_order=needs_positions(FEATURES[name] for name in call.options))
 
-    def add_backward(self, job: Job, deterministic: bool) -> None:
+    def add_forward(self, job: Job, extras: Sequence[str], *plans: Dealt) -> None:
+        _add_pass(job, Pass.FORWARD, plans[0], problem=job.start_forward(extras))
+
+    def add_backward(self, job: Job, deterministic: bool, *plans: Dealt) -> None:
         problem, grads = job.start_backward()
-        _add_pass(job, Pass.QUERY, lines.rows_of(job.pattern), problem=problem, grads=grads)
-        keys = lines.keys_of(job.pattern, with_order=job.variant(Pass.KEY).needs_positions)
-        _add_pass(job, Pass.KEY, keys, problem=problem, grads=grads)
+        for which, dealt in zip((Pass.QUERY, Pass.KEY), plans or self.plans(job.call, is_backward=True)):
+            _add_pass(job, which, dealt, problem=problem, grads=grads)
         for projection in job.projections.values():
             projection.add_gradients(problem, grads)
 
@@ -90,14 +96,19 @@ def kernel(which: Pass, variant: Variant, reading: Reading = "Entries") -> tuple
     return Kernel("gather/passes.cu", f"gather_{which.name.lower()}", defines, (Problem, Gradients, Walk)), shape
 
 
-def _add_pass(job: Job, which: Pass, walked: Walked, **structs: Any) -> None:
+def _batch_heads(call: Call) -> int:
+    (batch, heads, _, _), (b, h, _, _) = call.query.shape, call.pattern.shape
+    return batch * heads // (b * h)
+
+
+def _add_pass(job: Job, which: Pass, dealt: Dealt, **structs: Any) -> None:
     schedule = job.schedule(job.heads_per_unit if which == Pass.KEY else 1)
     variant = _variant(job, which)
-    plan = walked.plan(schedule.batch_heads)
+    reading, walked, untransposed, plan = dealt
     splits = plan.most_splits * schedule.batch_heads
     walk = Walk(
-        lines=walked.lines,
-        untransposed=runs_of(job.pattern) if which == Pass.KEY and is_compact(job.pattern) else NO_RUNS,
+        lines=walked.at(job.indices) if job.indices else walked,
+        untransposed=untransposed,
         parts=plan.parts,
         cuts=plan.cuts,
         pieces=plan.pieces,
@@ -106,10 +117,10 @@ def _add_pass(job: Job, which: Pass, walked: Walked, **structs: Any) -> None:
         splits=job.split_buffers(which, plan.siblings, lines=splits, counters=splits),
         schedule=schedule._replace(interleave=_interleave(job, which, variant, schedule.units_per_pattern)),
     )
-    launch, shape = kernel(which, variant, walked.reading)
+    launch, shape = kernel(which, variant, reading)
     threads = min(plan.threads, shape.max_threads)
     together = WARP // shape.lanes if variant.by_tensor_cores else 1
-    counts = plan.most_splits, 0 if plan.parts else walked.lines.patterns * walked.lines.count
+    counts = plan.most_splits, 0 if plan.parts else walked.patterns * walked.count
     subwarps = sum([count + -count % together for count in counts]) * schedule.batch_heads
     job.recipe.launch(launch, -(-subwarps * shape.lanes // threads), threads, **structs, walk=walk)
 

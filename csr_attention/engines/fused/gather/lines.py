@@ -1,7 +1,8 @@
 """The lines that a pass walks, and how they are dealt out. Only a compact pattern's transpose waits for the device."""
 
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,10 +10,12 @@ from torch import Tensor
 from ....pattern import Pattern
 from ....pattern.checks import Summary
 from ....runtime.launch import Kernel
+from ....runtime.recipe import Recipe, routine_for
 from ....runtime.structs import Pointer
 from .. import marks
 from ..marks import MarkedTiles
 from ..runs import NO_RUNS, Runs, is_compact, runs_of
+from ..totals import clear
 
 Reading = Literal["Entries", "Runs", "Marks"]
 
@@ -41,6 +44,12 @@ class Lines(NamedTuple):
     runs: Runs = NO_RUNS
     marked: MarkedTiles = MarkedTiles()
 
+    def at(self, indices: Sequence[Pointer]) -> "Lines":
+        """With other addresses for the `indices_of` its pattern."""
+        if self.offset is None:
+            return self._replace(runs=self.runs._replace(**dict[str, Any](zip(Runs._fields, indices))))
+        return self._replace(offset=indices[0], columns=indices[1])
+
 
 MEASURE_LINES, CUT_LONG_LINES = (
     Kernel("gather/pieces.cu", name, {}, (Lines,)) for name in ("measure_lines", "cut_long_lines")
@@ -59,7 +68,16 @@ class Plan(NamedTuple):
     by_length: Tensor | None = None
 
 
-class Walked(NamedTuple):
+class Dealt(NamedTuple):
+    """All that a pass reads of a pattern."""
+
+    reading: Reading
+    lines: Lines
+    untransposed: Runs  # for the keys of a compact pattern
+    plan: Plan
+
+
+class _Walked(NamedTuple):
     """A pattern's rows or its keys, and what the host knows of their lengths."""
 
     pattern: Pattern
@@ -73,7 +91,11 @@ class Walked(NamedTuple):
     def reading(self) -> Reading:
         return "Entries" if self.lines.offset is not None else "Marks" if self.lines.runs is NO_RUNS else "Runs"
 
-    def plan(self, batch_heads: int) -> Plan:
+    def dealt(self, batch_heads: int) -> Dealt:
+        untransposed = runs_of(self.pattern) if self.is_transposed and is_compact(self.pattern) else NO_RUNS
+        return Dealt(self.reading, self.lines, untransposed, self._plan(batch_heads))
+
+    def _plan(self, batch_heads: int) -> Plan:
         (nnz, longest), count = self.outline, self.lines.patterns * self.lines.count
         # A block lasts as long as its longest line, so uneven lines want small blocks. Long, even lines that start
         # together sweep the keys in step, and find each other's in L1.
@@ -94,21 +116,26 @@ class Walked(NamedTuple):
 
     def _planned(self, threads: int, shortest: int, room: int) -> Plan:
         lines, device = self.lines, self.pattern.device
-        count = lines.patterns * lines.count
-        is_sorted = count > SORTED_LINES and self.reading != "Marks"
+        is_sorted = lines.patterns * lines.count > SORTED_LINES and self.reading != "Marks"
         if not (is_sorted or room):
             return Plan(threads)
-        by_length = torch.empty(count, dtype=torch.int16, device=device) if is_sorted else None
-        cuts = torch.zeros(CUTS_WORDS, dtype=torch.int32, device=device)
-        shared = {"lines": lines, "shortest_piece": shortest, "cuts": cuts}
-        MEASURE_LINES(device, -(-count // SORTED_LINES), THREADS, **shared, by_length=by_length)
-        if not room:
-            return Plan(threads, by_length=by_length)
-        pieces, siblings = cuts.new_empty(room, 4), cuts.new_empty(room, 2)
-        CUT_LONG_LINES(
-            device, -(-count // THREADS), THREADS, **shared, most_splits=room, pieces=pieces, siblings=siblings
-        )
-        return Plan(threads, 0, room, cuts, pieces, siblings, by_length)
+
+        def declare(lines: Lines, shortest: int, room: int) -> Recipe:
+            recipe, count = Recipe(device), lines.patterns * lines.count
+            cuts = recipe.output([CUTS_WORDS], torch.int32).address
+            pieces, siblings = (recipe.output([room, width], torch.int32).address for width in (4, 2))
+            by_length = recipe.output([count], torch.int16).address if is_sorted else None
+            recipe.skip_outputs(not is_sorted)
+            clear(recipe, cuts, CUTS_WORDS * torch.int32.itemsize)
+            shared = {"lines": lines, "shortest_piece": shortest, "cuts": cuts}
+            recipe.launch(MEASURE_LINES, -(-count // SORTED_LINES), THREADS, **shared, by_length=by_length)
+            cutting = {"most_splits": room, "pieces": pieces, "siblings": siblings}
+            recipe.launch(CUT_LONG_LINES, -(-count // THREADS) if room else 0, THREADS, **shared, **cutting)
+            return recipe
+
+        routine = routine_for((MEASURE_LINES, is_sorted), device, declare, lines, shortest, room)
+        cuts, pieces, siblings, by_length = routine.run([])
+        return Plan(threads, 0, room, cuts, pieces, siblings, by_length) if room else Plan(threads, by_length=by_length)
 
 
 def is_uneven(pattern: Pattern) -> bool:
@@ -122,31 +149,35 @@ def needs_no_plan(pattern: Pattern, batch_heads: int) -> bool:
     return not is_uneven(pattern) and (_parts(rows, pattern.outline.longest_row) > 0 or _is_short(pattern))
 
 
-def rows_of(pattern: Pattern) -> Walked:
-    return _walked(pattern, pattern, is_transposed=False)
+def rows_of(pattern: Pattern, batch_heads: int) -> Dealt:
+    return _walked(pattern, pattern, is_transposed=False).dealt(batch_heads)
 
 
-def keys_of(pattern: Pattern, *, with_order: bool) -> Walked:
+def keys_of(pattern: Pattern, batch_heads: int, *, with_order: bool) -> Dealt:
+    return _keys(pattern, with_order).dealt(batch_heads)
+
+
+def _keys(pattern: Pattern, with_order: bool) -> _Walked:
     b, h, rows, keys = pattern.shape
     if is_compact(pattern) and pattern.is_measured:
         return _walked(pattern, pattern.private_runs_transpose(), is_transposed=True)
     if is_compact(pattern):
         lines = Lines(b * h, keys, marked=marks.numbered(pattern, marks.Grid.of(pattern, marks.TILE, True)).tiles)
-        return Walked(pattern, True, lines, Summary(b * h * keys * rows, rows), is_uneven=True, is_bounded=False)
+        return _Walked(pattern, True, lines, Summary(b * h * keys * rows, rows), is_uneven=True, is_bounded=False)
     transpose = pattern.private_transpose(with_order=with_order, may_wait=False)
     lines = Lines(b * h, keys, *transpose.indices(), transpose.order, transpose.num_slots)
     uneven = is_uneven(pattern) or not pattern.is_measured or pattern.outline.nnz < SHORT_LINE * b * h * keys
-    return Walked(pattern, True, lines, transpose.outline, uneven, is_bounded=False)
+    return _Walked(pattern, True, lines, transpose.outline, uneven, is_bounded=False)
 
 
-def _walked(owner: Pattern, pattern: Pattern, *, is_transposed: bool) -> Walked:
+def _walked(owner: Pattern, pattern: Pattern, *, is_transposed: bool) -> _Walked:
     b, h, rows, _ = pattern.shape
     if is_compact(pattern):
         lines = Lines(b * h, rows, runs=runs_of(pattern))
     else:
         lines = Lines(b * h, rows, *pattern.indices(), slots=pattern.num_slots)
     is_bounded = not marks.has_loose_bounds(pattern) or _is_short(pattern)
-    return Walked(owner, is_transposed, lines, pattern.outline, is_uneven(pattern), is_bounded)
+    return _Walked(owner, is_transposed, lines, pattern.outline, is_uneven(pattern), is_bounded)
 
 
 def _is_short(pattern: Pattern) -> bool:

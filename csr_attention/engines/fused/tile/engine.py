@@ -80,11 +80,11 @@ class Tile(FusedEngine):
         pattern, _, geometry, planner = Tiles.of(call)
         return planner.refusal(pattern, geometry)
 
-    def add_forward(self, job: Job, extras: Sequence[str]) -> None:
+    def add_forward(self, job: Job, extras: Sequence[str], *plans: object) -> None:
         tiles, problem = Tiles.of(job.call), job.start_forward(extras)
         launches.add_pass(job, Pass.FORWARD, *tiles.plan_for(Pass.FORWARD), problem)
 
-    def add_backward(self, job: Job, deterministic: bool) -> None:
+    def add_backward(self, job: Job, deterministic: bool, *plans: object) -> None:
         tiles = Tiles.of(job.call)
         if deterministic and is_latent(tiles.variant):
             Gather().add_backward(job, deterministic)
