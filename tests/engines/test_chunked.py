@@ -10,7 +10,7 @@ from problems import EVERY_OPTION, F64, Target, Variant, make_counts, make_probl
 from csr_attention import Pattern, patterns, sparse_attention
 from csr_attention.call.options import OPTIONS
 from csr_attention.diagnostics.measure import peak_bytes
-from csr_attention.engines.chunked import cells, costs
+from csr_attention.engines.chunked import cells, costs, products
 from csr_attention.engines.chunked.engine import Chunked
 from csr_attention.engines.chunked.plan import Panel, Table, plan_for
 from csr_attention.pattern.storage.runs import Runs
@@ -84,6 +84,32 @@ def test_panels_that_recur(monkeypatch, device, name, as_entries, heads, kv_head
     monkeypatch.setattr(cells, "StackCells", stacks)
     Target(device, "chunked").check(problem_on(pattern, options, batch=1, heads=heads, kv_heads=kv_heads))
     assert max(len(call.args[2]) for call in stacks.call_args_list) >= (2 if heads == kv_heads else 1)
+
+
+@pytest.fixture
+def by_strips(monkeypatch):
+    monkeypatch.setattr(costs, "CPU", SMALL._replace(room=20_000, chunk_seconds=1e-6, table_seconds=1.0))
+    monkeypatch.setattr(costs, "STRIP_WIDTHS", range(1, 25))
+    strips = mock.Mock(wraps=products.sum_over_sliding_rows)
+    monkeypatch.setattr(products, "sum_over_sliding_rows", strips)
+    yield Target("cpu", "chunked")
+    assert strips.called
+
+
+@pytest.mark.parametrize("options", ["", EVERY_OPTION])
+@pytest.mark.parametrize("name", ["window", "tall lines"])
+def test_slices_that_overlap_add_up_by_strips(by_strips, name, options):
+    by_strips.check(problem_on(RECURRING[name](), options, batch=1, heads=1, kv_heads=1))
+
+
+@pytest.mark.parametrize("name", ["query", "key", "value", "grad_out"])
+def test_poison_does_not_spread_along_strips(by_strips, name):
+    problem = problem_on(patterns.window(200, 29), "", batch=1, heads=1, kv_heads=1)
+    clean = by_strips.run(problem)
+    (problem.grad_out if name == "grad_out" else problem.arguments[name])[:, :, 100] = math.inf
+    found, spared = by_strips.run(problem), [*range(71), *range(130, 200)]
+    for result in ("out", "dquery", "dkey", "dvalue"):
+        torch.testing.assert_close(found[result][:, :, spared], clean[result][:, :, spared], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("seed", range(12))

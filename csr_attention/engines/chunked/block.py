@@ -166,8 +166,14 @@ class Block:
     def _add_over_rows(
         self, cells: Tensor, rows: Tensor, per_key: Tensor, edges: Edges | None, grads: Mapping[str, Tensor]
     ) -> None:
-        sums = self._entries.product(partial(products.sum_over_rows, like_keys=self._key), cells, rows)
-        self._cells.add_to_keys(per_key[self._kv_heads], sums)
+        own, slide = per_key[self._kv_heads], self._cells.slide
+        if slide is not None and cells.shape[:2] == (1, 1):
+            product = partial(products.sum_over_sliding_rows, groups=len(slide), step=slide.step)
+            sums = self._entries.product(product, cells, rows)
+            own.narrow(2, slide.start, len(sums)).add_(sums)
+        else:
+            product = partial(products.sum_over_rows, like_keys=self._key)
+            self._cells.add_to_keys(own, self._entries.product(product, cells, rows))
         if edges is not None:
             edges.add_over_rows(cells, rows, grads)
 

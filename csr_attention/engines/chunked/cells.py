@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from ...pattern.storage.protocol import Storage
 from ..sums import add_at
-from .costs import Costs
+from .costs import Costs, slides
 from .plan import Panel, Table
 
 
@@ -22,6 +22,8 @@ class Cells(Protocol):
     rows: slice | Tensor
     """For indexing."""
     groups: int
+    slide: range | None
+    """Each group's first key, if their keys are slices that mostly overlap."""
 
     @property
     def positions(self) -> tuple[Tensor, Tensor]:
@@ -74,6 +76,7 @@ class Lines:
 
 class PanelCells:
     groups = 1
+    slide: range | None = None
 
     def __init__(self, panel: Panel, lines: Lines) -> None:
         self.rows: slice | Tensor = slice(panel.rows.start, panel.rows.stop)
@@ -182,7 +185,9 @@ class StackCells:
         self.rows: slice | Tensor = slice(start + copies.start * height, start + copies.stop * height)
         self.groups, self.shade = len(copies), first.shade
         self._panel, self._first, self._copies = panel, first, copies
-        self._is_sliced = panel.jumps is None and not panel.shift.fixed
+        step, span = panel.shift.step, panel.span
+        self._firsts = range(span.start + copies.start * step, span.start + copies.stop * step, step)
+        self.slide = self._firsts if slides(len(copies), panel.width, panel.slice_step) else None
 
     @cached_property
     def positions(self) -> tuple[Tensor, Tensor]:
@@ -194,14 +199,13 @@ class StackCells:
         return self._repeated(self._first.places, self._panel.slot_step).flatten(0, 1)
 
     def keys_of(self, dense: Tensor) -> Tensor:
-        if not self._is_sliced:
+        if not self._panel.slice_step:
             return _gathered(dense, self.positions[1])
-        span, step = self._panel.span, self._panel.shift.step
-        reach = dense.narrow(2, span.start + self._copies.start * step, len(span) + (self.groups - 1) * step)
-        return reach.unfold(2, len(span), step).mT
+        firsts, width = self._firsts, self._panel.width
+        return dense[:, :, firsts[0] : firsts[-1] + width].unfold(2, width, firsts.step).mT
 
     def add_to_keys(self, dense: Tensor, keys: Tensor) -> None:
-        if not self._is_sliced:
+        if not self._panel.slice_step:
             add_at(dense, 2, self.positions[1].flatten(), keys.flatten(2, 3))
             return
         own, apart = self.keys_of(dense), -(-self._panel.width // self._panel.shift.step)
@@ -215,6 +219,8 @@ class StackCells:
 
 
 class TableCells:
+    slide: range | None = None
+
     def __init__(self, table: Table, lines: Lines) -> None:
         self.rows: slice | Tensor = table.rows
         self.groups, self.row_numbers, self._lines = len(table.rows), table.rows[:, None], lines
@@ -243,7 +249,7 @@ def cells_of(chunk: Panel | Table, lines: Lines, costs: Costs) -> Iterator[Cells
     elif chunk.copies == 1:
         yield PanelCells(chunk, lines)
     else:
-        first, most = PanelCells(chunk, lines), costs.most_copies(len(chunk.rows), chunk.width)
+        first, most = PanelCells(chunk, lines), costs.most_copies(len(chunk.rows), chunk.width, chunk.slice_step)
         yield from (StackCells(chunk, first, range(chunk.copies)[n : n + most]) for n in range(0, chunk.copies, most))
 
 

@@ -40,6 +40,16 @@ OPERATIONS_PER_CELL = 2
 TERM_COPIES = 2
 """Each term of `product_mod` counts as this many edge features, for the steps that lead to it."""
 
+STRIP_WIDTHS = range(32, 65)
+"""Narrower strips make slow products, and wider ones save nothing."""
+SLIDING_TIME, SLIDING_ROOM = 0.5, 0.85
+"""Where the gradients of overlapping slices add up in place: the share of a slice's time, and of a copy's room."""
+
+
+def slides(copies: int, keys: int, step: int) -> bool:
+    """Whether so many copies of a slice, each `step` further on, are better multiplied a strip at a time."""
+    return step in STRIP_WIDTHS and 2 * step <= keys <= copies * step
+
 
 class Costs(NamedTuple):
     """For one head of a pattern. A unit is the query heads that share both it and a key head."""
@@ -78,10 +88,11 @@ class Costs(NamedTuple):
         """A power of two, since threads share out whole matrices."""
         return 1 << max(self.most_keys(rows) // keys, 1).bit_length() - 1
 
-    def most_copies(self, rows: int, keys: int) -> int:
+    def most_copies(self, rows: int, keys: int, step: int) -> int:
         """Of a panel in one block. Copies take the place of units, unless those share the work of some option."""
         is_shared = self.unit_heads > 1 or (self.shares_work and self.units > 1)
-        return 1 if is_shared else self.most_units(rows, keys)
+        more = self.most_units(rows, int(keys * SLIDING_ROOM))
+        return 1 if is_shared else more if slides(more, keys, step) else self.most_units(rows, keys)
 
     def least_seconds(self, rows: int) -> float:
         """Whatever the rows list."""
@@ -90,12 +101,14 @@ class Costs(NamedTuple):
     def panel_seconds(self, rows: int, keys: int, *, is_gathered: bool, recurs: bool = False) -> float:
         """A panel that recurs shares a block, and the finding of its cells, with its copies."""
         chunks: float = -(-self.units // self.most_units(rows, keys)) * -(-keys // self.most_keys(rows))
-        seconds = keys * self._key_seconds(rows, self.rates.gather_seconds if is_gathered else self.rates.slice_seconds)
+        reading, shared = self.rates.gather_seconds if is_gathered else self.rates.slice_seconds, 0.0
         if recurs and keys <= self.most_keys(rows):
-            copies = self.most_copies(rows, keys)
+            step = 0 if is_gathered else rows
+            copies = self.most_copies(rows, keys, step)
             chunks = chunks if copies == 1 else self.units / copies
-            seconds -= rows * keys * self.rates.index_seconds
-        return chunks * self.rates.chunk_seconds + seconds
+            shared = rows * self.rates.index_seconds
+            reading *= SLIDING_TIME if slides(copies, keys, step) else 1
+        return chunks * self.rates.chunk_seconds + keys * (self._key_seconds(rows, reading) - shared)
 
     def table_seconds(self, entries: int) -> float:
         """Tables take rows from anywhere, so they are always full."""

@@ -42,6 +42,11 @@ class Panel(NamedTuple):
     shift: Shift = Shift(0, 0)  # from one copy to the next
     slot_step: int = 0
 
+    @property
+    def slice_step(self) -> int:
+        """From one copy's keys to the next one's if they are slices, or else 0."""
+        return self.shift.step if self.jumps is None and not self.shift.fixed else 0
+
 
 class Table(NamedTuple):
     """Rows of similar length, each against its own keys."""

@@ -23,6 +23,23 @@ def sum_over_rows(cells: Tensor, rows: Tensor, like_keys: Tensor) -> Tensor:
     return sums.view(*like_keys.shape[:4], -1)
 
 
+def sum_over_sliding_rows(cells: Tensor, rows: Tensor, groups: int, step: int) -> Tensor:
+    """`[keys, D]`, for one head, whose groups' keys each begin `step` after the last one's.
+
+    A strip of every group's cells meets keys of its own, so the products add up in place. A sum for each group would be
+    as many times larger as groups overlap.
+    """
+    cells, rows = cells.reshape(groups, -1, cells.shape[3]), rows.reshape(groups, -1, rows.shape[3])
+    strips = cells.mT.split(step, 1)
+    sums = rows.new_zeros(groups + len(strips) - 1, step, rows.shape[2])
+    for first, strip in enumerate(strips):
+        if strip.shape[1] == step:
+            sums[first : first + groups].baddbmm_(strip, rows)
+        else:  # torch would take these matrices one by one
+            sums[first:, : strip.shape[1]].add_(torch.bmm(strip, rows))
+    return sums.flatten(0, 1)[: (groups - 1) * step + cells.shape[2]]
+
+
 def _by_group(tensor: Tensor, keys: Tensor) -> Tensor:
     """A matrix for each of the keys': the group's rows, of all the heads that share the key head."""
     (batch, heads, _, width), (_, kv_heads, groups, _, _) = tensor.shape, keys.shape
