@@ -1,15 +1,17 @@
-"""Traces a function anew in every call, since a closure's tensors and numbers change while the function stays."""
+"""Traces a function in each call, unless it is sure to give the same steps: a closure's values change under it."""
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...runtime.cache import Cache
 from .. import checks
+from .closures import Watch, captures_of
 from .function import Function
-from .program import Signature, program_of
+from .program import PROGRAMS_KEPT, Program, Signature, program_of
 from .recorder import Recorder, Value
 from .symbols import Symbol
 from .tape import Entry, Tape
@@ -19,8 +21,54 @@ from .vocabulary import WORDS
 _SPOKEN = {"__getitem__": "indexing by anything but one integer for each dimension", "__get__": "a tensor's attribute"}
 
 
+class _Known(NamedTuple):
+    """A `Function` without its tensors."""
+
+    program: Program
+    places: Sequence[int]  # of its tensors among those of `captures_of`
+    numbers: tuple[Any, ...]
+
+
+_SEEN, _UNSURE = "seen once", "must be traced"
+_known: Cache[_Known | str] = Cache(PROGRAMS_KEPT)
+
+
 def trace(function: Callable[..., Any], signature: Signature, dtype: torch.dtype, device: torch.device) -> Function:
     """`dtype` is the call's working dtype."""
+    if (captures := captures_of(function)) is None:
+        return _traced(function, signature, dtype, device)
+    key, captured = (captures[0], signature.name, dtype, device), captures[1]
+    known = _known.find(key)
+    if isinstance(known, _Known):
+        tensors = tuple([captured[place] for place in known.places])
+        return Function(known.program, tensors, known.numbers, _learnt(tensors, known.program.learnable))
+    traced = _traced(function, signature, dtype, device)
+    if known is not _UNSURE:  # numbers that change in every call are not worth a watched run
+        _known.put(key, _SEEN if known is None else _watched(function, captured, signature, dtype, device))
+    return traced
+
+
+def _watched(
+    function: Callable[..., Any],
+    captured: Sequence[Tensor],
+    signature: Signature,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> _Known | str:
+    recorder, places = Recorder(signature, dtype, device, Symbol), {id(t): place for place, t in enumerate(captured)}
+    try:
+        with Watch() as watch:
+            recorder.finish(function(*recorder.inputs()))
+    except Exception:
+        return _UNSURE
+    is_apart = len(places) == len(captured) and all(tensor.device == device for tensor in captured)
+    if watch.is_disturbed or not is_apart:
+        return _UNSURE
+    program = program_of(signature, tuple(recorder.steps))
+    return _Known(program, [places[id(tensor)] for tensor in recorder.tensors], tuple(recorder.numbers))
+
+
+def _traced(function: Callable[..., Any], signature: Signature, dtype: torch.dtype, device: torch.device) -> Function:
     recorder = Recorder(signature, dtype, device, Symbol)
     try:
         recorder.finish(function(*recorder.inputs()))
