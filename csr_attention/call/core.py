@@ -15,6 +15,7 @@ DENSE = ("query", "key", "value")
 Memo = dict[Hashable, Any]
 """Shared by eager calls that agree in the pattern, the scale, and the dtype, sizes, strides and alignment of query, key
 and value. Nothing is evicted from it, so its keys must be few."""
+MEMO_KEYS = 32
 
 
 class Call(NamedTuple):

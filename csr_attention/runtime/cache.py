@@ -22,7 +22,7 @@ class _Entry(Generic[Value]):
 
 
 class Cache(Generic[Value]):
-    """Keeps the `capacity` most recently used values. Threads may share it; a copy or a pickle of it is empty.
+    """Keeps up to `capacity` of the most recently used values. Threads may share it; a copy or a pickle is empty.
 
     Entries are stamped rather than kept in order, so that a hit hashes its key once. Every call has several hits.
     """
@@ -46,16 +46,16 @@ class Cache(Generic[Value]):
     def put(self, key: Hashable, value: Value) -> Value:
         with self._lock:
             self._entries[key] = _Entry(key, value)
-            while len(self._entries) > self.capacity:
-                self.discard_oldest()
+            if len(self._entries) > self.capacity:
+                self.discard_oldest(1 + self.capacity // 16)  # several, since it takes a search
         return value
 
     def discard(self, key: Hashable) -> None:
         self._entries.pop(key, None)
 
-    def discard_oldest(self) -> None:
-        if entries := list(self._entries.values()):
-            self.discard(min(entries, key=_last_use).key)
+    def discard_oldest(self, count: int = 1) -> None:
+        for entry in sorted(self._entries.values(), key=_last_use)[:count]:
+            self.discard(entry.key)
 
     def values(self) -> list[Value]:
         """From the least to the most recently used."""

@@ -13,6 +13,7 @@ from . import private
 from .cache import Cache
 from .compiler import target_for
 from .dependencies import missing_extra, require
+from .private import allows_tf32 as allows_tf32
 
 STREAMS_KEPT = 256
 OLDEST_CAPABILITY = (7, 5)
@@ -47,16 +48,6 @@ def describe(device: torch.device) -> Gpu:
     if PRETENDED[name] > gpu.capability:
         raise ValueError(f"CSR_ATTENTION_ARCH={name} is newer than {properties.name}; unset it, or name an older one")
     return gpu._replace(capability=PRETENDED[name], is_pretended=PRETENDED[name] != gpu.capability)
-
-
-if hasattr(torch.backends.cuda.matmul, "fp32_precision"):  # from torch 2.9, where the older flag may refuse to answer
-
-    def allows_tf32() -> bool:
-        return torch.backends.cuda.matmul.fp32_precision == "tf32"
-else:
-
-    def allows_tf32() -> bool:
-        return torch.backends.cuda.matmul.allow_tf32
 
 
 @functools.cache

@@ -1,8 +1,11 @@
 """Loads compiled kernels as CuPy `RawKernel`s and launches them on torch's current stream."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +32,7 @@ class Kernel:
     ) -> None:
         self.source, self.name, self.defines, self.structs = source, name, defines, structs
         self.shared_bytes = shared_bytes
+        self.handles: dict[int, int] = {}  # for `launch_function`, by the index of each device that has loaded it
         self._loaded: dict[int, Any] = {}
 
     def __call__(self, device: torch.device, blocks: int, threads: int, /, **arguments: Any) -> None:
@@ -39,11 +43,6 @@ class Kernel:
         with on_device(device):
             function = self._loaded.get(device.index) or self._load(device)
             function((blocks,), (threads,), values, self.shared_bytes, cupy_stream(device))
-
-    def function(self, device: torch.device) -> int:
-        """The handle that `launch_function` takes."""
-        with on_device(device):
-            return (self._loaded.get(device.index) or self._load(device)).ptr
 
     def in_order(self, arguments: Mapping[str, Any]) -> list[Any]:
         """The arguments as the kernel takes them, once they are seen to be its parameters."""
@@ -70,15 +69,42 @@ class Kernel:
     def _assertions(self) -> str:
         return "".join(map(layout_assertions, self.structs))
 
-    def _load(self, device: torch.device) -> Any:
+    def _file(self, target: str) -> Path:
+        return compiled_file(self.source, self.defines, target, self._assertions())
+
+    def _load(self, device: torch.device, path: Path | None = None) -> Any:
         cupy = require("cupy")
         enter_context(device.index)
-        path = compiled_file(self.source, self.defines, describe(device).target, self._assertions())
+        path = path or self._file(describe(device).target)
         kernel = cupy.RawModule(path=str(path)).get_function(self.name)
         if self.shared_bytes:
             kernel.max_dynamic_shared_size_bytes = self.shared_bytes
         self._loaded[device.index] = kernel.kernel  # the RawKernel's function on this device, which takes a stream
+        self.handles[device.index] = kernel.kernel.ptr
         return self._loaded[device.index]
+
+
+def load_together(kernels: Iterable[Kernel], device: torch.device) -> None:
+    """Compiles them side by side. The threads only wait for compilers, and are done when this returns."""
+    by_file: dict[str, list[Kernel]] = {}
+    for kernel in dict.fromkeys(kernels):
+        if device.index not in kernel.handles:
+            by_file.setdefault(repr((kernel.source, kernel.defines, kernel.structs)), []).append(kernel)
+    target, paths = describe(device).target, {}
+
+    def compile_file(name: str) -> None:
+        with contextlib.suppress(Exception):  # which loading meets again, on the caller's thread
+            paths[name] = by_file[name][0]._file(target)
+
+    threads = [threading.Thread(target=compile_file, args=(name,), daemon=True) for name in by_file]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    with on_device(device):
+        for name, sharers in by_file.items():
+            for kernel in sharers:
+                kernel._load(device, paths.get(name))
 
 
 @functools.cache

@@ -5,6 +5,7 @@ A `Recipe` is declared, and gives a `Routine`, which runs. `routine_for` declare
 
 import array
 import math
+import struct
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from .cache import Cache
 from .captures import is_capturing
 from .gpus import enter_context
-from .launch import Kernel, launch_function
+from .launch import Kernel, launch_function, load_together
 from .private import current_device, empty_strided, stream_handle
 from .sizes import Size, generalised
 from .structs import SLOT_BYTES, Placeholder, Pointer, address_of, slots_of
@@ -92,7 +93,7 @@ class Recipe:
         """As a call of the kernel. A tensor among the arguments is kept."""
         if blocks:
             table = self._append([Placeholder(_SLOTS, self._place(each)) for each in kernel.in_order(arguments)])
-            self._launches.append((kernel.function(self.device), blocks, threads, kernel.shared_bytes, table))
+            self._launches.append((kernel, blocks, threads, table))
 
     def routine(self) -> "Routine":
         return Routine(self.device, self.steps(), self._held)
@@ -130,8 +131,17 @@ class Routine:
     def __init__(self, device: torch.device, steps: tuple[Any, ...], held: Any) -> None:
         self._device, self._index, self._stream, self.held = device, device.index, stream_handle(device.index), held
         self._outputs, self._zeroed, self._skipped, template, self._blanks, self._launches, *self._needs = steps
-        self._template, self._launch = array.array("q", template), launch_function()
+        self._template, self._launch = array.array("q", struct.pack(f"{len(template)}q", *template)), launch_function()
         self._workspace: Workspace | None = None
+        self.is_loaded = all([device.index in launch[0].handles for launch in self._launches])  # noqa: C419
+
+    def load(self, *others: "Routine") -> None:
+        """Its kernels and those of `others`, side by side. A first run does so for its own."""
+        load_together([launch[0] for routine in (self, *others) for launch in routine._launches], self._device)
+        self.is_loaded = True
+
+    def meta_outputs(self) -> list[Tensor]:
+        return [torch.empty_strided(*layout, dtype=dtype, device="meta") for *layout, dtype in self._outputs]
 
     def makes_like(self, tensors: Iterable[Tensor]) -> bool:
         """Whether the outputs have the shapes and dtypes of `tensors`."""
@@ -143,6 +153,8 @@ class Routine:
         if current_device() != self._index:
             with torch.cuda.device(self._device):
                 return self.run(values)
+        if not self.is_loaded:
+            self.load()
         outputs: list[Any] = []
         for shape, strides, dtype in self._outputs:
             outputs.append(output := empty_strided(shape, strides, dtype))
@@ -162,9 +174,10 @@ class Routine:
         values.append(start)
         for place, source in self._blanks:
             slots[place] += values[source]
-        enter_context(self._index)
+        enter_context(index := self._index)
         with workspace.lock:
-            for function, blocks, threads, shared_bytes, table in self._launches:
+            for kernel, blocks, threads, table in self._launches:
+                function, shared_bytes = kernel.handles[index], kernel.shared_bytes
                 self._launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, start + table, 0)
         return outputs
 

@@ -201,3 +201,28 @@ def test_without_nvrtc_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
     with pytest.raises(ImportError, match="nvrtc.*pip install"):
         compiler.compiled_file(*KERNEL)
+
+
+def test_kernels_compile_side_by_side_once_for_each_file_and_fail_on_the_callers_thread(monkeypatch):
+    all_started, files = threading.Barrier(2, timeout=30), []
+
+    def compiled_file(source, *_):
+        if source == "wrong.cu":
+            raise RuntimeError("could not compile")
+        all_started.wait()
+        files.append(source)
+        return source
+
+    module = types.SimpleNamespace(
+        get_function=lambda name: types.SimpleNamespace(kernel=types.SimpleNamespace(ptr=name))
+    )
+    monkeypatch.setattr(launch, "compiled_file", compiled_file)
+    monkeypatch.setattr(launch, "require", lambda name: types.SimpleNamespace(RawModule=lambda path: module))
+    monkeypatch.setattr(launch, "describe", lambda device: types.SimpleNamespace(target="sm_80"))
+    monkeypatch.setattr(launch, "on_device", contextlib.nullcontext)
+    monkeypatch.setattr(launch, "enter_context", lambda index: None)
+    kernels = [launch.Kernel(f"{name[0]}.cu", name, {}) for name in ("a1", "a2", "b1")]
+    launch.load_together(kernels, torch.device("cuda", 0))
+    assert sorted(files) == ["a.cu", "b.cu"] and [kernel.handles[0] for kernel in kernels] == ["a1", "a2", "b1"]
+    with pytest.raises(RuntimeError, match="could not compile"):
+        launch.load_together([*kernels, launch.Kernel("wrong.cu", "c", {})], torch.device("cuda", 0))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...call import dropout
-from ...call.core import DENSE, Call, Forward, Gradients
+from ...call.core import DENSE, MEMO_KEYS, Call, Forward, Gradients
 from ...call.layouts import VECTOR_BYTES, empty_rows, is_shared
 from ...call.options import EDGE_PAIRS, FUNCTIONS, tensors_of
 from ...pattern import Pattern
@@ -100,7 +100,10 @@ class FusedEngine:
 
     def forward(self, call: Call, *, training: bool) -> Forward:
         prepared, numbers, values, inputs = self._find(call, (), training)
-        out, stats, *extras = _run(prepared, values, [*inputs])
+        if training and not prepared.routine.is_loaded:  # the backward's kernels compile beside the forward's
+            results = prepared.routine.meta_outputs()
+            prepared.routine.load(self._find(call, (*results, results[0]), _is_deterministic())[0].routine)
+        out, stats, *extras = _run(prepared, values, inputs)
         if prepared.copied and out.shape[3] != (dim := call.value.shape[3]):
             out, *extras = (_without_padding(rows, call.query, dim) for rows in (out, *extras))
         if not training:
@@ -134,17 +137,17 @@ class FusedEngine:
         inputs, stream = [query, key, value, *tensors.values(), *more], stream_handle(query.get_device())
         values = [*numbers, query.data_ptr(), key.data_ptr(), value.data_ptr()]
         facts: list[Any] = [structure, stream, values[-1] == values[-2]]
-        in_memo = None if tensors or more else tuple(facts)
-        if not (memo and (prepared := memo.get(in_memo))):
-            del values[-3:]
-            for tensor in inputs:
-                values.append(address := tensor.data_ptr())
-                facts += tensor.dtype, tensor.shape, tensor.stride(), address % VECTOR_BYTES
+        for tensor in inputs[3:]:
+            values.append(address := tensor.data_ptr())
+            facts += tensor.dtype, tensor.shape, tensor.stride(), address % VECTOR_BYTES
+        if not (memo and (prepared := memo.get(tuple(facts)))):
+            dense = [(t.dtype, t.shape, t.stride(), t.data_ptr() % VECTOR_BYTES) for t in (query, key, value)]
             takes_indices = not (mode or more or pattern.is_measured) and self.needs_no_plan(call)
             keep = pattern.for_alike if takes_indices else pattern.store.recent
-            prepared = keep(tuple(facts), self._prepare, call, structure, tensors, inputs, takes_indices)
-            if memo is not None and in_memo and (takes_indices or (pattern.is_measured and not is_capturing(stream))):
-                memo[in_memo] = prepared
+            prepared = keep((*facts, *dense), self._prepare, call, structure, tensors, inputs, takes_indices)
+            may_keep = takes_indices or (pattern.is_measured and not is_capturing(stream))
+            if may_keep and memo is not None and len(memo) < MEMO_KEYS:
+                memo[tuple(facts)] = prepared
         if prepared.indices:
             values += [tensor.data_ptr() for tensor in indices_of(pattern)]
         return prepared, numbers, values, inputs

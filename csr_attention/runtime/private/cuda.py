@@ -18,6 +18,16 @@ stream_handle: Callable[[int], int] = _builtin("_cuda_getCurrentRawStream")
 """Of the current stream on the device with that index."""
 
 
+if _precision := _builtin("_get_fp32_precision_getter"):  # from torch 2.9, where the older flag may refuse to answer
+
+    def allows_tf32() -> bool:
+        return _precision("cuda", "matmul") == "tf32"
+else:
+
+    def allows_tf32() -> bool:
+        return torch.backends.cuda.matmul.allow_tf32
+
+
 def stream_fields(device_index: int) -> tuple[int, int, int]:
     """What `stream_from` needs to name the current stream later."""
     return torch._C._cuda_getCurrentStream(device_index)
