@@ -16,7 +16,7 @@ pyg = pytest.importorskip("torch_geometric")
 
 from pyg_layers import DIM, EDGE_DIM, EDGES, HEADS, NODES, WIDTH, assert_same_step, close, kinds, pair, random_edges  # noqa: E402
 
-from csr_attention.integrations.pyg import TransformerConv, conv, graphs  # noqa: E402
+from csr_attention.integrations.pyg import TransformerConv, graphs, linears  # noqa: E402
 
 
 @pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
@@ -267,9 +267,15 @@ def test_bad_calls_are_explained(route, arguments, error, message):
 
 
 @pytest.mark.parametrize("options", [{}, {"root_weight": False, "bias": False}], ids=str)
-def test_one_product_for_all_projections(options, monkeypatch):
-    monkeypatch.setattr(conv, "_is_bound_by_launches", lambda *_: True)
-    assert_same_step(*pair("cpu", **options), [torch.randn(NODES, WIDTH)], random_edges())
+@pytest.mark.parametrize("few_features", [0, linears.FEW_FEATURES], ids=["apart", "joined"])
+def test_projections_as_on_a_gpu(options, few_features, monkeypatch):
+    monkeypatch.setattr(linears, "_is_on_gpu", lambda nodes: True)
+    monkeypatch.setattr(linears, "FEW_FEATURES", few_features)
+    layers, x, edges = pair("cpu", **options), torch.randn(NODES, WIDTH), random_edges()
+    assert_same_step(*layers, [x], edges)
+    layer, nodes = layers[0].double(), x.double().requires_grad_()
+    assert torch.autograd.gradcheck(lambda x: layer(x, edges), nodes, fast_mode=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: layer(x, edges), nodes, fast_mode=True)
 
 
 @kinds

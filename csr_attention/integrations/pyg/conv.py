@@ -1,23 +1,20 @@
 """`TransformerConv`: dot products, with edge features added to keys and values."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch_geometric.nn
 from torch import Tensor
-from torch.nn import functional
 from torch_geometric.typing import SparseTensor
 
 from ...call.projection import EdgeProjection
-from .fusion import is_linear_map
+from . import linears
 from .graphs import Reading
 from .layer import Graph, Layer, Result, Step, check_features, check_nodes, overload
 from .routes import Formula, Route
 
 Nodes = Tensor | tuple[Tensor, Tensor]
-
-FEW_FEATURES = 1 << 21
-"""Up to so many in a projection, a GPU waits for the host, and one launch for all four is quicker."""
 
 
 class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
@@ -96,21 +93,11 @@ class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
         root: Tensor | None = self.lin_skip(target) if self.root_weight else None
         return query, key, value, root
 
-    def _project_at_once(self, source: Tensor, target: Tensor) -> tuple[Any, ...] | None:
-        """The same by one product, where that pays."""
-        if source is not target or torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return None
-        if not _is_bound_by_launches(target, self.heads * self.out_channels):
-            return None
+    def _project_at_once(self, source: Tensor, target: Tensor) -> Sequence[Any] | None:
+        """The same, where there is a quicker way."""
         maps = [self.lin_query, self.lin_key, self.lin_value, *([self.lin_skip] if self.root_weight else [])]
-        if not all(map(is_linear_map, maps)):
-            return None
-        weights, biases = [each.weight for each in maps], [each.bias for each in maps]
-        biases = [bias for bias in biases if bias is not None]
-        if 0 < len(biases) < len(maps):
-            return None
-        joined = functional.linear(target, torch.cat(weights), torch.cat(biases) if biases else None)
-        return (*joined.split_with_sizes([weight.shape[0] for weight in weights], 1), None)[:4]
+        found = linears.applied(maps, target) if source is target else None
+        return found and (*found, None)[:4]
 
     def _pass_messages(
         self, graph: Graph, edge_attr: Tensor | None, query: Tensor, key: Tensor, value: Tensor
@@ -168,7 +155,3 @@ class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
             return out + root
         gate = self.lin_beta(torch.cat([out, root, out - root], dim=1)).sigmoid()
         return gate * root + (1 - gate) * out
-
-
-def _is_bound_by_launches(nodes: Tensor, width: int) -> bool:
-    return nodes.is_cuda and nodes.shape[0] * width <= FEW_FEATURES
