@@ -255,7 +255,7 @@ def small_builds() -> Iterator[Build]:
         *(totals.CLEAR_TOTALS, totals.ROUND_TOTAL, totals.SUM_SINK_TERMS),
         *(lines.MEASURE_LINES, lines.CUT_LONG_LINES, lister.LIST_ROWS),
         *(*sources.COUNT_TILES.values(), *sources.WRITE_TILES.values()),
-        *(sources.COUNT_KEYS, sources.PLACE_SLOTS, sources.FIND_MIDDLES),
+        *(sources.COUNT_KEYS, sources.SUM_COUNTS, sources.PLACE_SLOTS, sources.FIND_MIDDLES),
         *(*orders.FIND_GRID.values(), *orders.MIN_HASH.values(), schedule.SCHEDULE),
         *(marks.MARK_ROWS, marks.MARK_FEW_LINES, marks.MARK_KEYS, marks.NUMBER_TILES, marks.WRITE_BITS),
     ]

@@ -11,7 +11,8 @@ __device__ inline int inclusive_warp_scan(int through) {
   return through;
 }
 
-// The sum of `own` over the earlier threads, plus `running`, which then grows by the sum over all of them.
+// The sum of `own` over the earlier threads, plus `running`, which then grows by the sum over all of them. The
+// block has at most kThreads.
 template <int kThreads>
 __device__ inline int exclusive_scan(int own, int& running) {
   __shared__ int warp_totals[kThreads / kWarpSize];
@@ -19,7 +20,7 @@ __device__ inline int exclusive_scan(int own, int& running) {
   __syncthreads();  // the last scan's totals have been read
   if (lane_in_warp() == kWarpSize - 1) warp_totals[warp] = through;
   __syncthreads();
-  const int total = lane_in_warp() < kThreads / kWarpSize ? warp_totals[lane_in_warp()] : 0;
+  const int total = lane_in_warp() < blockDim.x / kWarpSize ? warp_totals[lane_in_warp()] : 0;
   const int before = running + warp_sum(lane_in_warp() < warp ? total : 0) + through - own;
   running += warp_sum(total);
   return before;

@@ -5,19 +5,17 @@
 constexpr int kTileSize = 64;
 constexpr int kMostBands = 3;
 
-// One window's tiles, its entries (or slots of the source plan), and whether some line's columns fail to ascend.
+// Flaws: some line's columns fail to ascend; some line lists a column twice.
+constexpr int kUnsorted = 1, kRepeats = 2;
+
+// One window's tiles, and its entries (or slots of the source plan).
 struct Count {
-  int tiles, items, unsorted;
+  int tiles, items, flaws;
 };
 
 // Lines that form a row-major grid, to be walked in vertical strips. A side of 0 says that there is none.
 struct Grid {
   int side, strip_width;
-};
-
-// What the host may want to know of a plan. `repeats` is whether a line lists a column twice.
-struct Totals {
-  int tiles, pieces, splits, longest, unsorted, repeats;
 };
 
 // A slot of a plan, as its transpose sees it.

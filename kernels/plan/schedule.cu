@@ -1,4 +1,4 @@
-// Turns the counts of a plan's windows into their first tiles, and into the list of pieces that the kernels draw from.
+// Turns the counts of a plan's windows into the list of pieces that the kernels draw from.
 //
 // Cut windows come first. The others follow in a few classes of falling length, so that the launch ends on short
 // tasks, and within a class as they lie, so that neighbours still run together. One block does it all.
@@ -8,6 +8,10 @@
 
 constexpr int kThreads = 1024;
 constexpr int kClasses = 5;
+
+struct Totals {
+  int tiles, pieces, splits, longest, flaws;
+};
 
 // Starting a task costs a few tiles.
 __device__ inline int class_of(int tiles, float mean) {
@@ -54,27 +58,26 @@ struct OwnWindows {
 
 // Without `first_tiles`, each window's tiles count from 0. There is room for `windows + most_splits` pieces.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    schedule_windows(const Count* counts, i64 windows, const __grid_constant__ Cutting cutting, int* first_tiles,
+    schedule_windows(const Count* counts, i64 windows, const __grid_constant__ Cutting cutting, const int* first_tiles,
                      Piece* pieces, Siblings* siblings, Totals* totals) {
-  __shared__ int longest;
+  __shared__ int longest, flaws;
   __shared__ u64 all_tiles;
-  if (threadIdx.x == 0) longest = 0, all_tiles = 0;
+  if (threadIdx.x == 0) longest = 0, flaws = 0, all_tiles = 0;
   __syncthreads();
   const OwnWindows own(counts, windows);
-  int own_longest = 0, unsorted = 0, numbered = 0;
+  int own_longest = 0, own_flaws = 0;
   u64 warp_tiles = 0;
   own.for_each([&](int window, int tiles) {
-    own_longest = max(own_longest, tiles), warp_tiles += tiles, unsorted |= __ldg(&counts[window].unsorted);
+    own_longest = max(own_longest, tiles), warp_tiles += tiles, own_flaws |= __ldg(&counts[window].flaws);
   });
-  own_longest = warp_max(own_longest), warp_tiles = lane_sum<kWarpSize>(warp_tiles);
-  if (lane_in_warp() == 0) atomicMax(&longest, own_longest), atomicAdd(&all_tiles, warp_tiles);
-  unsorted = __syncthreads_or(unsorted);
-  if (first_tiles)
-    own.lay_out(
-        numbered, [](int tiles) { return tiles; }, [&](int window, int, int first) { first_tiles[window] = first; });
+  own_longest = warp_max(own_longest), warp_tiles = lane_sum<kWarpSize>(warp_tiles),
+  own_flaws = warp_or(u32(own_flaws));
+  if (lane_in_warp() == 0)
+    atomicMax(&longest, own_longest), atomicAdd(&all_tiles, warp_tiles), atomicOr(&flaws, own_flaws);
+  __syncthreads();
 
   const auto whole = [&](int window, int tiles) {
-    const int first = first_tiles ? first_tiles[window] : 0;
+    const int first = first_tiles ? __ldg(first_tiles + window) : 0;
     return Piece{window, first, first + tiles, kWhole};
   };
   const i64 by_mean = cutting.most_means * all_tiles / max(windows, cutting.busy_windows);
@@ -103,7 +106,5 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   });
   for (int spare = listed + threadIdx.x; spare < windows + cutting.most_splits; spare += kThreads)
     pieces[spare] = {kNoSegment};
-  if (threadIdx.x != 0) return;
-  if (first_tiles) first_tiles[windows] = numbered;
-  *totals = {numbered, listed, splits, longest, unsorted};
+  if (threadIdx.x == 0) *totals = {int(all_tiles), listed, splits, longest, flaws};
 }

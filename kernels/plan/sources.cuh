@@ -1,63 +1,134 @@
-// What the tile planner reads a line's columns from, as (word, mask) pairs: bit b of word w is column 64 w + b.
+// What the tile planner reads a line's columns from, a batch for each thread.
 //
 // EntrySource and RunSource are a pattern's two storages. SlotSource is a finished plan, and gives its transpose's.
+// Batches give their columns as bits: bit b of word w is column 64 w + b, and bit b of half h is column 32 h + b.
 #pragma once
 #include "common/runs.cuh"
 #include "plan/counts.cuh"
 
+struct Span {
+  int begin, end;
+
+  __device__ int length() const { return end - begin; }
+};
+
+// The rest of a batch that has `for_each_word`.
+template <typename Batch>
+struct Words {
+  __device__ bool ascends() const { return true; }
+
+  template <typename Visit>
+  __device__ void for_each_half(Visit visit) const {
+    static_cast<const Batch*>(this)->for_each_word([&](int word, u64 mask) {
+      if (u32(mask)) visit(2 * word, mask);
+      if (mask >> 32) visit(2 * word + 1, mask >> 32);
+    });
+  }
+};
+
 // For each key, the slots of the source plan that hold it. Columns are positions in that plan's `lines`.
 struct SlotSource {
-  static constexpr int kBatch = 1;
   const int* starts;  // [pattern * lines + 1], into `slots`
   const KeySlot* slots;
   const int* source_lines;  // [pattern, positions]
   alignas(8) int positions;
   alignas(8) int band_lines;
 
+  struct Batch : Words<Batch> {
+    KeySlot slot;
+    int band_lines;
+
+    template <typename Visit>
+    __device__ void for_each_word(Visit visit) const {
+#pragma unroll
+      for (int band = 0; band < kMostBands; band++) {
+        const u32 position = slot.first_position + band * band_lines;
+        if (slot.masks[band]) visit(position / 64, slot.masks[band] << position % 64);
+      }
+    }
+  };
+
   __device__ const int* range(int pattern, int lines, int line) const { return starts + i64(pattern) * lines + line; }
-  __device__ int column(int pattern, int position) const { return source_lines[i64(pattern) * positions + position]; }
-  __device__ int items(int, int begin, int end) const { return end - begin; }
+  __device__ int column(int pattern, int position) const {
+    return __ldg(source_lines + i64(pattern) * positions + position);
+  }
+  __device__ int items(int, Span span) const { return span.length(); }
+  __device__ int batches(int, Span span) const { return span.length(); }
+  __device__ Batch load(int, Span span, int number) const { return {{}, slots[span.begin + number], band_lines}; }
+};
+
+// Consecutive entries of a line, with the first or the last repeated where the line lacks some.
+struct ColumnBatch {
+  static constexpr int kSize = 8;
+  int columns[kSize];
+  int previous;  // or -1
+  int distinct;  // how many there should be
+
+  // Strictly.
+  __device__ bool ascends() const {
+    int steps = previous < columns[0];
+#pragma unroll
+    for (int i = 1; i < kSize; i++) steps += columns[i - 1] < columns[i];
+    return steps == distinct;
+  }
+
+  // Of `number_of(column)` instead, unless that is negative. In a sorted line, neighbours often share a half.
+  template <typename NumberOf, typename Visit>
+  __device__ void for_each_half(NumberOf number_of, Visit visit) const {
+    int numbers[kSize];
+#pragma unroll
+    for (int i = 0; i < kSize; i++) numbers[i] = number_of(columns[i]);
+    u32 bits = 0;
+#pragma unroll
+    for (int i = 0; i < kSize; i++) {
+      bits |= 1u << (numbers[i] & 31);
+      if (i < kSize - 1 && (numbers[i] ^ numbers[(i + 1) % kSize]) >> 5 == 0) continue;
+      if (numbers[i] >= 0) visit(numbers[i] >> 5, bits);
+      bits = 0;
+    }
+  }
 
   template <typename Visit>
-  __device__ bool read(int pattern, int item, int begin, int end, Visit visit) const {
-    const KeySlot slot = slots[item];
-#pragma unroll
-    for (int band = 0; band < kMostBands; band++) {
-      const int position = slot.first_position + band * band_lines;
-      if (slot.masks[band]) visit(position / 64, slot.masks[band] << position % 64);
-    }
-    return true;
+  __device__ void for_each_half(Visit visit) const {
+    for_each_half([](int column) { return column; }, visit);
   }
 };
 
 struct EntrySource {
-  static constexpr int kBatch = 8;  // consecutive entries for a thread; in a sorted row they often share a word
-  const int* offset;                // [pattern, lines + 1]
-  const int* columns;               // [pattern, entries]
+  const int* offset;   // [pattern, lines + 1]
+  const int* columns;  // [pattern, entries]
   i64 entries;
 
+  __device__ const int* of_pattern(int pattern) const { return columns + pattern * entries; }
   __device__ const int* range(int pattern, int lines, int line) const {
     return offset + i64(pattern) * (lines + 1) + line;
   }
   __device__ int column(int, int index) const { return index; }
-  __device__ int items(int, int begin, int end) const { return end - begin; }
+  __device__ int items(int, Span span) const { return span.length(); }
 
-  // Visits the batch that starts at `item`, in a line from `begin` to `end`. Returns whether it ascends strictly.
-  template <typename Visit>
-  __device__ bool read(int pattern, int item, int begin, int end, Visit visit) const {
-    const int* from = columns + pattern * entries;
-    u32 batch[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; i++) batch[i] = __ldg(from + min(item + i, end - 1));
-    bool ascends = item == begin || __ldg(from + item - 1) < batch[0];
-    u64 mask = 0;
-#pragma unroll
-    for (int i = 0; i < kBatch; i++) {
-      mask |= 1ull << batch[i] % 64;
-      if (i > 0 && item + i < end) ascends &= batch[i - 1] < batch[i];
-      if (i == kBatch - 1 || batch[(i + 1) % kBatch] / 64 != batch[i] / 64) visit(batch[i] / 64, mask), mask = 0;
+  // A line's batches start so far before it, on a whole vector.
+  __device__ int lead(int pattern, Span span) const {
+    return u64(of_pattern(pattern) + span.begin) / sizeof(int) % kQuad;
+  }
+  __device__ int batches(int pattern, Span span) const {
+    return span.length() ? ceil_div(lead(pattern, span) + span.length(), ColumnBatch::kSize) : 0;
+  }
+
+  __device__ ColumnBatch load(int pattern, Span span, int number) const {
+    constexpr int kSize = ColumnBatch::kSize;
+    const int* const from = of_pattern(pattern);
+    const int first = span.begin - lead(pattern, span) + number * kSize;
+    ColumnBatch batch;
+    batch.previous = first > span.begin ? __ldg(from + first - 1) : -1;
+    batch.distinct = min(first + kSize, span.end) - max(first, span.begin);
+    if (__all_sync(__activemask(), batch.distinct == kSize)) {  // a warp that took both ways would wait in between
+      const int4 low = __ldg(reinterpret_cast<const int4*>(from + first)),
+                 high = __ldg(reinterpret_cast<const int4*>(from + first) + 1);
+      return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}, batch.previous, kSize};
     }
-    return ascends;
+#pragma unroll
+    for (int i = 0; i < kSize; i++) batch.columns[i] = __ldg(from + min(max(first + i, span.begin), span.end - 1));
+    return batch;
   }
 
   // |column - row| of the first pattern's entry at the share `hash` / 2^32 of them all, or 0.
@@ -70,7 +141,7 @@ struct EntrySource {
   template <typename Visit>
   __device__ void for_each_column(int pattern, int rows, int row, int first, int step, int most, Visit visit) const {
     const int* own = range(pattern, rows, row);
-    const int* from = columns + pattern * entries + own[0];
+    const int* from = of_pattern(pattern) + own[0];
     const int count = min(own[1] - own[0], most);
 #pragma unroll 4
     for (int rank = first; rank < count; rank += step) visit(from[rank]);
@@ -79,23 +150,29 @@ struct EntrySource {
 
 // As EntrySource, with a run for an item.
 struct RunSource {
-  static constexpr int kBatch = 1;
   static constexpr u32 kMostItems = 1 << 23;  // of a line, so that a window's sum is an int
   Runs runs;
 
+  struct Batch : Words<Batch> {
+    int start, stop;
+
+    template <typename Visit>
+    __device__ void for_each_word(Visit visit) const {
+      for (int word = start / 64; word <= (stop - 1) / 64; word++)
+        visit(word, bits_between(start - 64 * word, stop - 64 * word));
+    }
+  };
+
   __device__ const int* range(int pattern, int, int row) const { return runs.line_offset(pattern, row / runs.height); }
   __device__ int column(int, int index) const { return index; }
-  __device__ int items(int pattern, int begin, int end) const {
-    return min(runs.before[pattern * runs.slots + end] - runs.before[pattern * runs.slots + begin], kMostItems);
+  __device__ int items(int pattern, Span span) const {
+    const auto* before = runs.before + pattern * runs.slots;
+    return span.length() ? min(before[span.end] - before[span.begin], kMostItems) : 0;
   }
-
-  template <typename Visit>
-  __device__ bool read(int pattern, int item, int, int, Visit visit) const {
-    const int start = __ldg(runs.starts + pattern * runs.slots + item);
-    const int stop = __ldg(runs.stops + pattern * runs.slots + item);
-    for (int word = start / 64; word <= (stop - 1) / 64; word++)
-      visit(word, bits_between(start - 64 * word, stop - 64 * word));
-    return true;
+  __device__ int batches(int, Span span) const { return span.length(); }
+  __device__ Batch load(int pattern, Span span, int number) const {
+    const i64 run = pattern * runs.slots + span.begin + number;
+    return {{}, __ldg(runs.starts + run), __ldg(runs.stops + run)};
   }
 
   __device__ int sampled_distance(int rows, u32 hash) const {

@@ -1,157 +1,12 @@
-// The tile planner. A block takes one window: it marks the window's columns in a bitmap, whose running popcount gives
-// each column its slot, and then either counts the tiles or writes them. engines/fused/tile/plan.py has the format.
+// The tile planner: a block takes one window, and counts its tiles or writes them. engines/fused/tile/plan.py has the
+// format.
 //
 // Compile with SOURCE, one of the structs of plan/sources.cuh.
-#include "common/scan.cuh"
-#include "plan/sources.cuh"
+#include "plan/chain.cuh"
+#include "plan/window.cuh"
 
-constexpr int kThreads = 512;
-constexpr int kTallestWindow = kMostBands * kTileSize;
-constexpr int kFewestLanes = 8;     // that read one line
-constexpr int kSweepWords = 2048;   // the bitmap; a wider window takes several sweeps
-constexpr int kLongLine = 4096;     // lines longer than this are read by the whole block
-constexpr int kFewItems = 1 << 14;  // so few, hashed into one sweep, seldom collide
+constexpr int kFewItems = 1 << 14;  // so few, folded into one sweep, seldom collide
 constexpr int kMostCandidates = 6;
-constexpr int kNoWord = 0x7fffffff;
-
-struct Windows {
-  const i64* order;  // [pattern, lines]: the line at each position; may be null
-  const Grid* grid;  // may be null
-  alignas(8) int lines;
-  alignas(8) int per_pattern;
-  alignas(8) int height;
-  alignas(8) int words;  // that the columns can reach
-  i64 total;             // over all patterns
-  i64 sample;            // how many to count, spread evenly
-
-  __device__ int line_at(int pattern, int position) const {
-    if (position >= lines) return -1;
-    if (order) return order[i64(pattern) * lines + position];
-    if (!grid || grid->side == 0) return position;
-    const auto [side, strip_width] = *grid;
-    const int grid_rows = lines / side;
-    if (position >= grid_rows * side) return position;
-    const int left = position / (grid_rows * strip_width) * strip_width, width = min(strip_width, side - left);
-    const int within = position - left * grid_rows;
-    return within / width * side + left + within % width;
-  }
-};
-
-struct Scratch {
-  int begins[kTallestWindow], ends[kTallestWindow];
-  u32 bitmap[2 * kSweepWords];
-  int ranks[kSweepWords];  // how many of the window's columns come before each word
-  int next_word;
-};
-
-class Window {
-  const Source& source;
-  const Windows& all;
-  Scratch& scratch;
-  const int index;
-  bool has_long_lines;
-
- public:
-  const int pattern;
-  int first_word = 0, words = 0;  // of the current sweep
-  int columns = 0;                // in the sweeps so far
-  bool folds = false;             // all words into one sweep, which gives only an estimate
-  bool ascends = true;            // what this thread has seen
-
-  __device__ Window(const Source& source, const Windows& all, Scratch& scratch, int index)
-      : source(source), all(all), scratch(scratch), index(index), pattern(index / all.per_pattern) {
-    int begin = 0, end = 0;
-    if (threadIdx.x < all.height) {
-      if (const int own = line(threadIdx.x); own >= 0) {
-        const int* range = source.range(pattern, all.lines, own);
-        begin = range[0], end = range[1];
-      }
-      scratch.begins[threadIdx.x] = begin, scratch.ends[threadIdx.x] = end;
-    }
-    has_long_lines = __syncthreads_or(end - begin > kLongLine);
-  }
-
-  __device__ int line(int i) const { return all.line_at(pattern, index % all.per_pattern * all.height + i); }
-  __device__ int length(int i) const { return scratch.ends[i] - scratch.begins[i]; }
-  __device__ int items(int i) const { return source.items(pattern, scratch.begins[i], scratch.ends[i]); }
-  __device__ u64 marked(int word) const { return scratch.bitmap[2 * word] | u64(scratch.bitmap[2 * word + 1]) << 32; }
-
-  // Calls `use` with the bitmap and the ranks of each range of words that may hold a column.
-  template <typename Use>
-  __device__ void for_each_sweep(Use use) {
-    while (first_word != kNoWord) {
-      words = min(kSweepWords, all.words - first_word);
-      mark();
-      rank();
-      const int next = scratch.next_word;
-      use();
-      __syncthreads();
-      first_word = next;
-    }
-  }
-
-  // Calls `visit(line of the window, word, mask)` for all the window's columns, in any sweep.
-  template <typename Visit>
-  __device__ void for_each_mask(Visit visit) {
-    const int lanes = max(kThreads / all.height, kFewestLanes), lines_at_once = kThreads / lanes;
-    for (int own = threadIdx.x / lanes; own < all.height; own += lines_at_once)
-      if (length(own) <= kLongLine) read_line(own, threadIdx.x % lanes, lanes, visit);
-    for (int i = 0; has_long_lines && i < all.height; i++)
-      if (length(i) > kLongLine) read_line(i, threadIdx.x, kThreads, visit);
-  }
-
-  // Calls `visit(slot, column)` for the sweep's columns. Lanes look for marked words, then the warp shares each.
-  template <typename Visit>
-  __device__ void for_each_column(Visit visit) const {
-    constexpr int kWarps = kThreads / kWarpSize;
-    for (int first = threadIdx.x / kWarpSize; first < words; first += kThreads) {
-      const int own = first + lane_in_warp() * kWarps;
-      for (u32 found = __ballot_sync(kWholeWarp, own < words && marked(own)); found; found &= found - 1) {
-        const int word = first + (__ffs(found) - 1) * kWarps;
-        for (int bit = lane_in_warp(); bit < 64; bit += kWarpSize) {
-          const int slot = scratch.ranks[word] + __popcll(marked(word) & ((1ull << bit) - 1));
-          if (marked(word) >> bit & 1) visit(slot, (first_word + word) * 64 + bit);
-        }
-      }
-    }
-  }
-
- private:
-  template <typename Visit>
-  __device__ void read_line(int i, int lane, int lanes, Visit visit) {
-    const int begin = scratch.begins[i], end = scratch.ends[i];
-    for (int item = begin + lane * Source::kBatch; item < end; item += lanes * Source::kBatch)
-      ascends &= source.read(pattern, item, begin, end, [&](int word, u64 mask) { visit(i, word - first_word, mask); });
-  }
-
-  __device__ void mark() {
-    for (int i = threadIdx.x; i < 2 * words; i += kThreads) scratch.bitmap[i] = 0;
-    if (threadIdx.x == 0) scratch.next_word = kNoWord;
-    __syncthreads();
-    int next = kNoWord;
-    for_each_mask([&](int, int word, u64 mask) {
-      if (folds) word = mix_bits(word) % kSweepWords;
-      if (word >= words) next = min(next, first_word + word);
-      if (word < 0 || word >= words) return;
-      if (u32(mask)) atomicOr(&scratch.bitmap[2 * word], u32(mask));
-      if (mask >> 32) atomicOr(&scratch.bitmap[2 * word + 1], u32(mask >> 32));
-    });
-    next = warp_min(next);
-    if (lane_in_warp() == 0) atomicMin(&scratch.next_word, next);
-    __syncthreads();
-  }
-
-  // An exclusive scan of the words' popcounts.
-  __device__ void rank() {
-    constexpr int kShare = kSweepWords / kThreads;
-    const int first = threadIdx.x * kShare, last = min(first + kShare, words);
-    int own = 0;
-    for (int word = first; word < last; word++) own += __popcll(marked(word));
-    int before = exclusive_scan<kThreads>(own, columns);
-    for (int word = first; word < last; word++) scratch.ranks[word] = before, before += __popcll(marked(word));
-    __syncthreads();
-  }
-};
 
 // Several ways to cut the same lines into windows, so that one launch can compare them.
 struct Candidates {
@@ -159,7 +14,7 @@ struct Candidates {
 };
 
 // Counts each candidate's sample in turn. One that asks for a grid where there is none counts no items.
-extern "C" __global__ void __launch_bounds__(kThreads, 4)
+extern "C" __global__ void __launch_bounds__(kMostThreads)
     count_tiles(const __grid_constant__ SOURCE source, const __grid_constant__ Candidates candidates, Count* counts) {
   __shared__ Scratch scratch;
   const Windows* way = candidates.ways;
@@ -171,11 +26,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
     return;
   }
   Window window(source, all, scratch, (2 * number + 1) * all.total / (2 * all.sample));
-  const int items = block_sum<kThreads>(threadIdx.x < all.height ? window.items(threadIdx.x) : 0);
-  window.folds = all.sample < all.total && all.words > kSweepWords && items <= kFewItems;
-  window.for_each_sweep([] {});
-  const bool unsorted = __syncthreads_or(!window.ascends);
-  if (threadIdx.x == 0) counts[blockIdx.x] = {ceil_div(window.columns, kTileSize), items, unsorted};
+  const int items = block_sum<kMostThreads>(window.own_items());
+  window.count(all.sample < all.total && all.words > kSweepWords && items <= kFewItems);
+  if (threadIdx.x == 0) counts[blockIdx.x] = {ceil_div(window.columns, kTileSize), items};
 }
 
 // The bits of `mask`, moved down over the places that `kept` lacks.
@@ -186,41 +39,103 @@ __device__ inline u64 compress(u64 mask, u64 kept) {
   return compressed;
 }
 
-// Whether a window's `count` words have fewer bits than it has entries.
-__device__ inline bool has_repeats(const Window& window, int height, const volatile u64* bits, i64 count) {
-  int missing = threadIdx.x < height ? window.items(threadIdx.x) : 0;
-  for (i64 i = threadIdx.x; i < count; i += kThreads) missing -= __popcll(bits[i]);
-  return block_sum<kThreads>(missing) != 0;
+// One window's part of a plan's bits.
+struct Bits {
+  u64* const words;
+  const int tiles, height;
+
+  // Gives each line the bits of its `slots`, and no others.
+  __device__ void start(const Span* slots) const {
+    const int line = threadIdx.x % height, at_once = blockDim.x / height;
+    const Span own = slots[line];
+    for (int tile = threadIdx.x / height; tile < tiles && threadIdx.x < at_once * height; tile += at_once)
+      words[i64(tile) * height + line] = bits_between(own.begin - tile * kTileSize, own.end - tile * kTileSize);
+  }
+
+  __device__ void add(const Window& window, int line, const ColumnBatch& batch) const {
+    const auto slot_of = [&](u32 column) { return window.is_swept(column / 64) ? window.slot_of(column) : -1; };
+    batch.for_each_half(slot_of, [&](u32 half, u32 bits) {
+      atomicOr(reinterpret_cast<u32*>(words + line + i64(half / 2) * height) + half % 2, bits);
+    });
+  }
+
+  template <typename Masks>
+  __device__ void add(const Window& window, int line, const Masks& batch) const {
+    batch.for_each_word([&](int word, u64 mask) {
+      if (!window.is_swept(word)) return;
+      const u64 slots = compress(mask, window.marked(word));
+      const int shift = window.first_slot(word) % kTileSize;
+      u64* first = words + i64(window.first_slot(word) / kTileSize) * height + line;
+      if (slots << shift) atomicOr(first, slots << shift);
+      if (shift && slots >> (kTileSize - shift)) atomicOr(first + height, slots >> (kTileSize - shift));
+    });
+  }
+
+  // This thread's share of them.
+  __device__ int count() const {
+    const volatile u64* written = words;
+    int own = 0;
+    for (i64 i = threadIdx.x; i < i64(tiles) * height; i += blockDim.x) own += __popcll(written[i]);
+    return own;
+  }
+};
+
+// The slots of this thread's line, if they are consecutive, as in a band. Then it need not be read again.
+__device__ inline Span unbroken_slots(const EntrySource& source, const Window& window) {
+  const Span span = window.own_span;
+  if (span.length() == 0) return {};
+  const int* columns = source.of_pattern(window.pattern);
+  const Span slots = {window.slot_of(columns[span.begin]), window.slot_of(columns[span.end - 1]) + 1};
+  return slots.length() == span.length() ? slots : Span{};
 }
 
-// Writes nothing unless there is `room` for all the tiles. Without `totals` it does not look for repeats.
-extern "C" __global__ void __launch_bounds__(kThreads, 3)
-    write_tiles(const __grid_constant__ SOURCE source, const __grid_constant__ Windows all, const int* first_tiles,
-                i64 room, int* lines, int* columns, u64* bits, Totals* totals) {
+template <typename Other>
+__device__ inline Span unbroken_slots(const Other&, const Window&) {
+  return {};
+}
+
+struct Output {
+  int* posts;  // of a Chain
+  Count* counts;
+  int* lines;
+  int* first_tiles;
+  int* columns;
+  u64* bits;
+  i64 room;  // in tiles; windows past it are only counted
+};
+
+extern "C" __global__ void __launch_bounds__(kMostThreads)
+    write_tiles(const __grid_constant__ SOURCE source, const __grid_constant__ Windows all,
+                const __grid_constant__ Output out) {
   __shared__ Scratch scratch;
-  if (first_tiles[all.total] > room) return;
-  Window window(source, all, scratch, blockIdx.x);
-  if (threadIdx.x < all.height) lines[i64(blockIdx.x) * all.height + threadIdx.x] = window.line(threadIdx.x);
-  columns += i64(first_tiles[blockIdx.x]) * kTileSize;
-  bits += i64(first_tiles[blockIdx.x]) * all.height;
+  __shared__ Span unbroken[kTallestWindow];
+  const Chain chain(out.posts);
+  Window window(source, all, scratch, chain.place);
+  window.count(false);
+  const bool is_unsorted = __syncthreads_or(!window.ascends);
+  const Span own_slots = window.is_narrow() && !is_unsorted ? unbroken_slots(source, window) : Span{};
+  if (threadIdx.x < all.height)
+    out.lines[i64(chain.place) * all.height + threadIdx.x] = window.own_line, unbroken[threadIdx.x] = own_slots;
 
-  const i64 own_words = i64(first_tiles[blockIdx.x + 1] - first_tiles[blockIdx.x]) * all.height;
-  for (i64 i = threadIdx.x; i < own_words; i += kThreads) bits[i] = 0;
+  const int tiles = ceil_div(window.columns, kTileSize), first_tile = chain.join(tiles);
+  if (threadIdx.x == 0) {
+    out.counts[chain.place] = {tiles, 0, is_unsorted ? kUnsorted : 0};
+    out.first_tiles[chain.place + 1] = first_tile + tiles;
+    if (chain.place == 0) out.first_tiles[0] = 0;
+  }
+  if (first_tile + tiles > out.room) return;
 
+  int* const columns = out.columns + i64(first_tile) * kTileSize;
+  const Bits bits = {out.bits + i64(first_tile) * all.height, tiles, all.height};
+  bits.start(unbroken);
+  if (__syncthreads_or(own_slots.length())) window.read_only(own_slots.length() ? Span{} : window.own_span);
   window.for_each_sweep([&] {
+    window.for_each_batch([&](int line, const auto& batch) { bits.add(window, line, batch); });
     window.for_each_column([&](int slot, int index) { columns[slot] = source.column(window.pattern, index); });
-    window.for_each_mask([&](int line, int word, u64 mask) {
-      if (word < 0 || word >= window.words) return;
-      const u64 slots = compress(mask, window.marked(word));
-      const int shift = scratch.ranks[word] % kTileSize;
-      u64* first = bits + i64(scratch.ranks[word] / kTileSize) * all.height + line;
-      if (slots << shift) atomicOr(first, slots << shift);
-      if (shift && slots >> (kTileSize - shift)) atomicOr(first + all.height, slots >> (kTileSize - shift));
-    });
   });
 
   const int spare = window.columns + threadIdx.x;  // the last tile's unused slots repeat its last column
-  if (spare < ceil_div(window.columns, kTileSize) * kTileSize) columns[spare] = columns[window.columns - 1];
-  if (totals && __syncthreads_or(!window.ascends) && has_repeats(window, all.height, bits, own_words))
-    totals->repeats = 1;
+  if (spare < tiles * kTileSize) columns[spare] = columns[window.columns - 1];
+  if (is_unsorted && block_sum<kMostThreads>(window.own_items() - bits.count()) && threadIdx.x == 0)
+    out.counts[chain.place].flaws |= kRepeats;
 }

@@ -1,8 +1,10 @@
 // Sorts a plan's slots by key, so that it can be the source of its transpose's: see plan/tiles.cu.
 //
-// `count_keys` counts each key's slots, the host has the counts summed up, and `place_slots` deals the slots out. Their
-// order within a key is left to chance, and no result depends on it. In both kernels a warp takes one tile.
+// `count_keys` counts each key's slots, `sum_counts` sums the counts up, and `place_slots` deals the slots out. Their
+// order within a key is left to chance, and no result depends on it.
 #include "common/bits.cuh"
+#include "common/scan.cuh"
+#include "plan/chain.cuh"
 #include "plan/counts.cuh"
 
 constexpr int kThreads = 256;
@@ -19,6 +21,7 @@ struct Tiles {
   alignas(8) int keys;  // in each pattern
 };
 
+// A warp takes one tile.
 struct OwnTile {
   const Tiles& all;
   const i64 number;
@@ -47,6 +50,17 @@ extern "C" __global__ void __launch_bounds__(kThreads) count_keys(const __grid_c
   const OwnTile tile(tiles);
   if (!tile.exists) return;
   for (int slot = lane_in_warp(); slot < kTileSize; slot += kWarpSize) atomicAdd(starts + tile.key(slot) + 2, 1);
+}
+
+// In place, with four for each thread.
+extern "C" __global__ void __launch_bounds__(kThreads) sum_counts(int* posts, i64 quads, int4* counts) {
+  const Chain chain(posts);
+  const i64 quad = i64(chain.place) * kThreads + threadIdx.x;
+  int4 sums = quad < quads ? counts[quad] : int4{};
+  sums.y += sums.x, sums.z += sums.y, sums.w += sums.z;
+  int in_block = 0, before = exclusive_scan<kThreads>(sums.w, in_block);
+  before += chain.join(in_block);
+  if (quad < quads) counts[quad] = {before + sums.x, before + sums.y, before + sums.z, before + sums.w};
 }
 
 // Dealing moves each key's start on to its end, which is the next key's start.

@@ -240,7 +240,7 @@ def test_every_kind_of_order_at_every_height(monkeypatch, kind, pack, bands):
             table, order = plain_planner.in_strips(length, *grid), Order(grid=torch.tensor(grid).int().to(CUDA))
         monkeypatch.setitem(orders.MAKERS, f"of {length}", lambda source: order)
         cut = Cut(f"of {length}", bands * TILE // pack, bands, of)
-        return drafter.plan(cut), table.expand(2, -1), cut
+        return drafter.plan(cut, 0), table.expand(2, -1), cut
 
     forward, rows, cut = build(2, pack)
     transposed, keys, _ = build(3, 1, cut)

@@ -8,7 +8,7 @@ from problems import make_counts, to_csr
 from steps import waits
 
 from csr_attention import Pattern, explain, patterns, sparse_attention
-from csr_attention.engines.fused.tile import condenser, precedents
+from csr_attention.engines.fused.tile import condenser, drafter, precedents
 from csr_attention.engines.fused.tile.plan import Geometry
 from csr_attention.pattern.storage.readback import Readback
 from csr_attention.runtime.cache import Cache
@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.tiles]
 
 CUDA = "cuda"
 N, SLOTS = 700, 1 << 17
+USUAL = Geometry(pack=1, tall_bands=3)
 
 
 def indices(name, *, shuffle=False):
@@ -48,7 +49,7 @@ def readings(monkeypatch):
     return found
 
 
-def planned(csr, geometry=Geometry(1, 3)):  # noqa: B008
+def planned(csr, geometry=USUAL):
     """All that kernels and the choice of engine get to see."""
     pattern = Pattern(*csr)
     found = [condenser.tiling(pattern, geometry), condenser.unpacked_tiles(pattern, geometry)]
@@ -83,17 +84,28 @@ def test_a_wrong_precedent_changes_no_plan(forget):
         assert_same(planned(csrs[place]), expected[place])
 
 
-def test_a_plan_without_room_is_written_again(monkeypatch):
+def expect_tiles(factors):
+    """Of the forward's plan, and of its transpose."""
+    (precedent,) = precedents._precedents.values()
+    for cut in precedent.asked.tiles:
+        precedent.asked.tiles[cut] *= factors[cut.of is not None]
+
+
+@pytest.mark.parametrize("factors", [(0.3, 1), (1, 0.3)], ids=["forward", "transposed"])
+def test_a_plan_without_room_is_written_again(monkeypatch, readings, factors):
+    monkeypatch.setattr(drafter, "SPARE_TILES", 0)
     expected = planned(csr := indices("shuffled keys"))
-    monkeypatch.setattr(precedents, "SPARE_ROOM", 0.5)
-    monkeypatch.setattr(precedents, "SPARE_TILES", 0)
+    expect_tiles(factors)
+    readings.clear()
     assert_same(planned(csr), expected)
+    assert len(readings) > 1
 
 
-def test_far_too_much_room_is_given_back(monkeypatch):
+def test_far_too_much_room_is_given_back():
     planned(csr := indices("band"))
-    monkeypatch.setattr(precedents, "SPARE_ROOM", 100)
-    assert all(t.untyped_storage().nbytes() < 2 * csr[1].nbytes for t in planned(csr) if torch.is_tensor(t))
+    expect_tiles((100, 100))
+    roomy = [t for t in planned(csr) if torch.is_tensor(t) and t.dtype == torch.int64]
+    assert [bits.untyped_storage().nbytes() for bits in roomy] == [bits.nbytes for bits in roomy]
 
 
 def test_bad_indices_are_named_as_ever():

@@ -66,11 +66,8 @@ class Check:
 
     def make_safe(self) -> None:
         """Other kernels may read the indices after this, even if the check is going to fail."""
-        count = self.offset.numel()
-        EMPTY_IF_FAULTY(
-            self.offset.device, min(-(-count // THREADS), EMPTYING_BLOCKS), THREADS,
-            reports=self._reports, report_count=self._reports.numel() // 3, offset=self.offset, count=count,
-        )  # fmt: skip
+        device, reports, offset = self.offset.device, self._reports, self.offset
+        routine_for(_empty, device, _empty, device, reports, reports.numel() // 3, offset, offset.numel()).run([])
 
     def summary(self) -> tuple[int, int] | None:
         """The number of entries and the longest row, or None if a block met a fault. It waits for the device."""
@@ -79,15 +76,24 @@ class Check:
 
 
 def copy_checked(offset: Tensor, columns: Tensor, num_keys: int) -> Check:
-    offset, columns = offset.contiguous(), columns.contiguous()
-    copies = offset.new_empty(offset.shape, dtype=torch.int32), columns.new_empty(columns.shape, dtype=torch.int32)
-    blocks, (b, h, entries) = min(max(offset.numel(), columns.numel()) // (2 * THREADS) + 1, MOST_BLOCKS), columns.shape
-    reports, csr = copies[0].new_empty(3 * blocks), Csr(b * h, offset.shape[2] - 1, entries, num_keys)
-    check_kernel(offset.dtype, columns.dtype)(
-        offset.device, blocks, THREADS, csr=csr,
-        offset=offset, columns=columns, own_offset=copies[0], own_columns=copies[1], reports=reports,
-    )  # fmt: skip
-    return Check(*copies, num_keys, reports)
+    (b, h, entries), device, kernel = columns.shape, offset.device, check_kernel(offset.dtype, columns.dtype)
+    sizes = device, offset.contiguous(), columns.contiguous(), b, h, Csr(b * h, offset.shape[2] - 1, entries, num_keys)
+    offset, columns, reports = routine_for(kernel, device, functools.partial(_copy, kernel), *sizes).run([])
+    return Check(offset, columns, num_keys, reports)
+
+
+def _copy(kernel: Kernel, device: torch.device, offset: Pointer, columns: Pointer, b: int, h: int, csr: Csr) -> Recipe:
+    recipe, blocks = Recipe(device), min(b * h * max(csr.rows + 1, csr.entries) // (2 * THREADS) + 1, MOST_BLOCKS)
+    shapes = {"own_offset": (b, h, csr.rows + 1), "own_columns": (b, h, csr.entries), "reports": (3 * blocks,)}
+    results = {name: recipe.output(shape, torch.int32).address for name, shape in shapes.items()}
+    recipe.launch(kernel, blocks, THREADS, csr=csr, offset=offset, columns=columns, **results)
+    return recipe
+
+
+def _empty(device: torch.device, reports: Pointer, report_count: int, offset: Pointer, count: int) -> Recipe:
+    recipe, faults = Recipe(device), {"reports": reports, "report_count": report_count}
+    recipe.launch(EMPTY_IF_FAULTY, EMPTYING_BLOCKS, THREADS, **faults, offset=offset, count=count)
+    return recipe
 
 
 def transposed(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> tuple[Tensor, Tensor, Tensor | None]:

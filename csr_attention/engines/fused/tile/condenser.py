@@ -7,8 +7,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
 from ....pattern.repeats import has_repeats
@@ -19,8 +17,8 @@ from .guess import Guess, lines_met
 from .plan import TILE, CondensedPlan, Geometry, Positions, Tiling
 from .positions import find_positions
 from .precedents import drafter_for
-from .schedule import Expected, schedule_unseen
-from .sources import Candidate, Order, Source
+from .schedule import Expected
+from .sources import Order, Source
 
 WELL_FILLED = 0.6
 """Above this fill, no other order is tried."""
@@ -34,6 +32,7 @@ class Layout(NamedTuple):
     """How lines are arranged into windows, and what a sample says of the outcome."""
 
     cut: Cut
+    tiles: float
     band_tiles: float  # the tiles of all bands, if each band were a window
 
 
@@ -50,8 +49,8 @@ def survey(pattern: Pattern, geometry: Geometry) -> Layout:
 
     def build() -> Layout:
         if guess := _guess(pattern):
-            height = geometry.height(1)
-            return Layout(Cut(orders.GIVEN, height), guess.condensed(Grid.of(pattern, height)))
+            tiles = guess.condensed(Grid.of(pattern, geometry.height(1)))
+            return Layout(Cut(orders.GIVEN, geometry.height(1)), tiles, tiles)
         rows = _Lines(pattern.shape[2], pattern.nnz)
         enough = rows.items * geometry.pack / (WELL_FILLED * TILE * TILE)
         return _choose_layout(drafter_for(pattern), rows, geometry, enough, orders.IN_STRIPS, orders.BY_MIN_HASH)
@@ -83,8 +82,9 @@ def forward_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan | None:
         if not pattern.is_measured:
             grid = Grid.of(pattern, geometry.height(1))
             return _bounded_plan(pattern, sources.rows_of(pattern), grid, geometry.most_splits)
-        drafter, cut = drafter_for(pattern), survey(pattern, geometry).cut
-        return None if has_repeats(pattern, lambda: drafter.finds_repeats(cut)) else drafter.plan(cut)
+        layout = survey(pattern, geometry)
+        plan = drafter_for(pattern).plan(layout.cut, layout.tiles)
+        return None if has_repeats(pattern, lambda: plan is None) else plan
 
     return pattern.derived(("tile plan", geometry[:3], _room(pattern, geometry)), build)
 
@@ -95,15 +95,18 @@ def transposed_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
     def build() -> CondensedPlan:
         (_, _, rows, keys), forward = pattern.shape, _existing_plan(pattern, geometry)
         if not pattern.is_measured:
-            grid = Grid.of(pattern, TILE, True)
-            return _bounded_plan(pattern, sources.keys_of(forward, keys), grid, geometry.most_splits)
+            source = sources.keys_of(sources.rows_of(pattern), forward, forward.bands)
+            return _bounded_plan(pattern, source, Grid.of(pattern, TILE, True), geometry.most_splits)
         drafter, of, for_keys = drafter_for(pattern), survey(pattern, geometry).cut, geometry.for_keys
         same, bands = of.order if rows == keys else orders.GIVEN, min(of.bands, for_keys.tall_bands)
         cut, tiles = Cut(same, for_keys.height(bands), bands, of), forward.bits.shape[0]
-        if geometry.pack > 1 or drafter.count_tiles(cut) * bands > TRANSPOSE_SLACK * tiles * of.bands:
-            enough = TRANSPOSE_SLACK * unpacked_tiles(pattern, geometry)
-            cut = _choose_layout(drafter, _Lines(keys, tiles * TILE, of), for_keys, enough, same, orders.BY_WINDOW).cut
-        return drafter.plan(cut)
+        most = TRANSPOSE_SLACK * tiles * of.bands / bands
+        if geometry.pack > 1 or not drafter.has_at_most(cut, most):
+            enough, lines = TRANSPOSE_SLACK * unpacked_tiles(pattern, geometry), _Lines(keys, tiles * TILE, of)
+            cut, most, _ = _choose_layout(drafter, lines, for_keys, enough, same, orders.BY_WINDOW)
+        plan = drafter.plan(cut, most)
+        assert plan is not None, "a key lists each of the forward's slots once"
+        return plan
 
     return pattern.derived(("transposed tile plan", geometry._replace(most_splits=_room(pattern, geometry))), build)
 
@@ -125,14 +128,10 @@ def positions(pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> P
 
 
 def _bounded_plan(pattern: Pattern, source: Source, grid: Grid, most_splits: int) -> CondensedPlan:
-    counts, room = source.count_tiles([Candidate(Order(), grid.height, grid.windows)]), _most_tiles(pattern, grid)
-    lines, first_tiles = counts.new_empty(grid.windows, grid.height), counts.new_empty(grid.windows + 1)
+    room = _most_tiles(pattern, grid)
     expected = Expected(room, None if grid.is_transposed else room / grid.windows)
-    work = schedule_unseen(counts, expected, most_splits, first_tiles)
-    columns, bits = counts.new_empty(room, TILE), counts.new_zeros(room, grid.height, dtype=torch.int64)
-    plan = CondensedPlan(work, 1, grid.height, grid.windows_per_pattern, lines, first_tiles, columns, bits)
-    source.write_tiles(Order(), plan)
-    return plan
+    written = source.write_tiles(Order(), grid.height, room, expected.cutting(grid.windows, most_splits), zeroed=True)
+    return written.plan(expected.work(grid.windows, written.pieces, written.siblings), 1, source.patterns)
 
 
 def _most_tiles(pattern: Pattern, grid: Grid) -> int:
@@ -172,7 +171,8 @@ def _choose_layout(
         rates = iter(drafter.tiles_per_item(*[cut for own in cuts.values() for cut in own.values()]))
         for own in cuts.values():
             tiles = [lines.items * next(rates) for _ in choices]
-            yield Layout(own[geometry.tallest(tiles)], tiles[0])
+            bands = geometry.tallest(tiles)
+            yield Layout(own[bands], tiles[choices.index(bands)], tiles[0])
 
     layouts = list(measure(orders.GIVEN, likely))
     given, other = layouts[0], layouts[-1]

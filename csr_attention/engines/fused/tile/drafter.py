@@ -3,25 +3,26 @@
 A question takes some launches and a wait. If it was foreseen, both have been made already: see `precedents.py`.
 """
 
-import dataclasses
 import itertools
+import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ....pattern.storage.readback import Readback, Reading
 from ....runtime.store import tensors_in
 from . import orders, sources
-from .plan import TILE, CondensedPlan, Work
-from .schedule import Scheduled, Totals, schedule
-from .sources import Candidate, Order, Source
+from .plan import TILE, CondensedPlan
+from .schedule import REPEATS, UNSORTED, Cutting, Totals
+from .sources import COUNT_INTS, Candidate, Order, Source, Written
 
 SAMPLE_BANDS = 128
-ROOMY_BYTES = 8
-"""A plan keeps its spare room if it takes no more than this for each entry, which is twice what the CSR does."""
+SPARE_ROOM, SPARE_TILES = 1.25, 16
+"""Beyond the tiles that a plan is expected to have."""
+ENTRIES_TO_A_SPARE_BYTE = 2
+"""A plan keeps its spare room if that is at most an eighth of the CSR, and is otherwise copied."""
 
 
 class Cut(NamedTuple):
@@ -33,40 +34,39 @@ class Cut(NamedTuple):
     of: "Cut | None" = None
 
 
-@dataclasses.dataclass
-class Questions:
+class Questions(NamedTuple):
     """What was asked about a pattern, in turn."""
 
-    samples: list[tuple[Cut, ...]] = dataclasses.field(default_factory=list)
-    counts: list[Cut] = dataclasses.field(default_factory=list)
-    plans: list[tuple[Cut, int]] = dataclasses.field(default_factory=list)  # with their tiles
-
-
-class _Counted(NamedTuple):
-    scheduled: Scheduled
-    totals: Reading
+    samples: list[tuple[Cut, ...]]
+    tiles: dict[Cut, float]  # of each plan, or 0 if they were only counted
 
 
 class _Draft(NamedTuple):
-    """A plan without its `work`, which is not written at all if it lacks room."""
+    written: Written
+    reading: Reading
 
-    plan: CondensedPlan
-    totals: Reading
+    @property
+    def totals(self) -> Totals:
+        return Totals(*self.reading().tolist())
 
 
 class Notes:
     """What has been launched for one pattern."""
 
     def __init__(self, rows: Source, readback: Readback, size_class: Hashable = None) -> None:
-        self.rows, self.readback, self.asked = rows, readback, Questions()
+        self.rows, self.readback, self.asked = rows, readback, Questions([], {})
         self.size_class = size_class  # of the patterns for which it sets a precedent
         self.samples: dict[tuple[Cut, ...], Reading] = {}
-        self.counts: dict[Cut, _Counted] = {}
         self.drafts: dict[Cut, _Draft] = {}
-        self.plans: dict[Cut, _Draft] = {}  # those that were asked for, and are finished
+        self.plans: dict[Cut, CondensedPlan | None] = {}
 
     def tensors(self) -> Iterator[Tensor]:
-        return tensors_in((*self.counts.values(), *self.drafts.values(), *self.plans.values()))
+        return tensors_in((*self.drafts.values(), *self.plans.values()))
+
+    def forget_guesses(self, wrong: Cut) -> None:
+        """Drops the drafts, and the samples of this cut's keys."""
+        self.drafts.clear()
+        self.samples = {cuts: reading for cuts, reading in self.samples.items() if cuts[0].of != wrong}
 
 
 class Drafter:
@@ -78,11 +78,9 @@ class Drafter:
         self._orders: dict[tuple[str, Cut | None], Order] = {}
 
     def foresee(self, questions: Questions) -> None:
-        """Launches all that these would, and does not wait. Their plans' tiles are taken as the room to leave."""
-        for cut, room in questions.plans:
-            self._notes.drafts[cut] = self._draft(cut, room)
-        for cut in questions.counts:
-            self._count(cut)
+        """Launches all that these would, and does not wait."""
+        for cut, tiles in questions.tiles.items():
+            self._draft(cut, tiles)
         for cuts in questions.samples:
             self._sample(cuts)
 
@@ -90,60 +88,49 @@ class Drafter:
         """From a sample of each cut's windows. Going by items, not windows, allows for hubs that it missed."""
         self._notes.asked.samples.append(cuts)
         starts = [0, *itertools.accumulate(self._sample_sizes(cuts)[:-1])]
-        totals = np.add.reduceat(self._sample(cuts)().reshape(-1, 3), starts, dtype=np.int64).tolist()
+        totals = np.add.reduceat(self._sample(cuts)().reshape(-1, COUNT_INTS), starts, dtype=np.int64).tolist()
         return [tiles / items if items else 1 for tiles, items, _ in totals]  # a sample of nothing suggests the worst
 
-    def count_tiles(self, cut: Cut) -> int:
-        self._notes.asked.counts.append(cut)
-        return Totals(*self._count(cut).totals().tolist()).tiles
+    def has_at_most(self, cut: Cut, tiles: float) -> bool:
+        notes = self._notes
+        if plan := notes.plans.get(cut):
+            return plan.bits.shape[0] <= tiles
+        notes.asked.tiles[cut] = 0
+        return self._draft(cut, tiles / SPARE_ROOM).totals.tiles <= tiles
 
-    def plan(self, cut: Cut) -> CondensedPlan:
-        return self._finished(cut).plan
-
-    def finds_repeats(self, cut: Cut) -> bool:
-        """Whether a line lists a column twice. If so, the plan is of no use, and is not kept."""
-        plan, totals = self._finished(cut)
-        if plan.ascends or not Totals(*totals().tolist()).repeats:
-            return False
-        del self._notes.plans[cut], self._notes.counts[cut]
-        return True
-
-    def _finished(self, cut: Cut) -> _Draft:
+    def plan(self, cut: Cut, expected: float) -> CondensedPlan | None:
+        """None if a line lists a column twice. The tiles that are `expected` only save work."""
         notes = self._notes
         if cut in notes.plans:
             return notes.plans[cut]
-        scheduled, reading = self._count(cut)
-        totals, draft = Totals(*reading().tolist()), notes.drafts.pop(cut, None)
-        if draft is None or draft.plan.bits.shape[0] < totals.tiles:
-            self._forget_guesses(cut)
-            draft = self._draft(cut, totals.tiles)
-        notes.asked.plans.append((cut, totals.tiles))
-        columns, bits = self._trimmed(draft.plan, totals.tiles)
-        plan = dataclasses.replace(
-            draft.plan, work=scheduled.work(totals), columns=columns, bits=bits, ascends=not totals.unsorted
-        )
-        notes.plans[cut] = _Draft(plan, draft.totals)
+        if cut not in notes.drafts:
+            notes.forget_guesses(cut)
+        written, totals = (draft := self._draft(cut, expected)).written, draft.totals
+        if written.bits.shape[0] < totals.tiles:
+            notes.forget_guesses(cut)
+            written, totals = (draft := self._draft(cut, totals.tiles)).written, draft.totals
+        notes.asked.tiles[cut] = totals.tiles
+        notes.plans[cut] = None if totals.flaws & REPEATS else self._finished(cut, written, totals)
+        del notes.drafts[cut]
+        if cut.of:  # its rivals have lost
+            notes.drafts = {other: draft for other, draft in notes.drafts.items() if other.of != cut.of}
         return notes.plans[cut]
 
-    def _trimmed(self, plan: CondensedPlan, tiles: int) -> tuple[Tensor, Tensor]:
-        columns, bits = plan.columns, plan.bits
-        if bits.shape[0] > tiles and columns.nbytes + bits.nbytes > ROOMY_BYTES * self._notes.rows.items:
-            return columns[:tiles].clone(), bits[:tiles].clone()
-        return columns[:tiles], bits[:tiles]
-
-    def _forget_guesses(self, cut: Cut) -> None:
-        """Once this cut's plan was not foreseen, or lacked room: the other drafts, and what was made of its keys."""
-        notes = self._notes
-        notes.drafts.clear()
-        notes.counts = {other: counted for other, counted in notes.counts.items() if other.of != cut}
-        notes.samples = {cuts: reading for cuts, reading in notes.samples.items() if cuts[0].of != cut}
+    def _finished(self, cut: Cut, written: Written, totals: Totals) -> CondensedPlan:
+        rows, spare = self._notes.rows, written.bits.shape[0] - totals.tiles
+        columns, bits = written.columns[: totals.tiles], written.bits[: totals.tiles]
+        if spare * (TILE * columns.itemsize + cut.height * bits.itemsize) * ENTRIES_TO_A_SPARE_BYTE > rows.items:
+            columns, bits = columns.clone(), bits.clone()
+        work = totals.work(written.lines.shape[0], written.pieces, written.siblings)
+        written = written._replace(columns=columns, bits=bits)
+        return written.plan(work, cut.bands, rows.patterns, ascends=not totals.flaws & UNSORTED)
 
     def _sample(self, cuts: tuple[Cut, ...]) -> Reading:
         notes = self._notes
         if cuts not in notes.samples:
             sizes = self._sample_sizes(cuts)
             candidates = [Candidate(self._order(cut), cut.height, size) for cut, size in zip(cuts, sizes)]
-            notes.samples[cuts] = notes.readback.add(self._source(cuts[0].of).count_tiles(candidates).view(-1))
+            notes.samples[cuts] = notes.readback.add(self._source(cuts[0].of).count_tiles(candidates))
         return notes.samples[cuts]
 
     def _sample_sizes(self, cuts: tuple[Cut, ...]) -> list[int]:
@@ -151,31 +138,22 @@ class Drafter:
         lines = rows.lines if cuts[0].of is None else rows.columns
         return [min(rows.patterns * -(-lines // cut.height), sampled_lines // cut.height) for cut in cuts]
 
-    def _count(self, cut: Cut) -> _Counted:
+    def _draft(self, cut: Cut, expected: float) -> _Draft:
         notes = self._notes
-        if cut not in notes.counts:
+        if cut not in notes.drafts:
             source = self._source(cut.of)
-            every_window = Candidate(self._order(cut), cut.height, source.windows(cut.height))
-            scheduled = schedule(source.count_tiles([every_window]))
-            notes.counts[cut] = _Counted(scheduled, notes.readback.add(scheduled.totals))
-        return notes.counts[cut]
-
-    def _draft(self, cut: Cut, room: int) -> _Draft:
-        source, (first_tiles, pieces, _, totals) = self._source(cut.of), self._count(cut).scheduled
-        windows = source.windows(cut.height)
-        plan = CondensedPlan(
-            Work(pieces, None, 0, 0), cut.bands, cut.height, windows // source.patterns,
-            lines=totals.new_empty(windows, cut.height), first_tiles=first_tiles, columns=totals.new_empty(room, TILE),
-            bits=totals.new_empty(room, cut.height, dtype=torch.int64),
-        )  # fmt: skip
-        source.write_tiles(self._order(cut), plan, totals)
-        return _Draft(plan, self._notes.readback.add(totals))
+            windows = source.windows(cut.height)
+            most = min(windows * -(-source.columns // TILE), notes.rows.items // TILE + windows)
+            room = min(math.ceil(SPARE_ROOM * expected) + SPARE_TILES, most)
+            written = source.write_tiles(self._order(cut), cut.height, room, Cutting.with_room_for_any(windows))
+            notes.drafts[cut] = _Draft(written, notes.readback.add(written.totals))
+        return notes.drafts[cut]
 
     def _source(self, of: Cut | None) -> Source:
         if of not in self._sources:
             assert of is not None
             notes = self._notes
-            self._sources[of] = sources.keys_of((notes.plans.get(of) or notes.drafts[of]).plan, notes.rows.columns)
+            self._sources[of] = sources.keys_of(notes.rows, notes.plans.get(of) or notes.drafts[of].written, of.bands)
         return self._sources[of]
 
     def _order(self, cut: Cut) -> Order:

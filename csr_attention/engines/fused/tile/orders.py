@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ....runtime.launch import Kernel
+from ....runtime.recipe import Recipe
 from .sources import FIND_MIDDLES, EntrySource, Order, RunSource, SlotSource, Source
 
 _SOURCES: tuple[type, ...] = (EntrySource, RunSource)
@@ -20,31 +21,45 @@ GIVEN, IN_STRIPS, BY_MIN_HASH, BY_WINDOW = "as given", "in strips of a grid", "b
 
 def by_min_hash(rows: Source) -> Order:
     """Groups rows that share columns, wherever they are."""
-    keys = torch.empty(rows.patterns, rows.lines, dtype=torch.int64, device=rows.device)
-    lanes = 4 if rows.items < SHORT_ROW * keys.numel() else 32
-    MIN_HASH[type(rows.struct)](
-        rows.device, -(-keys.numel() * lanes // THREADS), THREADS,
-        source=rows.struct, patterns=rows.patterns, rows=rows.lines, lanes=lanes, keys=keys,
-    )  # fmt: skip
-    return Order(keys.argsort(dim=1, stable=True))
+    return Order(rows.run(_hash)[0].argsort(dim=1, stable=True))
 
 
 def by_grid(rows: Source) -> Order:
     """For images, structured meshes and dilated windows. The first head decides whether there is a grid."""
-    grid = torch.empty(2, dtype=torch.int32, device=rows.device)
-    FIND_GRID[type(rows.struct)](rows.device, 1, GRID_THREADS, source=rows.struct, rows=rows.lines, grid=grid)
-    return Order(grid=grid)
+    return Order(grid=rows.run(_find_grid)[0])
 
 
 def by_middle_slot(keys: Source) -> Order:
     """For a transposed plan: groups keys by a window that lists them."""
+    return Order(keys.run(_find_middles)[0].argsort(dim=1, stable=True))
+
+
+def _hash(rows: Source) -> Recipe:
+    recipe, count = Recipe(rows.device), rows.patterns * rows.lines
+    keys, lanes = recipe.output([rows.patterns, rows.lines], torch.int64), 4 if rows.items < SHORT_ROW * count else 32
+    recipe.launch(
+        MIN_HASH[type(rows.struct)], -(-count * lanes // THREADS), THREADS,
+        source=rows.struct, patterns=rows.patterns, rows=rows.lines, lanes=lanes, keys=keys.address,
+    )  # fmt: skip
+    return recipe
+
+
+def _find_grid(rows: Source) -> Recipe:
+    recipe = Recipe(rows.device)
+    grid = recipe.output([2], torch.int32).address
+    recipe.launch(FIND_GRID[type(rows.struct)], 1, GRID_THREADS, source=rows.struct, rows=rows.lines, grid=grid)
+    return recipe
+
+
+def _find_middles(keys: Source) -> Recipe:
     assert isinstance(keys.struct, SlotSource)
-    starts, slots, count = keys.struct.starts, keys.struct.slots, keys.patterns * keys.lines
-    middles, bits = starts.new_empty(keys.patterns, keys.lines), max(keys.items, 1).bit_length()
-    FIND_MIDDLES(
-        keys.device, -(-count // THREADS), THREADS, starts=starts, slots=slots, keys=count, bits=bits, middles=middles
-    )
-    return Order(middles.argsort(dim=1, stable=True))
+    recipe, count = Recipe(keys.device), keys.patterns * keys.lines
+    recipe.launch(
+        FIND_MIDDLES, -(-count // THREADS), THREADS, starts=keys.struct.starts, slots=keys.struct.slots, keys=count,
+        bits=min((keys.items + 1).bit_length(), 31),
+        middles=recipe.output([keys.patterns, keys.lines], torch.int32).address,
+    )  # fmt: skip
+    return recipe
 
 
 MAKERS: dict[str, Callable[[Source], Order]] = {

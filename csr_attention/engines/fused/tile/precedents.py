@@ -5,7 +5,6 @@ are the answers that it would have got later, so a wrong guess costs more waits,
 """
 
 import dataclasses
-import math
 from collections.abc import Hashable
 
 from ....pattern import Pattern
@@ -16,11 +15,9 @@ from ....pattern.storage.readback import Readback
 from ....runtime.cache import Cache
 from . import sources
 from .drafter import Drafter, Notes, Questions
-from .plan import TILE
 from .sources import Source
 
 PRECEDENTS_KEPT = 256
-SPARE_ROOM, SPARE_TILES = 1.25, 16
 PATIENCE = 16
 """A precedent lapses after so many patterns in a row have been planned, and none has been asked about."""
 
@@ -33,10 +30,9 @@ class _Precedent:
     followers: int = 0
 
     def questions_for(self, rows: Source) -> Questions:
-        samples, counts = self.asked.samples[:], self.asked.counts[:]  # first, as another thread may be asking more
-        room = SPARE_ROOM * max(rows.lines / self.lines, rows.items / self.items)
-        plans = [(cut, min(math.ceil(room * tiles) + SPARE_TILES, MAX_SIZE // TILE)) for cut, tiles in self.asked.plans]
-        return Questions(samples, counts, plans)
+        samples = self.asked.samples[:]  # first, as another thread may be asking more
+        growth = max(rows.lines / self.lines, rows.items / self.items)
+        return Questions(samples, {cut: growth * tiles for cut, tiles in self.asked.tiles.copy().items()})
 
 
 _precedents: Cache[_Precedent] = Cache(PRECEDENTS_KEPT)

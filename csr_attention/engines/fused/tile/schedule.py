@@ -2,15 +2,19 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ....runtime.launch import Kernel
+from ....runtime.recipe import Recipe, routine_for
+from ....runtime.structs import Pointer
 from .plan import Work
 
 THREADS = 1024
 SHORTEST_PIECE, BUSY_WINDOWS, MOST_MEANS = 16, 64, 4
 EVEN = 1.25
 """Windows count as even if the longest has at most this many times the mean."""
+UNSORTED, REPEATS = 1, 2
 
 
 class Cutting(NamedTuple):
@@ -19,63 +23,63 @@ class Cutting(NamedTuple):
     busy_windows: int
     most_splits: int
 
+    @staticmethod
+    def with_room_for_any(windows: int) -> "Cutting":
+        return Cutting(SHORTEST_PIECE, MOST_MEANS, BUSY_WINDOWS, max(windows, BUSY_WINDOWS))
+
 
 SCHEDULE = Kernel("plan/schedule.cu", "schedule_windows", {}, (Cutting,))
 
 
+class Totals(NamedTuple):
+    """What the host reads of a schedule, if it waits for one."""
+
+    tiles: int
+    pieces: int
+    splits: int
+    longest: int
+    flaws: int
+
+    def work(self, windows: int, pieces: Tensor, siblings: Tensor) -> Work:
+        is_even = not self.splits and self.longest <= EVEN * self.tiles / windows
+        return Work(pieces, siblings, self.pieces, self.splits, self.tiles / windows if is_even else 0)
+
+
 class Expected(NamedTuple):
-    """Tiles, counted or guessed."""
+    """Tiles, counted or guessed, which a schedule that the host does not wait for goes by."""
 
     tiles: float
     longest: float | None  # in one window, if that is known
     partial: int = 0  # those of a marked plan whose bits are worth keeping
 
+    def cutting(self, windows: int, most_splits: int) -> Cutting:
+        """Unless no window is expected to be cut, it leaves room for `most_splits`."""
+        (tiles, longest, _), busy = self, max(BUSY_WINDOWS, most_splits)
+        is_whole = longest is not None and longest <= max(SHORTEST_PIECE, MOST_MEANS * tiles / max(windows, busy))
+        return Cutting(SHORTEST_PIECE, MOST_MEANS, busy, 0 if is_whole else most_splits)
 
-class Totals(NamedTuple):
-    tiles: int
-    pieces: int
-    splits: int
-    longest: int
-    unsorted: int
-    repeats: int  # which only `Source.write_tiles` finds
-
-
-class Scheduled(NamedTuple):
-    """A schedule with room for any counts. The host has yet to read its `Totals`."""
-
-    first_tiles: Tensor
-    pieces: Tensor
-    siblings: Tensor
-    totals: Tensor
-
-    def work(self, totals: Totals) -> Work:
-        mean = totals.tiles / (self.first_tiles.shape[0] - 1)
-        is_even = not totals.splits and totals.longest <= EVEN * mean
-        return Work(self.pieces, self.siblings, totals.pieces, totals.splits, mean if is_even else 0)
+    def work(self, windows: int, pieces: Tensor, siblings: Tensor) -> Work:
+        (tiles, longest, _), room = self, siblings.shape[0]
+        is_even = room == 0 and longest is not None and longest <= EVEN * tiles / windows
+        return Work(pieces, siblings, windows + room, room, tiles / windows if is_even else 0)
 
 
-def schedule(counts: Tensor) -> Scheduled:
-    windows = counts.shape[0]
-    first_tiles = counts.new_empty(windows + 1)
-    return Scheduled(first_tiles, *_launch(counts, first_tiles, BUSY_WINDOWS, max(windows, BUSY_WINDOWS)))
-
-
-def schedule_unseen(counts: Tensor, expected: Expected, most_splits: int, first_tiles: Tensor | None = None) -> Work:
-    """Does not wait. Unless no window is `expected` to be cut, it leaves room for `most_splits`."""
-    (tiles, longest, _), windows, busy = expected, len(counts), max(BUSY_WINDOWS, most_splits)
-    is_whole = longest is not None and longest <= max(SHORTEST_PIECE, MOST_MEANS * tiles / max(windows, busy))
-    room = 0 if is_whole else most_splits
-    pieces, siblings, _ = _launch(counts, first_tiles, busy, room)
-    is_even = room == 0 and longest is not None and longest <= EVEN * tiles / windows
-    return Work(pieces, siblings, windows + room, room, tiles / windows if is_even else 0)
-
-
-def _launch(counts: Tensor, first_tiles: Tensor | None, busy: int, room: int) -> tuple[Tensor, Tensor, Tensor]:
-    windows, totals = counts.shape[0], counts.new_empty(len(Totals._fields))
-    pieces, siblings = counts.new_empty(windows + room, 4), counts.new_empty(room, 2)
-    SCHEDULE(
-        counts.device, 1, THREADS,
-        counts=counts, windows=windows, cutting=Cutting(SHORTEST_PIECE, MOST_MEANS, busy, room),
-        first_tiles=first_tiles, pieces=pieces, siblings=siblings, totals=totals,
+def add_schedule(
+    recipe: Recipe, counts: Pointer, windows: int, cutting: Cutting, first_tiles: Pointer = None
+) -> Recipe:
+    """Its outputs are the pieces, their siblings and the `Totals`."""
+    shapes = (windows + cutting.most_splits, 4), (cutting.most_splits, 2), (len(Totals._fields),)
+    pieces, siblings, totals = (recipe.output(shape, torch.int32).address for shape in shapes)
+    recipe.launch(
+        SCHEDULE, 1, THREADS, counts=counts, windows=windows, cutting=cutting, first_tiles=first_tiles,
+        pieces=pieces, siblings=siblings, totals=totals,
     )  # fmt: skip
-    return pieces, siblings, totals
+    return recipe
+
+
+def schedule_unseen(counts: Tensor, expected: Expected, most_splits: int) -> Work:
+    """Does not wait. Each window's tiles count from 0."""
+    device, windows = counts.device, counts.shape[0]
+    sizes = counts, windows, expected.cutting(windows, most_splits)
+    routine = routine_for(SCHEDULE, device, lambda *sizes: add_schedule(Recipe(device), *sizes), *sizes)
+    return expected.work(windows, *routine.run([])[:2])

@@ -1,21 +1,25 @@
 """What kernels/plan/tiles.cu reads columns from: a pattern's entries or runs, or the slots of a finished plan."""
 
-from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....pattern import Pattern
-from ....pattern.scans import cumsum_
 from ....runtime.launch import Kernel
+from ....runtime.recipe import Recipe, routine_for
+from ....runtime.structs import Pointer
 from ..runs import Runs, is_compact, runs_of
-from .plan import TILE, CondensedPlan
+from ..totals import clear, cleared_scratch
+from .plan import TILE, CondensedPlan, Work
+from .schedule import Cutting, add_schedule
 
-THREADS = 512
 MOST_CANDIDATES = 6
-TRANSPOSE_THREADS = 256
-SLOT_WORDS = 8
+SAMPLE_THREADS, TRANSPOSE_THREADS = 512, 256
+FEWEST_THREADS, MOST_THREADS, BUSY_THREADS, THREAD_ITEMS = 128, 1024, 1 << 18, 128
+"""A window gets few threads, which waste little on its bitmap, unless the GPU would idle or each had more items."""
+INT_BYTES, COUNT_INTS, SLOT_INTS = 4, 3, 8
 
 
 class EntrySource(NamedTuple):
@@ -63,15 +67,26 @@ class Tiles(NamedTuple):
     keys: int
 
 
+class Output(NamedTuple):
+    posts: Pointer
+    counts: Pointer
+    lines: Pointer
+    first_tiles: Pointer
+    columns: Pointer
+    bits: Pointer
+    room: int
+
+
 COUNT_TILES, WRITE_TILES = (
     {
-        source: Kernel("plan/tiles.cu", name, {"SOURCE": source.__name__}, (source, Windows, Candidates))
+        source: Kernel("plan/tiles.cu", name, {"SOURCE": source.__name__}, (source, Windows, Candidates, Output))
         for source in (EntrySource, RunSource, SlotSource)
     }
     for name in ("count_tiles", "write_tiles")
 )
-COUNT_KEYS, PLACE_SLOTS, FIND_MIDDLES = (
-    Kernel("plan/transpose.cu", name, {}, (Tiles,)) for name in ("count_keys", "place_slots", "find_middles")
+COUNT_KEYS, SUM_COUNTS, PLACE_SLOTS, FIND_MIDDLES = (
+    Kernel("plan/transpose.cu", name, {}, (Tiles,))
+    for name in ("count_keys", "sum_counts", "place_slots", "find_middles")
 )
 
 
@@ -90,6 +105,22 @@ class Candidate(NamedTuple):
     sample: int
 
 
+class Written(NamedTuple):
+    """A plan's tensors, and its schedule's. Its `columns` and `bits` are of no use unless they have room for it."""
+
+    lines: Tensor
+    first_tiles: Tensor
+    columns: Tensor
+    bits: Tensor
+    pieces: Tensor
+    siblings: Tensor
+    totals: Tensor
+
+    def plan(self, work: Work, bands: int, patterns: int, *, ascends: bool = False) -> CondensedPlan:
+        windows, height = self.lines.shape
+        return CondensedPlan(work, bands, height, windows // patterns, *self[:4], ascends)
+
+
 class Source(NamedTuple):
     """`patterns` lists of `lines` lines, each with some of `columns` columns."""
 
@@ -104,25 +135,19 @@ class Source(NamedTuple):
         return self.patterns * -(-self.lines // height)
 
     def count_tiles(self, candidates: Sequence[Candidate]) -> Tensor:
-        """`[windows, 3]`: the tiles, items and unsortedness of each candidate's sample of windows, in turn."""
-        windows = sum(candidate.sample for candidate in candidates)
-        counts = torch.empty(windows, 3, dtype=torch.int32, device=self.device)
-        ways = [self._cut(*candidate) for candidate in candidates]
-        padded = Candidates((*ways, *ways[:1] * (MOST_CANDIDATES - len(ways))))
-        count = COUNT_TILES[type(self.struct)]
-        count(counts.device, windows, THREADS, source=self.struct, candidates=padded, counts=counts)
-        return counts
+        """Flat `Count`s: the tiles and the items of each candidate's sample of windows, in turn."""
+        return self.run(_count, *candidates)[0]
 
-    def write_tiles(self, order: Order, plan: CondensedPlan, totals: Tensor | None = None) -> None:
-        """Fills in the plan's lines, columns and bits, if it has room for them, and the repeats in `totals`."""
-        windows, height = plan.lines.shape
-        WRITE_TILES[type(self.struct)](
-            self.device, windows, THREADS, source=self.struct, all=self._cut(order, height, windows),
-            first_tiles=plan.first_tiles, room=len(plan.bits), lines=plan.lines, columns=plan.columns, bits=plan.bits,
-            totals=totals,
-        )  # fmt: skip
+    def write_tiles(self, order: Order, height: int, room: int, cutting: Cutting, *, zeroed: bool = False) -> Written:
+        """With `room` for so many tiles, whose spare bits may be `zeroed`."""
+        return Written(*self.run(_write, order, height, room, cutting, zeroed))
 
-    def _cut(self, order: Order, height: int, sample: int) -> Windows:
+    def run(self, declare: Callable[..., Recipe], *sizes: Any) -> list[Tensor]:
+        """The outputs of `declare(self, *sizes)`."""
+        key: Any = declare, type(self.struct)
+        return routine_for(key, self.device, declare, self, *sizes).run([])
+
+    def cut(self, order: Order, height: int, sample: int) -> Windows:
         return Windows(
             order=order.table,
             grid=order.grid,
@@ -147,17 +172,59 @@ def of_entries(offset: Tensor, columns: Tensor, keys: int) -> Source:
     return Source(offset.device, b * h, offset.shape[2] - 1, keys, b * h * slots, EntrySource(offset, columns, slots))
 
 
-def keys_of(plan: CondensedPlan, keys: int) -> Source:
-    """The transpose of a plan. It sorts the plan's slots, which are far fewer than the pattern's entries."""
-    room, windows, device = plan.bits.shape[0], plan.lines.shape[0], plan.lines.device
-    patterns, positions = windows // plan.windows_per_pattern, plan.windows_per_pattern * plan.height
+def keys_of(rows: Source, plan: CondensedPlan | Written, bands: int) -> Source:
+    """The transpose of a plan for `rows`. It sorts the plan's slots, which are far fewer than the pattern's entries."""
+    room, (windows, height) = plan.bits.shape[0], plan.lines.shape
     tiles = Tiles(
         first_tiles=plan.first_tiles, columns=plan.columns, bits=plan.bits, room=room, windows=windows,
-        windows_per_pattern=plan.windows_per_pattern, bands=plan.bands, band_lines=plan.height // plan.bands, keys=keys,
+        windows_per_pattern=windows // rows.patterns, bands=bands, band_lines=height // bands, keys=rows.columns,
     )  # fmt: skip
-    starts, slots = plan.lines.new_zeros(patterns * keys + 2), plan.lines.new_empty(room * TILE, SLOT_WORDS)
-    launch = device, -(-room * 32 // TRANSPOSE_THREADS), TRANSPOSE_THREADS
-    COUNT_KEYS(*launch, tiles=tiles, starts=starts)
-    PLACE_SLOTS(*launch, tiles=tiles, starts=cumsum_(starts), slots=slots)
+    positions = tiles.windows_per_pattern * height
+    starts, slots = rows.run(_sort_slots, tiles)
     struct = SlotSource(starts, slots, plan.lines, positions, tiles.band_lines)
-    return Source(device, patterns, keys, positions, room * TILE, struct)
+    return Source(rows.device, rows.patterns, rows.columns, positions, room * TILE, struct)
+
+
+def _count(source: Source, *candidates: Candidate) -> Recipe:
+    recipe, windows = Recipe(source.device), sum(candidate.sample for candidate in candidates)
+    ways = [source.cut(*candidate) for candidate in candidates]
+    recipe.launch(
+        COUNT_TILES[type(source.struct)], windows, SAMPLE_THREADS, source=source.struct,
+        candidates=Candidates((*ways, *ways[:1] * (MOST_CANDIDATES - len(ways)))),
+        counts=recipe.output([windows * COUNT_INTS], torch.int32).address,
+    )  # fmt: skip
+    return recipe
+
+
+def _write(source: Source, order: Order, height: int, room: int, cutting: Cutting, zeroed: bool) -> Recipe:
+    recipe, windows = Recipe(source.device), source.windows(height)
+    out = Output(
+        posts=cleared_scratch(recipe, (windows + 1) * INT_BYTES),
+        counts=recipe.scratch(windows * COUNT_INTS * INT_BYTES),
+        lines=recipe.output([windows, height], torch.int32).address,
+        first_tiles=recipe.output([windows + 1], torch.int32).address,
+        columns=recipe.output([room, TILE], torch.int32).address,
+        bits=recipe.output([room, height], torch.int64, zeroed=zeroed).address,
+        room=room,
+    )
+    threads = FEWEST_THREADS
+    while threads < MOST_THREADS and (
+        threads < height or 2 * threads * windows <= max(BUSY_THREADS, source.items // THREAD_ITEMS)
+    ):
+        threads *= 2
+    every_window = source.cut(order, height, windows)
+    recipe.launch(WRITE_TILES[type(source.struct)], windows, threads, source=source.struct, all=every_window, out=out)
+    return add_schedule(recipe, out.counts, windows, cutting, out.first_tiles)
+
+
+def _sort_slots(rows: Source, tiles: Tiles) -> Recipe:
+    recipe, quads = Recipe(rows.device), (rows.patterns * rows.columns + 2) // 4 + 1
+    starts = recipe.output([4 * quads], torch.int32).address
+    slots = recipe.output([tiles.room * TILE, SLOT_INTS], torch.int32).address
+    by_tiles, by_quads = (-(-threads // TRANSPOSE_THREADS) for threads in (32 * tiles.room, quads))
+    clear(recipe, starts, 4 * quads * INT_BYTES)
+    posts = cleared_scratch(recipe, (by_quads + 1) * INT_BYTES)
+    recipe.launch(COUNT_KEYS, by_tiles, TRANSPOSE_THREADS, tiles=tiles, starts=starts)
+    recipe.launch(SUM_COUNTS, by_quads, TRANSPOSE_THREADS, posts=posts, quads=quads, counts=starts)
+    recipe.launch(PLACE_SLOTS, by_tiles, TRANSPOSE_THREADS, tiles=tiles, starts=starts, slots=slots)
+    return recipe

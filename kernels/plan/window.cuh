@@ -1,0 +1,180 @@
+// A window's distinct columns. A block marks them in a bitmap, whose running popcount gives each column its slot.
+#pragma once
+#include "common/scan.cuh"
+#include "plan/sources.cuh"
+
+constexpr int kMostThreads = 1024;  // and a block has at least one for each line
+constexpr int kTallestWindow = kMostBands * kTileSize;
+constexpr int kSweepWords = 2048;  // the bitmap; a window that reaches further takes several sweeps
+constexpr int kFoldShift = 1265;   // a golden share of it, by which each sweep is turned when they are folded into one
+constexpr int kNoWord = 0x7fffffff;
+
+struct Windows {
+  const i64* order;  // [pattern, lines]: the line at each position; may be null
+  const Grid* grid;  // may be null
+  alignas(8) int lines;
+  alignas(8) int per_pattern;
+  alignas(8) int height;
+  alignas(8) int words;  // that the columns can reach
+  i64 total;             // over all patterns
+  i64 sample;            // how many to count, spread evenly
+
+  __device__ int line_at(int pattern, int position) const {
+    if (position >= lines) return -1;
+    if (order) return order[i64(pattern) * lines + position];
+    if (!grid || grid->side == 0) return position;
+    const auto [side, strip_width] = *grid;
+    const int grid_rows = lines / side;
+    if (position >= grid_rows * side) return position;
+    const int left = position / (grid_rows * strip_width) * strip_width, width = min(strip_width, side - left);
+    const int within = position - left * grid_rows;
+    return within / width * side + left + within % width;
+  }
+};
+
+// Word w is kept at w % kSweepWords, so a narrow window needs one sweep wherever it lies.
+struct alignas(16) Scratch {
+  u64 bitmap[kSweepWords];
+  int ranks[kSweepWords];  // how many of the window's columns come before each word
+  Span spans[kTallestWindow];
+  int first_batches[kTallestWindow + 1];
+  Span found;
+};
+
+class Window {
+  const Source& source;
+  const Windows& all;
+  Scratch& scratch;
+  Span reach, sweep;  // in words
+  int fold_shift = 0;
+
+ public:
+  const int pattern;
+  const int own_line;  // this thread's, or -1
+  Span own_span = {};
+  int columns = 0;      // in the sweeps so far
+  bool ascends = true;  // what this thread has seen
+
+  __device__ Window(const Source& source, const Windows& all, Scratch& scratch, int index)
+      : source(source),
+        all(all),
+        scratch(scratch),
+        pattern(index / all.per_pattern),
+        own_line(threadIdx.x < all.height ? all.line_at(pattern, index % all.per_pattern * all.height + threadIdx.x)
+                                          : -1) {
+    if (own_line >= 0) {
+      const int* range = source.range(pattern, all.lines, own_line);
+      own_span = {range[0], range[1]};
+    }
+    read_only(own_span);
+  }
+
+  __device__ int own_items() const { return source.items(pattern, own_span); }
+  __device__ bool is_narrow() const { return reach.length() <= kSweepWords; }
+  __device__ bool is_swept(int word) const { return u32(word - sweep.begin) < u32(sweep.length()); }
+  __device__ u64 marked(u32 word) const { return scratch.bitmap[word % kSweepWords]; }
+  __device__ int first_slot(u32 word) const { return scratch.ranks[word % kSweepWords]; }
+  __device__ int slot_of(u32 column) const {
+    return first_slot(column / 64) + __popcll(marked(column / 64) << (63 - column % 64)) - 1;
+  }
+
+  // From now on, this thread's line has only these items.
+  __device__ void read_only(Span span) {
+    int total = 0;
+    const int first = exclusive_scan<kMostThreads>(source.batches(pattern, span), total);
+    if (threadIdx.x < all.height) scratch.spans[threadIdx.x] = span, scratch.first_batches[threadIdx.x] = first;
+    if (threadIdx.x == 0) scratch.first_batches[all.height] = total;
+    __syncthreads();
+  }
+
+  // Finds `columns`, but only roughly if it `folds` all sweeps into one.
+  __device__ void count(bool folds) {
+    fold_shift = folds ? kFoldShift : 0, sweep = {0, all.words};
+    reach = mark(0);
+    sweep = reach = folds ? Span{0, kSweepWords} : reach.end ? reach : Span{};
+    if (is_narrow()) rank();
+    else for_each_sweep([] {});
+  }
+
+  // After `count`, calls `use` with the bitmap and the ranks of each range of words that may hold a column.
+  template <typename Use>
+  __device__ void for_each_sweep(Use use) {
+    int next = reach.begin;
+    if (!is_narrow()) columns = 0;
+    do {
+      if (!is_narrow()) {
+        sweep = {next, min(next + kSweepWords, reach.end)};
+        next = mark(sweep.end).begin;
+        rank();
+      }
+      use();
+      __syncthreads();
+    } while (!is_narrow() && next != kNoWord);
+  }
+
+  // Calls `visit(line of the window, batch)`. A warp takes a stretch of the batches, and loads one step ahead.
+  template <typename Visit>
+  __device__ void for_each_batch(Visit visit) const {
+    const int* const firsts = scratch.first_batches;
+    const int share = ceil_div(firsts[all.height], blockDim.x) * kWarpSize, first = threadIdx.x / kWarpSize * share;
+    const int end = min(first + share, firsts[all.height]);
+    int number = first + lane_in_warp(), line = 0;
+    if (number >= end) return;
+    for (int step = 128; step > 0; step /= 2)
+      if (line + step < all.height && firsts[line + step] <= number) line += step;
+    const auto load = [&] {
+      while (firsts[line + 1] <= number) line++;
+      return source.load(pattern, scratch.spans[line], number - firsts[line]);
+    };
+    for (auto next = load(); number < end;) {
+      const auto batch = next;
+      const int its_line = line;
+      if ((number += kWarpSize) < end) next = load();
+      visit(its_line, batch);
+    }
+  }
+
+  // Calls `visit(slot, column)` for the sweep's columns. A thread takes half a word.
+  template <typename Visit>
+  __device__ void for_each_column(Visit visit) const {
+    for (int half = 2 * sweep.begin + threadIdx.x; half < 2 * sweep.end; half += blockDim.x) {
+      const u64 word = marked(half / 2);
+      int slot = first_slot(half / 2) + half % 2 * __popc(word);
+      for (u32 left = word >> half % 2 * 32; left; left &= left - 1) visit(slot++, half * 32 + __ffs(left) - 1);
+    }
+  }
+
+ private:
+  // Marks the sweep's columns. Returns the words that hold any column from word `floor` on.
+  __device__ Span mark(int floor) {
+    __syncthreads();
+    for (int i = threadIdx.x; i < min(ceil_div(all.words, 2), kSweepWords / 2); i += blockDim.x)
+      reinterpret_cast<uint4*>(scratch.bitmap)[i] = {};
+    if (threadIdx.x == 0) scratch.found = {kNoWord, 0};
+    __syncthreads();
+    Span found = {kNoWord, 0};
+    const auto put = [&](u32 half, u32 bits) {
+      const int word = half / 2;
+      if (word >= floor) found = {min(found.begin, word), max(found.end, word + 1)};
+      const u32 place = (half + half / (2 * kSweepWords) * 2 * fold_shift) % (2 * kSweepWords);
+      if (is_swept(word)) atomicOr(reinterpret_cast<u32*>(scratch.bitmap) + place, bits);
+    };
+    for_each_batch([&](int, const auto& batch) { ascends &= batch.ascends(), batch.for_each_half(put); });
+    found = {warp_min(found.begin), warp_max(found.end)};
+    if (lane_in_warp() == 0) atomicMin(&scratch.found.begin, found.begin), atomicMax(&scratch.found.end, found.end);
+    __syncthreads();
+    return scratch.found;
+  }
+
+  // An exclusive scan of the words' popcounts. Odd shares keep the threads in different banks.
+  __device__ void rank() {
+    const int share = ceil_div(sweep.length(), blockDim.x) | 1;
+    const int first = sweep.begin + threadIdx.x * share, end = min(first + share, sweep.end);
+    int own = 0;
+    for (int word = first; word < end; word++) own += __popcll(marked(word));
+    int before = exclusive_scan<kMostThreads>(own, columns);
+    for (u32 word = first; word < end; word++)
+      scratch.ranks[word % kSweepWords] = before, before += __popcll(marked(word));
+    __syncthreads();
+  }
+};
