@@ -102,7 +102,8 @@ def test_a_plan_without_room_is_written_again(monkeypatch, readings, factors):
 
 
 def test_far_too_much_room_is_given_back():
-    planned(csr := indices("band"))
+    window = patterns.window(N, 8).to(CUDA)
+    planned(csr := (window.offset, window.columns))
     expect_tiles((100, 100))
     roomy = [t for t in planned(csr) if torch.is_tensor(t) and t.dtype == torch.int64]
     assert [bits.untyped_storage().nbytes() for bits in roomy] == [bits.nbytes for bits in roomy]
