@@ -330,14 +330,26 @@ def check_options(options: Mapping[str, Any], context: Context) -> None:
 
 
 def convert_options(options: Mapping[str, Any], context: Context) -> dict[str, Any]:
-    converted = {}
+    converted, twins = {}, _twins(options, context)
     for name, given in options.items():
-        if (value := OPTIONS[name].convert(given, context)) is not None:
+        if (value := given if name in twins else OPTIONS[name].convert(given, context)) is not None:
             converted[name] = value
-    for first, second in EDGE_PAIRS:
-        if first in options and options[first] is options.get(second) and context.dim == context.value_dim:
-            converted[second] = converted[first]
+    for name in twins:
+        converted[name] = converted[TWINS[name]]
     return with_obstacle(converted)
+
+
+def signature_of(options: Mapping[str, Any], context: Context) -> list[object]:
+    """All that `check_options` depends on."""
+    twins = _twins(options, context)
+    return [(name, name in twins or OPTIONS[name].signature(value, context)) for name, value in options.items()]
+
+
+def _twins(options: Mapping[str, Any], context: Context) -> Collection[str]:
+    """The edge terms that are checked and converted as the key's."""
+    if options.keys().isdisjoint(TWINS) or context.dim != context.value_dim:
+        return ()
+    return [name for name in TWINS if is_twin(name, options)]
 
 
 def is_twin(name: str, options: Mapping[str, Any]) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..call import checks
 from ..call.core import Call, Memo
 from ..call.layouts import VECTOR_BYTES
-from ..call.options import OPTIONS, UNCHECKED, Context, check_options, convert_options
+from ..call.options import UNCHECKED, Context, check_options, convert_options, signature_of
 from ..pattern import Pattern
 from ..pattern.cache import cached_pattern, known_pattern, uncached_pattern
 from ..pattern.checks import MAX_SIZE
@@ -160,12 +160,12 @@ def _pattern_of(offset: Any, columns: Any, keys: int, device: torch.device) -> t
     return (uncached_pattern if is_traced(offset) else cached_pattern)(offset, columns, keys), "offset"
 
 
-def _once(signature_of: Callable[..., Hashable], check: Callable[..., Result], *arguments: Any) -> Result:
+def _once(sign: Callable[..., Hashable], check: Callable[..., Result], *arguments: Any) -> Result:
     """`check(*arguments)`, remembered under their signature."""
     if torch.compiler.is_compiling():
         return check(*arguments)
     try:
-        signature = signature_of(*arguments)
+        signature = sign(*arguments)
         found = _checked.find(signature)
     except (AttributeError, RuntimeError, TypeError, ValueError):  # symbolic sizes, or what `check` will refuse
         signature = found = None
@@ -187,7 +187,7 @@ def _signature(query: Any, key: Any, value: Any, scale: Any) -> Hashable:
 
 
 def _options_signature(prepared: Prepared, options: Mapping[str, Any], context: Context) -> Hashable:
-    return prepared, *[(name, OPTIONS[name].signature(value, context)) for name, value in options.items()]
+    return prepared, *signature_of(options, context)
 
 
 def _check_options(prepared: Prepared, options: Mapping[str, Any], context: Context) -> bool:

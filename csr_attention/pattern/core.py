@@ -42,20 +42,16 @@ class Pattern(Movable):
         """The pattern in which each key lists the rows that attend to it, ascending. It has an `order`."""
         return self.derived("transpose", lambda: self._of(*operations.transposed(self.storage, self._find_origin())))
 
-    def private_transpose(self, *, with_order: bool, may_wait: bool = True) -> "Pattern":
-        """The transpose that kernels read, which callers of `transpose` cannot reach. Its `order` costs memory.
-
-        It is measured only if this pattern is, and the caller `may_wait`.
-        """
-        is_measured = may_wait and self.is_measured
-        with_order = with_order or ("private transpose", is_measured, True) in self.store
+    def private_transpose(self, *, with_order: bool) -> "Pattern":
+        """The transpose that `staged` reads, which callers of `transpose` cannot reach. Its `order` costs memory."""
+        with_order = with_order or ("private transpose", True) in self.store
 
         def build() -> "Pattern":
             entries, order = Entries(*self.indices(), self.shape[3]).transposed(with_order=with_order)
-            entries.bounds = None if is_measured else Summary(self.outline.nnz, self.num_slots)
+            entries.bounds = None if self.is_measured else Summary(self.outline.nnz, self.num_slots)
             return self._of(entries, order)
 
-        return self.derived(("private transpose", is_measured, with_order), build)
+        return self.derived(("private transpose", with_order), build)
 
     def private_runs_transpose(self) -> "Pattern":
         """As `private_transpose`, for a compact pattern, whose transpose is compact too."""

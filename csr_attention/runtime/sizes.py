@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "lshift": "<<", "rshift": ">>"}
+_IDENTITIES = {"add": 0, "mul": 1}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
@@ -45,6 +46,8 @@ def _operation(name: str, symbol: str, *, is_reflected: bool = False) -> Callabl
     def apply(self: Size, other: Any) -> Any:
         if not isinstance(other, (Size, int, float)):
             return NotImplemented
+        if type(other) is int and other == _IDENTITIES.get(name):
+            return self
         left, right = (other, self) if is_reflected else (self, other)
         value = getattr(operator, name)(*(each.value if type(each) is Size else each for each in (left, right)))
         if name in _ARITHMETIC:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ....pattern import Pattern
 from ....pattern.checks import Summary
+from ....pattern.limits import check_total
+from ....pattern.storage.cuda import transposed
 from ....runtime.launch import Kernel
 from ....runtime.recipe import Recipe, routine_for
 from ....runtime.structs import Pointer
@@ -164,10 +166,12 @@ def _keys(pattern: Pattern, with_order: bool) -> _Walked:
     if is_compact(pattern):
         lines = Lines(b * h, keys, marked=marks.numbered(pattern, marks.Grid.of(pattern, marks.TILE, True)).tiles)
         return _Walked(pattern, True, lines, Summary(b * h * keys * rows, rows), is_uneven=True, is_bounded=False)
-    transpose = pattern.private_transpose(with_order=with_order, may_wait=False)
-    lines = Lines(b * h, keys, *transpose.indices(), transpose.order, transpose.num_slots)
+    check_total("keys", b * h * (keys + 1))
+    with_order = with_order or ("gather keys", True) in pattern.store
+    transpose = pattern.derived(("gather keys", with_order), lambda: transposed(*pattern.indices(), keys, with_order))
+    lines = Lines(b * h, keys, *transpose, pattern.num_slots)
     uneven = is_uneven(pattern) or not pattern.is_measured or pattern.outline.nnz < SHORT_LINE * b * h * keys
-    return _Walked(pattern, True, lines, transpose.outline, uneven, is_bounded=False)
+    return _Walked(pattern, True, lines, Summary(pattern.outline.nnz, lines.slots), uneven, is_bounded=False)
 
 
 def _walked(owner: Pattern, pattern: Pattern, *, is_transposed: bool) -> _Walked:
