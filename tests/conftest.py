@@ -6,6 +6,7 @@ import pytest
 import torch
 from problems import TARGETS
 
+from csr_attention.engines.fused.tile.engine import Tile
 from csr_attention.runtime import gpus
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -70,6 +71,12 @@ def seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def declared_afresh(monkeypatch):
+    """Each pattern's launches on `tile` are declared for it alone, in plain numbers, so that a test can watch."""
+    monkeypatch.setattr(Tile, "plans", lambda *args, **kwargs: None)
 
 
 @pytest.fixture

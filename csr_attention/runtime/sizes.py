@@ -76,6 +76,23 @@ def generalised(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Cal
     return trace.constants["general"]
 
 
+def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For a function that needs plain numbers. The lines call it, and go on with the ints that it gives."""
+    sizes: list[Size] = []
+
+    def plain(value: Any) -> Any:
+        if type(value) is Size:
+            sizes.append(value)
+            return value.value
+        return tuple(map(plain, value)) if isinstance(value, tuple) else value
+
+    result = function(*plain(arguments))
+    if not sizes:
+        return result
+    trace = sizes[0].trace
+    return trace.stand_in(result, trace.computed(trace.spelled(function) + trace.spelled(arguments), result).name)
+
+
 class _Trace:
     def __init__(self) -> None:
         self.lines: dict[str, None] = {}

@@ -3,7 +3,7 @@
 import array
 import ctypes
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,7 @@ from .cache import Cache
 from .dependencies import require
 from .gpus import enter_context, on_device
 from .recipe import TensorSpec
+from .sizes import untraced
 from .structs import SLOT_BYTES, Number, Pointer
 
 _WORDS = 16
@@ -27,9 +28,12 @@ class TensorMap(NamedTuple):
 
 def tensor_map(device: torch.device, tensor: TensorSpec, rows: int, channels: int) -> TensorMap | None:
     """For swizzled boxes of a 16-bit `[B, H, L, D]` tensor. None if TMA cannot read it."""
-    key = (device, tuple(tensor.shape), tuple(tensor.strides), rows, channels)
-    layout = _layouts.get(key, lambda: _layout(*key))
+    layout = untraced(_kept_layout, device, tuple(tensor.shape), tuple(tensor.strides), rows, channels)
     return None if layout is None else TensorMap((tensor.address, *layout))
+
+
+def _kept_layout(*key: Any) -> tuple[int, ...] | None:
+    return _layouts.get(key, lambda: _layout(*key))
 
 
 def _layout(

@@ -63,6 +63,17 @@ def test_new_patterns_of_other_sizes_share_recipes_and_agree_with_float64(target
     check(137, 166)
 
 
+@pytest.mark.engines("tile")
+@pytest.mark.parametrize("name", ["causal", "ragged"])
+def test_new_tile_plans_of_other_sizes_share_recipes_and_agree_with_float64(target, monkeypatch, name):
+    def check(rows, keys):
+        target.check(make_problem(Variant(F16), make_counts(name, rows, keys), target.device, batch=2, heads=2))
+
+    check(370, 360)
+    monkeypatch.setattr(engine, "Job", None)
+    check(381, 375)
+
+
 def test_one_pattern_serves_calls_that_differ(target):
     case = Case(target)
     query, key, value = case.operands

@@ -17,7 +17,7 @@ TILES, GATHER = Target("cuda", "tile"), Target("cuda", "gather")
 
 
 @pytest.fixture
-def passes(monkeypatch):
+def passes(monkeypatch, declared_afresh):
     """The format of each pass's plan, and whether the query pass scatters."""
     found, add_pass = {}, launcher.add_pass
 

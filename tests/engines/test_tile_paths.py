@@ -31,7 +31,7 @@ class Launch(NamedTuple):
 
 
 @pytest.fixture
-def launches(monkeypatch):
+def launches(monkeypatch, declared_afresh):
     """The last launch of each pass that was added to a recipe."""
     found, tails, add_pass, find_tail = [], [], launcher.add_pass, launcher._tail
 
@@ -50,7 +50,7 @@ def launches(monkeypatch):
 
 
 @pytest.fixture
-def use_multiprocessors(monkeypatch):
+def use_multiprocessors(monkeypatch, declared_afresh):
     """Launches on only some of the GPU, so that a small problem takes several rounds. None means all of it."""
 
     def use(count):
@@ -139,7 +139,7 @@ def test_wide_heads_in_tall_windows(launches, use_multiprocessors, name, options
 
 
 @pytest.fixture
-def maps(monkeypatch):
+def maps(monkeypatch, declared_afresh):
     """Every tensor map that is asked for."""
     found, encode = [], tensor_maps.tensor_map
     monkeypatch.setattr(tensor_maps, "tensor_map", lambda *args: found.append(encode(*args)) or found[-1])

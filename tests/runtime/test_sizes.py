@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from csr_attention.runtime.sizes import generalised
+from csr_attention.runtime.sizes import generalised, untraced
 
 
 class Shape(NamedTuple):
@@ -37,3 +37,8 @@ def test_a_tensor_is_its_address_and_cannot_stand_for_none():
     general = generalised(lambda tensor, absent: (tensor + 4, absent), (first, None))
     assert general((second, None)) == (second.data_ptr() + 4, None)
     assert general((None, None)) is general((first, second)) is general((first, None, None)) is None
+
+
+def test_an_untraced_function_is_called_with_each_calls_numbers():
+    general = generalised(lambda a, b: untraced(divmod, a + 1, b)[1] * untraced(math.gcd, 4, 6), (9, 4))
+    assert [general((9, 4)), general((20, 8))] == [4, 10]

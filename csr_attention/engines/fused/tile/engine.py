@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,10 +15,11 @@ from ..architectures import architecture_of
 from ..engine import FusedEngine
 from ..gather.engine import Gather
 from ..job import Job, heads_per_unit
+from ..runs import is_compact
 from ..variants import Pass, Variant, variant_of
 from . import condenser, launches, lister, marker
 from .builds import LATENT, WIDE_BYTES, has_bias, is_latent, is_narrow
-from .plan import TILE, Geometry, Plan, Planner, Positions
+from .plan import TILE, CondensedPlan, Geometry, Plan, Planner, Positions
 
 MAX_PACK = 32
 """Latent heads, whose windows are never tall, may fill a band."""
@@ -42,6 +43,9 @@ SCATTER_TILES = 4
 LEAST_SCATTER_PACK = 8
 STEP_PRODUCTS = 9
 """Of a tile with its lines, over the three passes."""
+
+Fields = tuple[Any, ...]
+"""Those of a `CondensedPlan`."""
 
 
 class Tile(FusedEngine):
@@ -77,15 +81,24 @@ class Tile(FusedEngine):
         return Estimate(seconds, "the rows share too few keys to fill tiles", fill)
 
     def plan_refusal(self, call: Call) -> str | None:
-        pattern, _, geometry, planner = Tiles.of(call)
+        pattern, _, geometry, planner, _ = Tiles.of(call)
         return planner.refusal(pattern, geometry)
 
-    def add_forward(self, job: Job, extras: Sequence[str], *plans: object) -> None:
-        tiles, problem = Tiles.of(job.call), job.start_forward(extras)
+    def plans(self, call: Call, *, is_backward: bool) -> tuple[Fields, ...] | None:
+        """Unless the launches also read runs or positions, or may be `gather`'s."""
+        tiles = Tiles.of(call)
+        if is_compact(call.pattern) or has_bias(tiles.variant) or is_latent(tiles.variant):
+            return None
+        has_key_pass = is_backward and (torch.are_deterministic_algorithms_enabled() or not tiles.scatters)
+        passes = (Pass.QUERY, Pass.KEY) if has_key_pass else (Pass.QUERY,)
+        return tuple([tuple(vars(tiles.plan_for(which)[0]).values()) for which in passes])
+
+    def add_forward(self, job: Job, extras: Sequence[str], *plans: Fields) -> None:
+        tiles, problem = Tiles.of(job.call)._replace(given=plans), job.start_forward(extras)
         launches.add_pass(job, Pass.FORWARD, *tiles.plan_for(Pass.FORWARD), problem)
 
-    def add_backward(self, job: Job, deterministic: bool, *plans: object) -> None:
-        tiles = Tiles.of(job.call)
+    def add_backward(self, job: Job, deterministic: bool, *plans: Fields) -> None:
+        tiles = Tiles.of(job.call)._replace(given=plans)
         if deterministic and is_latent(tiles.variant):
             Gather().add_backward(job, deterministic)
             return
@@ -107,6 +120,7 @@ class Tiles(NamedTuple):
     variant: Variant
     geometry: Geometry
     planner: Planner
+    given: tuple[Fields, ...] = ()  # the forward's plan and its transpose, as stand-ins for any pattern's
 
     @staticmethod
     def of(call: Call) -> "Tiles":
@@ -139,7 +153,10 @@ class Tiles(NamedTuple):
         return self.pattern.outline.nnz * self.geometry.pack / (tiles * TILE * TILE)
 
     def plan_for(self, which: Pass) -> tuple[Plan, Positions | None]:
-        is_transposed, (pattern, variant, geometry, planner) = which == Pass.KEY, self
+        is_transposed, (pattern, variant, geometry, planner, given) = which == Pass.KEY, self
+        if given:
+            work, bands, height, *others = given[is_transposed]
+            return CondensedPlan(work, int(bands), int(height), *others), None
         plan = (planner.transposed_plan if is_transposed else planner.forward_plan)(pattern, geometry)
         assert plan is not None, "the choice of engine asks plan_refusal first"
         return plan, planner.positions(pattern, geometry, is_transposed=is_transposed) if has_bias(variant) else None
@@ -153,7 +170,7 @@ def geometry_of(call: Call, variant: Variant) -> Geometry:
 
 
 def _seconds(call: Call, tiles: Tiles) -> float:
-    (batch, heads, rows, _), (pattern, variant, geometry, _) = call.query.shape, tiles
+    (batch, heads, rows, _), (pattern, variant, geometry, *_) = call.query.shape, tiles
     architecture = architecture_of(pattern.device)
     per_tile, per_band = architecture.back_end(variant).cycles(variant)
     per_tile *= BIAS_COST if has_bias(variant) else 1

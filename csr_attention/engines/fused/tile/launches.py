@@ -105,7 +105,7 @@ def _tail(work: Work, tasks: int, workers: int) -> tuple[int, int]:
     last_round = tasks % workers
     if last_round == 0 or tasks > FEW_ROUNDS * workers:
         return 0, 1
-    splits = min(workers // last_round, int(work.even_tiles) // SHORTEST_TAIL_SPLIT, MOST_TAIL_SPLITS)
+    splits = min(workers // last_round, work.even_tiles // SHORTEST_TAIL_SPLIT, MOST_TAIL_SPLITS)
     return (last_round, splits) if splits > 1 else (0, 1)
 
 
@@ -119,5 +119,5 @@ def _interleave(job: Job, which: Pass, plan: Plan, schedule: Schedule) -> int:
     if "bias" in job.inputs and which == Pass.KEY:  # which reads it out of order
         head_bytes += 4 * job.pattern.num_slots
     budget = gpus.describe(job.recipe.device).cache_bytes * (TALL_CACHED_SHARE if plan.bands > 1 else CACHED_SHARE)
-    most = max(1, min(schedule.batch_heads, int(budget / (heads * head_bytes))))
+    most = max(1, min(schedule.batch_heads, int(budget) // (heads * head_bytes)))
     return next(count for count in range(most, 0, -1) if schedule.batch_heads % count == 0)

@@ -60,7 +60,7 @@ class Work(NamedTuple):
     siblings: Tensor | None  # [split_count or more, 2] int32: the first split of each one's window, and their number
     piece_count: int  # this and the next may be bounds, and then the spare pieces have a window of -1
     split_count: int
-    even_tiles: float = 0  # about how many every window has, if they are even and none is cut
+    even_tiles: int = 0  # about how many every window has, if they are even and none is cut
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class Totals(NamedTuple):
 
     def work(self, windows: int, pieces: Tensor, siblings: Tensor) -> Work:
         is_even = not self.splits and self.longest <= EVEN * self.tiles / windows
-        return Work(pieces, siblings, self.pieces, self.splits, self.tiles / windows if is_even else 0)
+        return Work(pieces, siblings, self.pieces, self.splits, self.tiles // windows if is_even else 0)
 
 
 class Expected(NamedTuple):
@@ -61,7 +61,7 @@ class Expected(NamedTuple):
     def work(self, windows: int, pieces: Tensor, siblings: Tensor) -> Work:
         (tiles, longest, _), room = self, siblings.shape[0]
         is_even = room == 0 and longest is not None and longest <= EVEN * tiles / windows
-        return Work(pieces, siblings, windows + room, room, tiles / windows if is_even else 0)
+        return Work(pieces, siblings, windows + room, room, int(tiles / windows) if is_even else 0)
 
 
 def add_schedule(
