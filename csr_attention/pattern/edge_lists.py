@@ -22,42 +22,43 @@ EDGE_BYTES = 24
 
 
 @index_work
-def from_edge_index(
-    cls: type[Made], edge_index: Any, rows: int, keys: int | None, loops: int | None = None, waits: bool = True
-) -> Made:
-    """The checked pattern.
+def from_edge_index(cls: type[Made], edge_index: Any, rows: int, keys: int | None, loops: int | None = None) -> Made:
+    """The checked pattern. Given `loops`, the graph's own self loops become padding, and so many follow its edges."""
+    return cls._of(*checked_entries(edge_index, rows, keys, loops))
 
-    Args:
-        loops: If given, the graph's own self loops become padding, and so many new ones follow its edges.
-        waits: Whether the host reads the verdict, and measures the pattern. If not, the device asserts it.
-    """
-    return cls._of(*checked_entries(edge_index, rows, keys, loops, waits))
+
+def asserted(cls: type[Made], edge_index: Tensor, rows: int, keys: int, loops: int | None) -> Made:
+    """The same without a wait, and so not measured: the device asserts that the ends exist. Call it `unobserved`."""
+    edge_index, rows, keys = check_edges(edge_index, rows, keys, loops or 0)
+    if few_edges.suits(edge_index, rows, keys, loops):
+        offset, columns, places, order = few_edges.of_edges(edge_index, rows, keys, loops, asserts=True)
+    else:
+        _assert_ends(edge_index := edge_index.as_subclass(Tensor), rows, keys)
+        offset, columns, places, order = _sorted(edge_index, rows, keys, loops)
+    pattern, count = cls.__new__(cls), order.shape[0]
+    pattern._order, pattern._origin = order, _origin(places, order)
+    pattern._keep(Entries(offset, columns, keys, bounds=Summary(count, count), may_repeat=True))
+    return pattern
 
 
 def checked_entries(
-    edge_index: Any, num_queries: int, num_keys: int | None, loops: int | None = None, waits: bool = True
+    edge_index: Any, num_queries: int, num_keys: int | None, loops: int | None = None
 ) -> tuple[Entries, Tensor, origins.Origin]:
     edge_index, rows, keys = check_edges(edge_index, num_queries, num_keys, loops or 0)
     edge_index = edge_index.as_subclass(Tensor)
-    if waits or not few_edges.suits(edge_index, rows, keys, loops):
-        offset, columns, places, order = _by_torch(edge_index, rows, keys, loops, asserts=not waits)
-    else:
-        offset, columns, places, order = few_edges.of_edges(edge_index, rows, keys, loops, asserts=True)
-    count = order.shape[0]
-    origin = origins.of_order(order, count) if places is None else origins.Origin(places, count)
-    if not waits:
-        bounds = Summary(count, count)
-        return Entries(offset, columns, keys, bounds=bounds, may_repeat=True), order, origin
+    offset, columns, places, order = _sorted(edge_index, rows, keys, loops)
     least, last_source, last_target, *summary = _facts(edge_index, offset)
     if least < 0 or last_source >= keys or last_target >= rows:
         check_ends(edge_index, rows, keys)
-    return Entries(offset, columns, keys, Summary(*summary)), order, origin
+    return Entries(offset, columns, keys, Summary(*summary)), order, _origin(places, order)
 
 
-def _by_torch(edge_index: Tensor, rows: int, keys: int, loops: int | None, *, asserts: bool) -> list[Any]:
-    """As `few_edges.of_edges`."""
-    if asserts:
-        _assert_ends(edge_index, rows, keys)
+def _origin(places: Tensor | None, order: Tensor) -> origins.Origin:
+    return origins.of_order(order, order.shape[0]) if places is None else origins.Origin(places, order.shape[0])
+
+
+def _sorted(edge_index: Tensor, rows: int, keys: int, loops: int | None) -> list[Any]:
+    """As `few_edges.of_edges`, in plain torch."""
     if loops is not None:
         return edges.of_edges(_with_new_loops(edge_index, loops), rows, keys)
     offset, columns, order = edges.of_sound_edges(edge_index, rows, keys)

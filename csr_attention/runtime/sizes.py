@@ -10,6 +10,13 @@ from typing import Any
 from torch import Tensor
 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "lshift": "<<", "rshift": ">>"}
+_FUNCTION = """
+def general(arguments):
+ try:
+  {}
+ except (AttributeError, TypeError, ValueError):  # None for a tensor or a tuple, or a tuple of another length
+  return None
+"""
 _IDENTITIES = {"add": 0, "mul": 1}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
@@ -72,7 +79,8 @@ def generalised(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Cal
     """
     trace = _Trace()
     result = trace.spelled(function(*trace.stand_in(arguments, "arguments")))
-    exec("\n ".join(["def general(arguments):", *trace.lines, f"return {result}"]), trace.constants)
+    body = "\n  ".join([*trace.lines, f"return {result}"])
+    exec(_FUNCTION.format(body), trace.constants)
     return trace.constants["general"]
 
 
@@ -112,13 +120,11 @@ class _Trace:
         if type(value) is int:
             return Size(self, name, value)
         if isinstance(value, Tensor):
-            self.require(f"{name} is not None")
             return self.computed(f"{name}.data_ptr()", value.data_ptr())
         if not isinstance(value, tuple):
             self.require(f"{name} is None" if value is None else f"{name} == {self.spelled(value)}")
             return value
         names = [f"{name}_{place}" for place in range(len(value))]
-        self.require(f"{name} is not None and len({name}) == {len(value)}")
         self.lines[f"[{', '.join(names)}] = {name}"] = None
         return getattr(value, "_make", tuple)(map(self.stand_in, value, names))
 

@@ -29,7 +29,7 @@ def route(request, monkeypatch):
 def builds(monkeypatch):
     """One item for each pattern built from a graph. Small graphs get one too."""
     monkeypatch.setattr(f"{LAYER}.has_few_messages", lambda *_: False)
-    return calls_of(monkeypatch, "csr_attention.pattern.edge_lists.from_edge_index")
+    return calls_of(monkeypatch, "csr_attention.integrations.pyg.graphs._Entry")
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...call import dropout
@@ -13,7 +12,7 @@ from ...call.options import EDGE_PAIRS, FUNCTIONS, tensors_of
 from ...pattern import Pattern
 from ...runtime.captures import is_capturing
 from ...runtime.gpus import kernel_refusal, runs_kernels
-from ...runtime.private import stream_handle
+from ...runtime.private import is_deterministic, stream_handle
 from ...runtime.recipe import Recipe, Routine, routine_for
 from ...runtime.structs import float_bits
 from . import copies, functions
@@ -43,12 +42,13 @@ class _Sequel(NamedTuple):
 
     def backward(self, saved: Sequence[Tensor], grad_out: Tensor) -> Gradients | None:
         inputs, values = [*saved, grad_out], [*self.numbers]
-        stream = stream_handle(grad_out.get_device())
+        if is_capturing(stream := stream_handle(grad_out.get_device())):
+            return None
         prepared = self.backwards.get(_placing(inputs, values, stream))
         if prepared is None and not (copies.is_aligned(grad_out) or is_shared(grad_out)):  # as a sum's is
             inputs[-1] = empty_rows(saved[0], grad_out.shape, grad_out.dtype).copy_(grad_out)
             prepared = self.backwards.get(_placing(inputs, values := [*self.numbers], stream))
-        if prepared is None or not prepared.fits or is_capturing(stream):
+        if prepared is None or not prepared.fits:
             return None
         self.pattern.store  # noqa: B018  # which refuses indices that were changed in place
         return _run(prepared, values, inputs)
@@ -102,7 +102,7 @@ class FusedEngine:
         prepared, numbers, values, inputs = self._find(call, (), training)
         if training and not prepared.routine.is_loaded:  # the backward's kernels compile beside the forward's
             results = prepared.routine.meta_outputs()
-            prepared.routine.load(self._find(call, (*results, results[0]), _is_deterministic())[0].routine)
+            prepared.routine.load(self._find(call, (*results, results[0]), is_deterministic())[0].routine)
         out, stats, *extras = _run(prepared, values, inputs)
         if prepared.copied and out.shape[3] != (dim := call.value.shape[3]):
             out, *extras = (_without_padding(rows, call.query, dim) for rows in (out, *extras))
@@ -110,14 +110,14 @@ class FusedEngine:
             return Forward(out, stats, extras)
         sequel = _Sequel(prepared.backwards, numbers, call.pattern)
         if not prepared.backwards and not is_capturing(stream_handle(out.get_device())):
-            backward, *_, inputs = self._find(call, (out, stats, *extras, out), _is_deterministic())
+            backward, *_, inputs = self._find(call, (out, stats, *extras, out), is_deterministic())
             sequel.remember(backward, inputs)
         return Forward(out, stats, extras, sequel)
 
     def backward(self, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
         out, stats, extras, sequel = saved
         more = (out, stats, *extras, grad_out) if grad_lse is None else (out, stats, *extras, grad_out, grad_lse)
-        prepared, _, values, inputs = self._find(call, more, _is_deterministic())
+        prepared, _, values, inputs = self._find(call, more, is_deterministic())
         if isinstance(sequel, _Sequel):
             sequel.remember(prepared, inputs)
         gradients = _run(prepared, values, inputs)
@@ -180,12 +180,9 @@ class FusedEngine:
         return _Prepared(routine, copied, indices, is_backward and routine.makes_like(call.operands.values()), {})
 
 
-_is_deterministic = torch.are_deterministic_algorithms_enabled
-
-
 def _placing(inputs: Sequence[Tensor], values: list[int], stream: int) -> Hashable:
     """All that can differ between the backwards of one forward. The inputs' addresses are added to `values`."""
-    facts: list[Any] = [stream, _is_deterministic(), inputs[1].data_ptr() == inputs[2].data_ptr()]
+    facts: list[Any] = [stream, is_deterministic(), inputs[1].data_ptr() == inputs[2].data_ptr()]
     for tensor in inputs:
         values.append(address := tensor.data_ptr())
         facts += tensor.stride(), address % VECTOR_BYTES

@@ -89,8 +89,8 @@ def _remembered(graph: Tensor, reading: Reading, compare: bool) -> Pattern:
             return entry.pattern
         targets, sources, flipped, loops = reading
         waits = not runs_kernels(edges.device) or edges.numel() > 2 * MANY_EDGES
-        ends = edges.flip(0) if flipped else edges
-        pattern = edge_lists.from_edge_index(Pattern, ends, targets, sources, loops, waits)
+        convert = edge_lists.from_edge_index if waits else edge_lists.asserted
+        pattern = convert(Pattern, edges.flip(0) if flipped else edges, targets, sources, loops)
         forget = _entries.discard  # bound now, since module globals may be gone when a tensor dies at exit
         owner = weakref.ref(graph, lambda _: forget(key))
         return _entries.put(key, _Entry(pattern, reading, Stamp(edges, compare=compare), owner)).pattern

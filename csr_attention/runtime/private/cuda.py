@@ -14,6 +14,8 @@ def _builtin(name: str) -> Any:
 
 current_device: Callable[[], int] = _builtin("_cuda_getDevice")
 
+is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
+
 stream_handle: Callable[[int], int] = _builtin("_cuda_getCurrentRawStream")
 """Of the current stream on the device with that index."""
 

@@ -94,7 +94,7 @@ class _Walked(NamedTuple):
         return "Entries" if self.lines.offset is not None else "Marks" if self.lines.runs is NO_RUNS else "Runs"
 
     def dealt(self, batch_heads: int) -> Dealt:
-        untransposed = runs_of(self.pattern) if self.is_transposed and is_compact(self.pattern) else NO_RUNS
+        untransposed = runs_of(self.pattern) if self.is_transposed and self.lines.offset is None else NO_RUNS
         return Dealt(self.reading, self.lines, untransposed, self._plan(batch_heads))
 
     def _plan(self, batch_heads: int) -> Plan:
@@ -152,7 +152,8 @@ def needs_no_plan(pattern: Pattern, batch_heads: int) -> bool:
 
 
 def rows_of(pattern: Pattern, batch_heads: int) -> Dealt:
-    return _walked(pattern, pattern, is_transposed=False).dealt(batch_heads)
+    key = "gather rows", batch_heads
+    return pattern.store.recent(key, lambda: _walked(pattern, pattern, is_transposed=False).dealt(batch_heads))
 
 
 def keys_of(pattern: Pattern, batch_heads: int, *, with_order: bool) -> Dealt:
@@ -161,9 +162,9 @@ def keys_of(pattern: Pattern, batch_heads: int, *, with_order: bool) -> Dealt:
 
 def _keys(pattern: Pattern, with_order: bool) -> _Walked:
     b, h, rows, keys = pattern.shape
-    if is_compact(pattern) and pattern.is_measured:
-        return _walked(pattern, pattern.private_runs_transpose(), is_transposed=True)
     if is_compact(pattern):
+        if pattern.is_measured:
+            return _walked(pattern, pattern.private_runs_transpose(), is_transposed=True)
         lines = Lines(b * h, keys, marked=marks.numbered(pattern, marks.Grid.of(pattern, marks.TILE, True)).tiles)
         return _Walked(pattern, True, lines, Summary(b * h * keys * rows, rows), is_uneven=True, is_bounded=False)
     check_total("keys", b * h * (keys + 1))
