@@ -347,9 +347,7 @@ def signature_of(options: Mapping[str, Any], context: Context) -> list[object]:
 
 def _twins(options: Mapping[str, Any], context: Context) -> Collection[str]:
     """The edge terms that are checked and converted as the key's."""
-    if options.keys().isdisjoint(TWINS) or context.dim != context.value_dim:
-        return ()
-    return [name for name in TWINS if is_twin(name, options)]
+    return [name for name in TWINS if name in options and is_twin(name, options) and context.dim == context.value_dim]
 
 
 def is_twin(name: str, options: Mapping[str, Any]) -> bool:
