@@ -34,6 +34,7 @@ _of_alike: Cache[Any] = Cache(ALIKE_KEPT)
 class PatternBase:
     """Checked, immutable indices and the facts about them. `Pattern` adds the operations."""
 
+    size_class: Hashable = None  # that of its `Check`, if it had one
     _tree: Any = None  # the leaves that a trace made it from
     _ticket: Tensor | None = None  # in a trace, for the pattern that `check=False` will have made when the graph runs
 
@@ -77,8 +78,8 @@ class PatternBase:
         with unobserved():
             offset, columns = readable("offset", offset), readable("columns", columns)
             offset, columns, summary = checked_copies(offset, columns, num_keys, (head_start := HeadStart()).take)
-            self._adopt(Entries(offset, columns, num_keys, summary))
-            self.store.update(head_start.values)
+            self._keep(Entries(offset, columns, num_keys, summary))
+            head_start.hand_to(self)
 
     def _check_late(self) -> None:
         storage = self._storage

@@ -1,7 +1,7 @@
 """Keeps what is derived from a pattern, and makes it safe to use from any thread, CUDA stream or CUDA graph."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -46,10 +46,6 @@ class Store:
                 self._streams = set()
         self._claim()
         return item.value
-
-    def update(self, values: Mapping[Hashable, Any]) -> None:
-        """Adds values that were built on the current stream, before anything else has used the store."""
-        self._items.update({key: _Item(value, self._gpu) for key, value in values.items()})
 
     def recent(self, key: Hashable, build: Callable[..., Value], *arguments: Any) -> Value:
         """For small values that vary with the call. They may refer to the other values, but hold no indices."""

@@ -14,6 +14,12 @@ struct Moving {
   int* slots;
 };
 
+// Where the last round leaves them. `order` may be null.
+struct Sorted {
+  int *keys, *rows;
+  i64* order;
+};
+
 struct Sorting {
   const int* offset;   // [pattern, rows + 1]
   const int* columns;  // [pattern, slots]
@@ -104,9 +110,10 @@ struct Sorter {
   }
 };
 
+// Either `target` or `sorted` is null.
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     move_entries(const __grid_constant__ Sorting sorting, const __grid_constant__ Moving source, i64 round,
-                 const __grid_constant__ Moving target) {
+                 const __grid_constant__ Moving target, const __grid_constant__ Sorted sorted) {
   __shared__ Sorter sorter;
   const Share share(sorting);
   int* const own_places = sorter.places[threadIdx.x / kWarpSize];
@@ -138,27 +145,28 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     }
     __syncthreads();
     for (int i = threadIdx.x; i < count; i += kThreads) {
-      const i64 place = share.first_slot + (i + sorter.shifts[share.digit(sorter.cells[i].x, round)]);
-      const int from = batch + sorter.sources[i];
-      target.cells[place] = sorter.cells[i];
-      if (target.slots) target.slots[place] = round ? __ldg(source.slots + share.first_slot + from) : from;
+      const int2 cell = sorter.cells[i];
+      const i64 place = share.first_slot + (i + sorter.shifts[share.digit(cell.x, round)]);
+      if (target.cells) target.cells[place] = cell;
+      else sorted.keys[place] = cell.x, sorted.rows[place] = cell.y;
+      if (!target.slots && !sorted.order) continue;
+      const int from = batch + sorter.sources[i], origin = round ? __ldg(source.slots + share.first_slot + from) : from;
+      if (target.slots) target.slots[place] = origin;
+      else sorted.order[place] = origin;
     }
   }
 }
 
-// Writes the transpose's offsets and columns, and its `order` unless that is null.
+// Writes the transpose's offsets, and its padding.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    finish_transpose(const __grid_constant__ Sorting sorting, const __grid_constant__ Moving source,
-                     int* __restrict__ offset, int* __restrict__ columns, i64* __restrict__ order) {
+    finish_transpose(const __grid_constant__ Sorting sorting, const __grid_constant__ Sorted sorted, int* offset) {
   const Share share(sorting);
-  const int2* const cells = source.cells + share.first_slot;
   const u32 first = share.number * kThreads + threadIdx.x, step = sorting.shares * kThreads;
-#pragma unroll 4
-  for (u32 slot = first; slot < sorting.slots; slot += step) {
-    columns[share.first_slot + slot] = slot < share.entries ? __ldg(cells + slot).y : 0;
-    if (order)
-      order[share.first_slot + slot] = slot < share.entries ? __ldg(source.slots + share.first_slot + slot) : slot;
+  for (u32 slot = share.entries + first; slot < sorting.slots; slot += step) {
+    sorted.rows[share.first_slot + slot] = 0;
+    if (sorted.order) sorted.order[share.first_slot + slot] = slot;
   }
   for (u32 key = first; key <= sorting.keys; key += step)
-    offset[i64(share.pattern) * (sorting.keys + 1) + key] = count_below<2>(&cells->x, share.entries, key);
+    offset[i64(share.pattern) * (sorting.keys + 1) + key] =
+        count_below(sorted.keys + share.first_slot, share.entries, key);
 }

@@ -4,14 +4,15 @@ import functools
 
 import pytest
 import torch
-from problems import make_counts, to_csr
+from problems import Target, make_counts, to_csr
 from steps import waits
 
 from csr_attention import Pattern, explain, patterns, sparse_attention
+from csr_attention.engines.fused.gather import transposes
 from csr_attention.engines.fused.tile import condenser, drafter, precedents
 from csr_attention.engines.fused.tile.plan import Geometry
+from csr_attention.pattern.head_start import Precedents
 from csr_attention.pattern.storage.readback import Readback
-from csr_attention.runtime.cache import Cache
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tiles]
 
@@ -30,7 +31,7 @@ def indices(name, *, shuffle=False):
 @pytest.fixture(autouse=True)
 def forget(monkeypatch):
     def forget():
-        monkeypatch.setattr(precedents, "_precedents", Cache(precedents.PRECEDENTS_KEPT))
+        monkeypatch.setattr(precedents, "_asked", Precedents(precedents.PATIENCE))
 
     forget()
     return forget
@@ -84,18 +85,18 @@ def test_a_wrong_precedent_changes_no_plan(forget):
         assert_same(planned(csrs[place]), expected[place])
 
 
-def expect_tiles(factors):
+def expect_tiles(csr, factors):
     """Of the forward's plan, and of its transpose."""
-    (precedent,) = precedents._precedents.values()
-    for cut in precedent.asked.tiles:
-        precedent.asked.tiles[cut] *= factors[cut.of is not None]
+    tiles = precedents._asked.follow(Pattern(*csr).size_class).questions.tiles
+    for cut in tiles:
+        tiles[cut] *= factors[cut.of is not None]
 
 
 @pytest.mark.parametrize("factors", [(0.3, 1), (1, 0.3)], ids=["forward", "transposed"])
 def test_a_plan_without_room_is_written_again(monkeypatch, readings, factors):
     monkeypatch.setattr(drafter, "SPARE_TILES", 0)
     expected = planned(csr := indices("shuffled keys"))
-    expect_tiles(factors)
+    expect_tiles(csr, factors)
     readings.clear()
     assert_same(planned(csr), expected)
     assert len(readings) > 1
@@ -104,7 +105,7 @@ def test_a_plan_without_room_is_written_again(monkeypatch, readings, factors):
 def test_far_too_much_room_is_given_back():
     window = patterns.window(N, 8).to(CUDA)
     planned(csr := (window.offset, window.columns))
-    expect_tiles((100, 100))
+    expect_tiles(csr, (100, 100))
     roomy = [t for t in planned(csr) if torch.is_tensor(t) and t.dtype == torch.int64]
     assert [bits.untyped_storage().nbytes() for bits in roomy] == [bits.nbytes for bits in roomy]
 
@@ -122,6 +123,18 @@ def test_a_precedent_lapses_if_nothing_asks():
     planned(csr := indices("band"))
     sizes = [Pattern(*csr).nbytes for _ in range(precedents.PATIENCE + 1)]
     assert sizes[-2] > sizes[-1] == csr[0].nbytes + csr[1].nbytes
+
+
+@pytest.mark.parametrize("options", ["", "bias"])
+def test_gather_transposes_at_once_while_that_pays(monkeypatch, options):
+    monkeypatch.setattr(transposes, "FEWEST_EARLY", 0)
+    monkeypatch.setattr(transposes, "_with_order", Precedents(patience=1))
+    target = Target(CUDA, "gather")
+    problem = target.problem(make_counts("ragged", 90, 90), options, heads=2)
+    for has_precedent in (False, True, True):
+        pattern = Pattern(problem.arguments["offset"], problem.arguments["columns"])
+        assert (pattern.nbytes > pattern.offset.nbytes + pattern.columns.nbytes) == has_precedent
+        target.check(problem.having(offset=pattern, columns=None))
 
 
 @pytest.mark.parametrize("kind", ["pattern", "raw", "top_k"])

@@ -56,7 +56,7 @@ def _checked(indices: Tensor, num_keys: int) -> Pattern:
         if summary is None:
             raise _too_large(indices, num_keys)
         pattern = Pattern._of(Entries(offset, columns, num_keys, Summary(*summary)))
-        pattern.store.update(head_start.values)
+        head_start.hand_to(pattern)
     else:
         table = indices.clamp(-1, MAX_SIZE).int().contiguous()  # a copy, in which what is too large stays so
         ordered = table.sort().values

@@ -29,6 +29,12 @@ class Moving(NamedTuple):
     slots: Pointer = None
 
 
+class Sorted(NamedTuple):
+    keys: Pointer = None
+    rows: Pointer = None
+    order: Pointer = None
+
+
 class Sorting(NamedTuple):
     offset: Pointer
     columns: Pointer
@@ -42,7 +48,7 @@ class Sorting(NamedTuple):
 
 
 COUNT_DIGITS, MOVE_ENTRIES, FINISH_TRANSPOSE = (
-    Kernel("pattern/transpose.cu", name, {}, (Sorting, Moving))
+    Kernel("pattern/transpose.cu", name, {}, (Sorting, Moving, Sorted))
     for name in ("count_digits", "move_entries", "finish_transpose")
 )
 
@@ -63,6 +69,9 @@ class Check:
         self.offset, self.columns, self.num_keys, self._reports = offset, columns, num_keys, reports
         self.readback = Readback()
         self._reading = self.readback.add(reports)
+        (b, h, slots), rows = columns.shape, offset.shape[2] - 1
+        # Patterns within a factor of two. Only in a square one can the keys take the order of the rows.
+        self.size_class = offset.device, rows == num_keys, *map(int.bit_length, (b * h, rows, num_keys, slots))
 
     def make_safe(self) -> None:
         """Other kernels may read the indices after this, even if the check is going to fail."""
@@ -113,16 +122,17 @@ def transposed(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> 
 def _sort(device: torch.device, sorting: Sorting, b: int, h: int, rounds: int, with_order: bool) -> Recipe:
     recipe, blocks, nbytes = Recipe(device), b * h * sorting.shares, b * h * sorting.slots * torch.int32.itemsize
     sorting = sorting._replace(counts=recipe.scratch(blocks * torch.int32.itemsize << DIGIT_BITS))
-    rooms = range(min(rounds, 2))
-    buffers = [Moving(recipe.scratch(2 * nbytes), recipe.scratch(nbytes) if with_order else None) for _ in rooms]
-    source = Moving()
-    for number in range(rounds):
-        shared = {"sorting": sorting, "source": source, "round": number}
-        recipe.launch(COUNT_DIGITS, blocks, SORT_THREADS, **shared)
-        recipe.launch(MOVE_ENTRIES, blocks, SORT_THREADS, **shared, target=(source := buffers[number % 2]))
     offset, columns = (recipe.output((b, h, size), torch.int32).address for size in (sorting.keys + 1, sorting.slots))
     order = recipe.output((b, h, sorting.slots), torch.int64).address if with_order else None
     recipe.skip_outputs(not with_order)
-    results = {"offset": offset, "columns": columns, "order": order}
-    recipe.launch(FINISH_TRANSPOSE, blocks, SORT_THREADS, sorting=sorting, source=source, **results)
+    rooms = range(min(rounds - 1, 2))
+    buffers = [Moving(recipe.scratch(2 * nbytes), recipe.scratch(nbytes) if with_order else None) for _ in rooms]
+    result = Sorted(buffers[(rounds - 1) % 2].cells if rounds > 2 else recipe.scratch(nbytes), columns, order)
+    source = Moving()
+    for number in range(rounds):
+        shared = {"sorting": sorting, "source": source, "round": number}
+        source, last = (buffers[number % 2], Sorted()) if number < rounds - 1 else (Moving(), result)
+        recipe.launch(COUNT_DIGITS, blocks, SORT_THREADS, **shared)
+        recipe.launch(MOVE_ENTRIES, blocks, SORT_THREADS, **shared, target=source, sorted=last)
+    recipe.launch(FINISH_TRANSPOSE, blocks, SORT_THREADS, sorting=sorting, sorted=result, offset=offset)
     return recipe

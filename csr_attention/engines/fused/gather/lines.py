@@ -9,8 +9,6 @@ from torch import Tensor
 
 from ....pattern import Pattern
 from ....pattern.checks import Summary
-from ....pattern.limits import check_total
-from ....pattern.storage.cuda import transposed
 from ....runtime.launch import Kernel
 from ....runtime.recipe import Recipe, routine_for
 from ....runtime.structs import Pointer
@@ -18,6 +16,7 @@ from .. import marks
 from ..marks import MarkedTiles
 from ..runs import NO_RUNS, Runs, is_compact, runs_of
 from ..totals import clear
+from .transposes import transpose_of
 
 Reading = Literal["Entries", "Runs", "Marks"]
 
@@ -167,10 +166,7 @@ def _keys(pattern: Pattern, with_order: bool) -> _Walked:
             return _walked(pattern, pattern.private_runs_transpose(), is_transposed=True)
         lines = Lines(b * h, keys, marked=marks.numbered(pattern, marks.Grid.of(pattern, marks.TILE, True)).tiles)
         return _Walked(pattern, True, lines, Summary(b * h * keys * rows, rows), is_uneven=True, is_bounded=False)
-    check_total("keys", b * h * (keys + 1))
-    with_order = with_order or ("gather keys", True) in pattern.store
-    transpose = pattern.derived(("gather keys", with_order), lambda: transposed(*pattern.indices(), keys, with_order))
-    lines = Lines(b * h, keys, *transpose, pattern.num_slots)
+    lines = Lines(b * h, keys, *transpose_of(pattern, with_order), pattern.num_slots)
     uneven = is_uneven(pattern) or not pattern.is_measured or pattern.outline.nnz < SHORT_LINE * b * h * keys
     return _Walked(pattern, True, lines, Summary(pattern.outline.nnz, lines.slots), uneven, is_bounded=False)
 

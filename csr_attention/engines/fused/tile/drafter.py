@@ -5,7 +5,7 @@ A question takes some launches and a wait. If it was foreseen, both have been ma
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -53,9 +53,8 @@ class _Draft(NamedTuple):
 class Notes:
     """What has been launched for one pattern."""
 
-    def __init__(self, rows: Source, readback: Readback, size_class: Hashable = None) -> None:
+    def __init__(self, rows: Source, readback: Readback) -> None:
         self.rows, self.readback, self.asked = rows, readback, Questions([], {})
-        self.size_class = size_class  # of the patterns for which it sets a precedent
         self.samples: dict[tuple[Cut, ...], Reading] = {}
         self.drafts: dict[Cut, _Draft] = {}
         self.plans: dict[Cut, CondensedPlan | None] = {}
