@@ -256,6 +256,7 @@ def small_builds() -> Iterator[Build]:
         *(lines.MEASURE_LINES, lines.CUT_LONG_LINES, lister.LIST_ROWS),
         *(*sources.COUNT_TILES.values(), *sources.WRITE_TILES.values()),
         *(sources.COUNT_KEYS, sources.SUM_COUNTS, sources.PLACE_SLOTS, sources.FIND_MIDDLES),
+        *orders.SAMPLE_DISTANCES.values(),
         *(*orders.FIND_GRID.values(), *orders.MIN_HASH.values(), schedule.SCHEDULE),
         *(marks.MARK_ROWS, marks.MARK_FEW_LINES, marks.MARK_KEYS, marks.NUMBER_TILES, marks.WRITE_BITS),
     ]

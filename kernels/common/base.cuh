@@ -75,13 +75,12 @@ WARP_REDUCTION(warp_max, __reduce_max_sync, max(x, y))
 WARP_REDUCTION(warp_or, __reduce_or_sync, x | y)
 WARP_REDUCTION(warp_and, __reduce_and_sync, (x & y))
 
-// How many of `count` ascending values, kStride apart, are less than `bound`.
-template <u32 kStride = 1>
+// How many of `count` ascending values are less than `bound`.
 __device__ inline int count_below(const int* values, int count, int bound) {
   int low = 0;
   while (count > 0) {
     const int half = count / 2;
-    const bool below = __ldg(values + kStride * (low + half)) < bound;
+    const bool below = __ldg(values + u32(low + half)) < bound;
     low += below ? half + 1 : 0;
     count = below ? count - half - 1 : half;
   }

@@ -7,26 +7,35 @@ constexpr int kThreads = 256;
 constexpr int kMostHashed = 256;  // by one lane, so that a hub cannot hold up the launch
 
 constexpr int kGridThreads = 1024;
-constexpr int kSamples = 4096;
 constexpr int kLongestSide = 8192;
 constexpr int kLeastTopCount = 12;  // a stencil's distances recur
 constexpr float kRare = 0.15f;      // distances with less than this share of the top count come from borders or chance
 constexpr int kPatchWidth = 8;      // strips this wide make square patches of 64 lines
 
-// Looks for a row-major grid in a fixed sample of one pattern's distances |column - row|. On a grid they form a run at
-// 0, the row's own neighbours, and then one around the side. With dilation there are no neighbours, and the next run
-// is the dilation. One block does it all.
+// A fixed sample of one pattern's distances |column - row|, with a thread for each.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    sample_distances(const __grid_constant__ SOURCE source, i64 rows, int* distances) {
+  const int sample = blockIdx.x * blockDim.x + threadIdx.x;
+  distances[sample] = source.sampled_distance(rows, mix_bits(sample + 1));
+}
+
+// Looks for a row-major grid in that sample. On a grid the distances form a run at 0, the row's own neighbours, and
+// then one around the side. With dilation there are no neighbours, and the next run is the dilation. It takes one
+// block.
 extern "C" __global__ void __launch_bounds__(kGridThreads)
-    find_grid(const __grid_constant__ SOURCE source, i64 rows, Grid* grid) {
+    find_grid(const int* distances, i64 samples, i64 rows, Grid* grid) {
   __shared__ int counts[kLongestSide], top, start;
   for (int i = threadIdx.x; i < kLongestSide; i += kGridThreads) counts[i] = 0;
   if (threadIdx.x == 0) top = 0, start = kLongestSide;
   __syncthreads();
 
-  for (int sample = threadIdx.x; sample < kSamples; sample += kGridThreads) {
-    const int distance = source.sampled_distance(rows, mix_bits(sample + 1));
-    if (distance > 0 && distance < kLongestSide) atomicMax(&top, atomicAdd(&counts[distance], 1) + 1);
-  }
+  int own_top = 0;
+#pragma unroll 4
+  for (int sample = threadIdx.x; sample < samples; sample += kGridThreads)
+    if (const int distance = __ldg(distances + sample); distance > 0 && distance < kLongestSide)
+      own_top = max(own_top, atomicAdd(&counts[distance], 1) + 1);
+  own_top = warp_max(own_top);
+  if (lane_in_warp() == 0) atomicMax(&top, own_top);
   __syncthreads();
 
   const auto is_common = [&](int distance) { return distance < kLongestSide && counts[distance] > kRare * top; };

@@ -6,14 +6,15 @@ import torch
 
 from ....runtime.launch import Kernel
 from ....runtime.recipe import Recipe
-from .sources import FIND_MIDDLES, EntrySource, Order, RunSource, SlotSource, Source
+from .sources import FIND_MIDDLES, INT_BYTES, EntrySource, Order, RunSource, SlotSource, Source
 
 _SOURCES: tuple[type, ...] = (EntrySource, RunSource)
-MIN_HASH, FIND_GRID = (
+MIN_HASH, SAMPLE_DISTANCES, FIND_GRID = (
     {source: Kernel("plan/orders.cu", name, {"SOURCE": source.__name__}, (source,)) for source in _SOURCES}
-    for name in ("min_hash", "find_grid")
+    for name in ("min_hash", "sample_distances", "find_grid")
 )
 THREADS, GRID_THREADS = 256, 1024
+SAMPLING_BLOCKS, SAMPLING_THREADS = 64, 64
 SHORT_ROW = 64
 
 GIVEN, IN_STRIPS, BY_MIN_HASH, BY_WINDOW = "as given", "in strips of a grid", "by min-hash", "by window"
@@ -45,9 +46,11 @@ def _hash(rows: Source) -> Recipe:
 
 
 def _find_grid(rows: Source) -> Recipe:
-    recipe = Recipe(rows.device)
-    grid = recipe.output([2], torch.int32).address
-    recipe.launch(FIND_GRID[type(rows.struct)], 1, GRID_THREADS, source=rows.struct, rows=rows.lines, grid=grid)
+    recipe, kind, samples = Recipe(rows.device), type(rows.struct), SAMPLING_BLOCKS * SAMPLING_THREADS
+    grid = recipe.output([2], torch.int32)
+    shared = {"distances": recipe.scratch(samples * INT_BYTES), "rows": rows.lines}
+    recipe.launch(SAMPLE_DISTANCES[kind], SAMPLING_BLOCKS, SAMPLING_THREADS, source=rows.struct, **shared)
+    recipe.launch(FIND_GRID[kind], 1, GRID_THREADS, samples=samples, grid=grid.address, **shared)
     return recipe
 
 
