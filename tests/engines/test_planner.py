@@ -62,6 +62,8 @@ SMALL = {
 }
 LARGE = {
     "many keys": far_apart,
+    "many keys, unsorted": lambda: unsorted(far_apart()),
+    "across a sweep's end": lambda: patterns.top_k(torch.randint(SWEEP - 900, SWEEP + 900, (150, 70)), 3 * SWEEP),
     "many rows": lambda: patterns.top_k(torch.randint(-900, 100, (2 * SWEEP + 5, 1)), 100),
     "long rows": lambda: unsorted(patterns.window(9000, 2) | patterns.global_tokens(9000, [3, 4, 8999])),
 }

@@ -102,6 +102,14 @@ def test_a_plan_without_room_is_written_again(monkeypatch, readings, factors):
     assert len(readings) > 1
 
 
+def test_layers_with_few_and_many_tiles_take_turns(readings):
+    tables = [torch.rand(1024, among).argsort()[:, :120].flatten() for among in (256, 1024)]
+    for table in tables * 2:
+        readings.clear()
+        condenser.forward_plan(Pattern(torch.arange(1025, device=CUDA) * 120, table.to(CUDA)), Geometry(1, 1))
+    assert len(readings) == 1
+
+
 def test_far_too_much_room_is_given_back():
     window = patterns.window(N, 8).to(CUDA)
     planned(csr := (window.offset, window.columns))

@@ -55,6 +55,7 @@ class Notes:
 
     def __init__(self, rows: Source, readback: Readback) -> None:
         self.rows, self.readback, self.asked = rows, readback, Questions([], {})
+        self.foreseen: dict[Cut, float] = {}
         self.samples: dict[tuple[Cut, ...], Reading] = {}
         self.drafts: dict[Cut, _Draft] = {}
         self.plans: dict[Cut, CondensedPlan | None] = {}
@@ -78,6 +79,7 @@ class Drafter:
 
     def foresee(self, questions: Questions) -> None:
         """Launches all that these would, and does not wait."""
+        self._notes.foreseen = questions.tiles
         for cut, tiles in questions.tiles.items():
             self._draft(cut, tiles)
         for cuts in questions.samples:

@@ -12,22 +12,28 @@ from ....pattern.head_start import STARTERS, Precedents, Sequel
 from ....pattern.storage.cuda import Check
 from ....pattern.storage.readback import Readback
 from . import sources
-from .drafter import Drafter, Notes, Questions
+from .drafter import Cut, Drafter, Notes, Questions
 from .sources import Source
 
 PATIENCE = 16
 """A model may make the patterns of so many layers before it uses the first."""
+FADING = 0.995
+"""Room shrinks only so fast from one pattern to the next, since some layers of a model need more than others."""
 
 
 class _Asked(NamedTuple):
     questions: Questions
+    foreseen: dict[Cut, float]  # the tiles that were expected of it
     lines: int
     items: int
 
     def of(self, rows: Source) -> Questions:
         samples = self.questions.samples[:]  # first, as another thread may be asking more
-        growth = max(rows.lines / self.lines, rows.items / self.items)
-        return Questions(samples, {cut: growth * tiles for cut, tiles in self.questions.tiles.copy().items()})
+        growth, tiles = rows.items / self.items, self.questions.tiles.copy()
+        for cut, last in tiles.items():
+            if last:
+                tiles[cut] = max(growth * max(last, FADING * self.foreseen.get(cut, 0)), last * rows.lines / self.lines)
+        return Questions(samples, tiles)
 
 
 _asked = Precedents[_Asked](PATIENCE)
@@ -36,7 +42,7 @@ _asked = Precedents[_Asked](PATIENCE)
 def drafter_for(pattern: Pattern) -> Drafter:
     """What it is asked becomes the precedent."""
     notes = pattern.derived(Notes, lambda: Notes(sources.rows_of(pattern), Readback()))
-    _asked.set(pattern.size_class, _Asked(notes.asked, notes.rows.lines, notes.rows.items))
+    _asked.set(pattern.size_class, _Asked(notes.asked, notes.foreseen, notes.rows.lines, notes.rows.items))
     return Drafter(notes)
 
 
