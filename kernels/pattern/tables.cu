@@ -49,13 +49,20 @@ struct Share {
         first_offset(i64(pattern) * (table.lines + 1)) {}
 };
 
-// The keys that an item of the table stands for. Whatever lies outside the keys is left out, and counts as a fault.
-__device__ inline uint2 read_item(const Table& table, u32 pattern, u32 line, u32 item, Report& report) {
+struct Item {
+  i64 first = -1, stop = -1;
+};
+
+__device__ inline Item read_item(const Table& table, u32 pattern, u32 line, u32 item) {
   const int batch = pattern / table.heads, head = pattern % table.heads;
-  const i64 first = table.first.at(batch, head, line)[item];
-  report.faults |= first >= table.keys;
-  i64 start = min(max(first, -1ll), table.keys) * table.block_width, stop = start + table.block_width;
-  if (TABLE == kRanges) stop = table.stops.at(batch, head, line)[item];
+  return {table.first.at(batch, head, line)[item], TABLE == kRanges ? table.stops.at(batch, head, line)[item] : 0};
+}
+
+// The keys that an item of the table stands for. Whatever lies outside the keys is left out, and counts as a fault.
+__device__ inline uint2 keys_of(const Table& table, const Item& item, Report& report) {
+  report.faults |= item.first >= table.keys;
+  i64 start = min(max(item.first, -1ll), table.keys) * table.block_width;
+  i64 stop = TABLE == kRanges ? item.stop : start + table.block_width;
   start = max(start, 0ll), stop = min(stop, table.keys);
   return start < stop ? uint2{u32(start), u32(stop)} : uint2{kNone, kNone};
 }
@@ -85,13 +92,19 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   int found = 0;
   for (u32 first_line = share.first_line; first_line < share.end_line; first_line += batch_lines) {
     const int count = min(batch_lines, share.end_line - first_line) * span;
+    const auto own_line = [&](int i) { return first_line + (i >> shift); };
+    const auto exists = [&](int i) { return i < count && (i & span - 1) < table.width; };
+    Item items[kItemsPerThread];  // all asked for before any is used
+#pragma unroll
+    for (int own = 0, i = threadIdx.x; own < kItemsPerThread; own++, i += kThreads)
+      if (exists(i)) items[own] = read_item(table, share.pattern, own_line(i), i & span - 1);
     __syncthreads();
-    for (int i = threadIdx.x; i < count; i += kThreads) {
-      const u32 line = first_line + (i >> shift), item = i & span - 1;
-      const uint2 keys = item < table.width ? read_item(table, share.pattern, line, item, report) : uint2{kNone, kNone};
+#pragma unroll
+    for (int own = 0, i = threadIdx.x; own < kItemsPerThread; own++, i += kThreads) {
+      const uint2 keys = keys_of(table, items[own], report);
       batch.starts[i] = keys.x;
       if (kMakesRuns) batch.stops[i] = keys.y;
-      else if (item < table.width) extras.copy[share.first_slot + i64(line) * table.width + item] = keys.x;
+      else if (exists(i)) extras.copy[share.first_slot + i64(own_line(i)) * table.width + (i & span - 1)] = keys.x;
     }
     sort_spans(batch.starts, count, span);
     if (kMakesRuns) sort_spans(batch.stops, count, span);
@@ -101,7 +114,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     for (int i = first; i < end; i++) own += batch.begins(i, span);
     int rank = exclusive_scan<kThreads>(own, found);
     for (int i = first; i < end; i++) {
-      if ((i & span - 1) == 0) loose.offset[share.first_offset + first_line + (i >> shift)] = rank;
+      if ((i & span - 1) == 0) loose.offset[share.first_offset + own_line(i)] = rank;
       if (batch.begins(i, span)) loose.starts[first_slot + rank++] = batch.starts[i];
       if (kMakesRuns && batch.ends(i, span)) loose.stops[first_slot + rank - 1] = batch.stops[i];
     }
