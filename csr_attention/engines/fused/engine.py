@@ -1,62 +1,27 @@
 """What the two fused engines share: a call finds its routine by its tensors' layouts, and runs it."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from ...call import dropout
 from ...call.core import DENSE, MEMO_KEYS, Call, Forward, Gradients
-from ...call.layouts import VECTOR_BYTES, empty_rows, is_shared
+from ...call.layouts import VECTOR_BYTES, empty_rows
 from ...call.options import EDGE_PAIRS, FUNCTIONS, tensors_of
-from ...pattern import Pattern
 from ...runtime.captures import is_capturing
 from ...runtime.gpus import kernel_refusal, runs_kernels
 from ...runtime.private import is_deterministic, stream_handle
-from ...runtime.recipe import Recipe, Routine, routine_for
+from ...runtime.recipe import Recipe, routine_for
 from ...runtime.structs import float_bits
 from . import copies, functions
-from .job import Job, Sizes, form_of
+from .job import NUMBERS, Job, Sizes, form_of
+from .prepared import Prepared, Shortcut
 from .runs import indices_of
 from .variants import ELEMENTS
 
+_UNUSED = (0,) * (len(NUMBERS) - 1)
 _PER_ENTRY = frozenset(["bias"]).union(*EDGE_PAIRS)
-
-
-class _Prepared(NamedTuple):
-    """A forward or a backward for one pattern, stream and layout of the tensors."""
-
-    routine: Routine
-    copied: dict[int, Tensor]  # by place, the inputs that kernels do not read where they lie: their copies' layouts
-    indices: int  # how many of the pattern's it takes after its inputs; with any, it serves all patterns that are alike
-    fits: bool  # whether the gradients come in their operands' shapes and dtypes
-    backwards: dict[Hashable, "_Prepared"]  # those that have followed this forward, by `_placing`
-
-
-class _Sequel(NamedTuple):
-    """Autograd's own thread is several times slower at Python, so the forward leaves it little more than a lookup."""
-
-    backwards: dict[Hashable, _Prepared]
-    numbers: list[int]
-    pattern: Pattern
-
-    def backward(self, saved: Sequence[Tensor], grad_out: Tensor) -> Gradients | None:
-        inputs, values = [*saved, grad_out], [*self.numbers]
-        if is_capturing(stream := stream_handle(grad_out.get_device())):
-            return None
-        prepared = self.backwards.get(_placing(inputs, values, stream))
-        if prepared is None and not (copies.is_aligned(grad_out) or is_shared(grad_out)):  # as a sum's is
-            inputs[-1] = empty_rows(saved[0], grad_out.shape, grad_out.dtype).copy_(grad_out)
-            prepared = self.backwards.get(_placing(inputs, values := [*self.numbers], stream))
-        if prepared is None or not prepared.fits:
-            return None
-        self.pattern.store  # noqa: B018  # which refuses indices that were changed in place
-        return _run(prepared, values, inputs)
-
-    def remember(self, prepared: _Prepared, inputs: Sequence[Tensor]) -> None:
-        stream = stream_handle(inputs[0].get_device())
-        if not is_capturing(stream):
-            self.backwards[_placing(inputs, [], stream)] = prepared
 
 
 class FusedEngine:
@@ -100,16 +65,17 @@ class FusedEngine:
 
     def forward(self, call: Call, *, training: bool) -> Forward:
         prepared, numbers, values, inputs = self._find(call, (), training)
-        if training and not prepared.routine.is_loaded:  # the backward's kernels compile beside the forward's
+        looks_ahead = training and not prepared.backwards and not is_capturing(stream_handle(inputs[0].get_device()))
+        if looks_ahead and not prepared.routine.is_loaded:  # the backward's kernels compile beside the forward's
             results = prepared.routine.meta_outputs()
             prepared.routine.load(self._find(call, (*results, results[0]), is_deterministic())[0].routine)
-        out, stats, *extras = _run(prepared, values, inputs)
+        out, stats, *extras = prepared.run(values, inputs)
         if prepared.copied and out.shape[3] != (dim := call.value.shape[3]):
             out, *extras = (_without_padding(rows, call.query, dim) for rows in (out, *extras))
         if not training:
             return Forward(out, stats, extras)
-        sequel = _Sequel(prepared.backwards, numbers, call.pattern)
-        if not prepared.backwards and not is_capturing(stream_handle(out.get_device())):
+        sequel = Shortcut(prepared.backwards, numbers, call.pattern)
+        if looks_ahead:  # while the forward runs
             backward, *_, inputs = self._find(call, (out, stats, *extras, out), is_deterministic())
             sequel.remember(backward, inputs)
         return Forward(out, stats, extras, sequel)
@@ -118,21 +84,21 @@ class FusedEngine:
         out, stats, extras, sequel = saved
         more = (out, stats, *extras, grad_out) if grad_lse is None else (out, stats, *extras, grad_out, grad_lse)
         prepared, _, values, inputs = self._find(call, more, is_deterministic())
-        if isinstance(sequel, _Sequel):
+        if isinstance(sequel, Shortcut):
             sequel.remember(prepared, inputs)
-        gradients = _run(prepared, values, inputs)
+        gradients = prepared.run(values, inputs)
         return gradients if prepared.fits else list(map(_fitted, gradients, call.operands.values()))
 
     def _find(
         self, call: Call, more: Sequence[Tensor], mode: bool
-    ) -> tuple[_Prepared, list[int], list[int], list[Tensor]]:
+    ) -> tuple[Prepared, list[int], list[int], list[Tensor]]:
         """The forward, where `mode` is whether it trains; or, given `more` tensors, the backward.
 
         Also its numbers, all the values for a run, and its inputs. It depends on the layout of every tensor, and a
         call's memo already stands for those of the first three.
         """
         query, key, value, pattern, scale, options, memo = call
-        numbers, tensors = [float_bits(scale), 0, 0, 0, 0], tensors_of(options) if options else {}
+        numbers, tensors = [float_bits(scale), *_UNUSED], tensors_of(options) if options else {}
         structure = (self, mode, *_of_options(call, tensors, numbers)) if options else (self, mode)
         inputs, stream = [query, key, value, *tensors.values(), *more], stream_handle(query.get_device())
         values = [*numbers, query.data_ptr(), key.data_ptr(), value.data_ptr()]
@@ -154,7 +120,7 @@ class FusedEngine:
 
     def _prepare(
         self, call: Call, structure: Any, names: Collection[str], tensors: Sequence[Tensor], takes_indices: bool
-    ) -> _Prepared:
+    ) -> Prepared:
         """`names` are those of the options' tensors."""
         inputs = dict(zip((*DENSE, *names, "out", "stats", *self.extras(call), "grad_out", "grad_lse"), tensors))
         if copied := copies.needed(call, inputs):
@@ -177,29 +143,11 @@ class FusedEngine:
             routine = routine_for(key, call.pattern.device, declare, Sizes.of(call, inputs), *plans)
         if takes_indices:
             routine.held = None  # it outlives this pattern
-        return _Prepared(routine, copied, indices, is_backward and routine.makes_like(call.operands.values()), {})
-
-
-def _placing(inputs: Sequence[Tensor], values: list[int], stream: int) -> Hashable:
-    """All that can differ between the backwards of one forward. The inputs' addresses are added to `values`."""
-    facts: list[Any] = [stream, is_deterministic(), inputs[1].data_ptr() == inputs[2].data_ptr()]
-    for tensor in inputs:
-        values.append(address := tensor.data_ptr())
-        facts += tensor.stride(), address % VECTOR_BYTES
-    return tuple(facts)
-
-
-def _run(prepared: _Prepared, values: list[int], inputs: list[Tensor]) -> list[Tensor]:
-    if prepared.copied:
-        first = len(values) - len(inputs) - prepared.indices
-        for place, layout in prepared.copied.items():
-            inputs[place] = copies.made(inputs[place], layout)
-            values[first + place] = inputs[place].data_ptr()
-    return prepared.routine.run(values)
+        return Prepared(routine, copied, indices, is_backward and routine.makes_like(call.operands.values()), {})
 
 
 def _of_options(call: Call, tensors: Mapping[str, Tensor], numbers: list[int]) -> list[Hashable]:
-    """Sets their `numbers`, and returns what a recipe depends on besides the layouts of their `tensors`."""
+    """Sets their `NUMBERS`, and returns what a recipe depends on besides the layouts of their `tensors`."""
     options = call.options
     structure: list[Hashable] = [*options, *tensors]
     if "query_start" in options and "query_start" not in tensors:
