@@ -17,7 +17,7 @@ from csr_attention import Pattern, patterns, sparse_attention
 from ..case import Case, Contestant, Entry, Layout, Maker, Setup, by_autograd
 from ..ours import anew, kept
 from ..peers.cudnn import frontend
-from ..peers.flex import band_mask, flex
+from ..peers.flex import SMALL_BACKWARD, band_mask, flex
 from ..peers.pytorch import dense, flash
 from ..peers.specialists import fla
 from ..reference import Rule, attention, by_rule, scaled_product
@@ -63,7 +63,8 @@ def _modified_window(s: Setup, score_mod: Callable[..., Tensor], *learnt: Tensor
         return kept(qkv, patterns.window(n, 1023, device=s.device), engine, learnt=learnt, score_mod=score_mod)
 
     def by_flex() -> Contestant:
-        return flex(qkv, band_mask(n, 1023, 0, s.device), learnt=learnt, score_mod=score_mod)
+        options = SMALL_BACKWARD if learnt else None
+        return flex(qkv, band_mask(n, 1023, 0, s.device), learnt=learnt, score_mod=score_mod, kernel_options=options)
 
     formula = by_rule(qkv, band_rule(1023), _on_dense_scores(score_mod))
     return Case([*qkv, *learnt], formula, attend, {"flex": by_flex})

@@ -15,6 +15,8 @@ from ..reference import Rule
 
 BLOCK, FINEST = 128, 16
 LARGEST_MASK = 65_536**2
+SMALL_BACKWARD = {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 128, "bwd_BLOCK_M2": 128, "bwd_BLOCK_N2": 32}
+"""With a learnt tensor at dimension 128, the default asks for more shared memory than an H100 has."""
 
 
 def flex(
