@@ -35,6 +35,8 @@ struct Absent {
   static constexpr int kLearnt = 0;                          // tensors that need gradients; none in a forward
   static constexpr int kSteadyReads = 0, kVaryingReads = 0;  // of those
   static constexpr bool kCanHide = false;                    // whether it may return -inf
+  static constexpr bool kOnlyAdds = false;                   // whether it is the score plus its value for a score of 0
+  static constexpr bool kGoesByDistance = false;             // whether it uses i and j only as their difference
 
   template <typename... Arguments>
   __device__ void add_gradients(Arguments&&...) {}

@@ -3,6 +3,13 @@
 #include "tile/repair.cuh"
 #include "tile/scores.cuh"
 
+// Whether a cell whose probability is two to this `exponent` must have its gradient set to zero. An atomic add cannot
+// be repaired, so a hidden NaN must not get that far. A function with slopes has seen to that already.
+__device__ inline bool must_void(const Cells& cells, int cell, float exponent) {
+  if (!kHasScoreMod) return kScatter && !cells.is_visible(cell);
+  return !kHasSlopes && kIsBeyondRepair && exponent == -infinity();
+}
+
 struct TileGradients {
   HalfWeights weights[kHalves];      // after dropout
   HalfWeights score_grads[kHalves];  // still to be multiplied by the scale
@@ -31,10 +38,11 @@ struct TileGradients {
     pin(scores);
     const bool learns_bias = kIsQueryPass && grads.bias.data;
     bias.add_to(scores, learns_bias);
+    if (ScoreMod::kOnlyAdds) mods.modify(cells, scores);
     if (kHasBias) pin(scores), begin_products(), issue_second();
 
     const auto excess = [&](int cell, const auto& deltas) { return products[cell] * own.dropout(cell) - deltas[cell]; };
-    if constexpr (kHasScoreMod) {  // its slopes have no registers to wait in
+    if constexpr (kHasSlopes) {  // they have no registers to wait in
       wait_for_products();
       pin(products);
 #pragma unroll
@@ -57,11 +65,10 @@ struct TileGradients {
     for (int half = 0; half < kHalves; half++) {
 #pragma unroll
       for (int cell = half * kHalfCells; cell < (half + 1) * kHalfCells; cell++) {
+        const bool is_voided = must_void(cells, cell, scores[cell]);
         const float probability = fast_exp2(scores[cell]);
         scores[cell] = probability * own.dropout(cell);
-        products[cell] = probability * (kHasScoreMod ? products[cell] : excess(cell, deltas));
-        // An atomic add cannot be repaired, so a hidden NaN must not get that far.
-        if (kScatter && !kHasScoreMod && !cells.is_visible(cell)) products[cell] = 0;
+        products[cell] = is_voided ? 0 : probability * (kHasSlopes ? products[cell] : excess(cell, deltas));
       }
       score_grads[half].pack(products + half * kHalfCells), pin(score_grads[half].words);
       if (kIsKeyPass || kScatter) weights[half].pack(scores + half * kHalfCells), pin(weights[half].words);
@@ -70,6 +77,7 @@ struct TileGradients {
       issue(half);
     }
     commit_products();
+    if (ScoreMod::kOnlyAdds) mods.learn(cells, products, lse2s);
     if (learns_bias && consumer.role == 0) bias.store_gradients(grads.bias, products);
   }
 };

@@ -1,6 +1,13 @@
 // From a tile's dot products to its scores, by the scale, the bias and `score_mod`; and back to their gradients.
 #pragma once
 #include "tile/bias.cuh"
+#include "tile/diagonals.cuh"
+
+// A function that only adds to the score is like a bias: it leaves the score's gradient as it is.
+constexpr bool kHasSlopes = kHasScoreMod && !ScoreMod::kOnlyAdds;
+constexpr bool kLearns = kIsQueryPass && ScoreMod::kLearnt > 0;
+// Whether a cell's own gradient leaves the tile, so that a NaN under a score of -inf must be kept from it.
+constexpr bool kIsBeyondRepair = kLearns || kScatter || (kIsQueryPass && kHasBias);
 
 // The factor from a cell, once it has its options, to its score.
 __device__ inline float cell_scale(const Problem& problem) { return kHasBias || kHasScoreMod ? 1 : problem.scale; }
@@ -62,20 +69,28 @@ class CellMods {
   }
 
   __device__ void modify(const Cells& cells, float (&scores)[kCells]) const {
+    float terms[kCells];
 #pragma unroll
     for (int cell = 0; kHasScoreMod && cell < kCells; cell++) {
-      const auto [row, key] = cells.pair_at(cell);
-      scores[cell] = mods[head_number(cell)].value(unmodified(scores[cell]), row, key);
+      const auto [row, key] = cells.pair_at(twin(cell));
+      const ScoreMod& mod = mods[head_number(cell)];
+      if constexpr (kHasSlopes) {
+        scores[cell] = mod.value(unmodified(scores[cell]), row, key);
+      } else {
+        terms[cell] = twin(cell) < cell ? terms[twin(cell)] : mod.value(-0.f, row, key);
+        scores[cell] = fmaf(scores[cell], kHasBias ? 1 : problem.scale, terms[cell]);
+      }
     }
   }
 
   // As `modify`, and multiplies `factors` by the slopes. Times its probability, each is its new score's gradient.
   template <typename PerCell>
   __device__ void differentiate(Cells& cells, float (&scores)[kCells], float (&factors)[kCells], const PerCell& lse2s) {
+    if (!kHasSlopes) return modify(cells, scores);
 #pragma unroll
-    for (int step = 0; kHasScoreMod && step < kCells; step++) {
+    for (int step = 0; step < kCells; step++) {
       const int cell = along_diagonals(step);
-      const auto [row, key] = cells.pair_at(cell);
+      const auto [row, key] = cells.pair_at(twin(cell));
       ScoreMod& mod = mods[head_number(cell)];
       const float score = unmodified(scores[cell]);
       const auto [modified, slope] = mod.with_slopes(score, row, key);
@@ -84,7 +99,26 @@ class CellMods {
         mod.add_gradients(score, row, key, fast_exp2(fmaf(modified, kLog2E, -lse2s[cell])) * factors[cell], sink);
       scores[cell] = modified, factors[cell] *= slope;
     }
-    if (kHasScoreMod) cells.hide(factors, 0);
+    cells.hide(factors, 0);
+  }
+
+  // For a function that only adds, from the scores' gradients. Those of hidden cells are zeros.
+  template <typename PerCell>
+  __device__ void learn(const Cells& cells, const float (&grads)[kCells], const PerCell& lse2s) {
+    if (!kLearns) return;
+    float trusted[kCells];
+#pragma unroll
+    for (int cell = 0; cell < kCells; cell++) trusted[cell] = learns_from(lse2s[cell]) ? grads[cell] : 0;
+    if constexpr (kSharesDiagonals) {
+      const int row = uniform(cells.pair_at(0).row), key = uniform(cells.pair_at(0).key);
+      sum_diagonals(trusted, [&](int column, float sum) { teach(mods[0], {row, key + column}, sum); });
+    } else {
+#pragma unroll
+      for (int step = 0; step < kCells; step++) {
+        const int cell = along_diagonals(step);
+        teach(mods[head_number(cell)], cells.pair_at(cell), trusted[cell]);
+      }
+    }
   }
 
   // After the task's last tile.
@@ -95,9 +129,14 @@ class CellMods {
   }
 
  private:
-  static constexpr bool kLearns = kIsQueryPass && ScoreMod::kLearnt > 0;
-  // Whether a cell's own gradient leaves the tile, so that a NaN under a score of -inf must be kept from it.
-  static constexpr bool kIsBeyondRepair = kLearns || kScatter || (kIsQueryPass && kHasBias);
+  static constexpr bool kSharesDiagonals = kHasDiagonals && ScoreMod::kGoesByDistance;
+
+  // The first of the thread's cells that the function can tell from this one only by its score.
+  __device__ static constexpr int twin(int cell) { return kSharesDiagonals ? first_on_diagonal(cell) : cell; }
+
+  __device__ void teach(ScoreMod& mod, Cells::Pair pair, float grad) {
+    if (grad != 0) mod.add_gradients(0, pair.row, pair.key, grad, sink);
+  }
 
   // A cell's own gradient is safe from the NaN of others, so the repair adds only those of rows that are not trusted.
   __device__ bool learns_from(float lse2) const { return consumer.role == 0 && !isnan(lse2); }

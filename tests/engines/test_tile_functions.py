@@ -88,3 +88,35 @@ def test_a_bias_may_be_fixed_in_one_step_and_learnt_in_the_next(target):
     (found,) = torch.autograd.grad(target.attend(**problem.having(query=query).arguments), query, problem.grad_out)
     assert torch.equal(found, target.run(problem._replace(grad_lse=None))["dquery"])
     target.check(problem)
+
+
+BY_DISTANCE = {
+    "table": lambda s, b, h, i, j, table: s + table[h, (i - j).clamp(-3, 90)],
+    "two terms": lambda s, b, h, i, j, table: table[h, 0] * (j - i) / 99 + s - table[h, (j - i) % 7],
+    "slopes": lambda s, b, h, i, j, table: s * table[h, (i - j) % 5],
+    "not only": lambda s, b, h, i, j, table: s + table[h, (i - j + j % 3) % 50],
+    "subtracted": lambda s, b, h, i, j, table: table[h, i - j] - s,
+}
+
+
+@pytest.mark.parametrize("name, dim", [*((name, 64) for name in BY_DISTANCE), ("table", 256)])
+def test_functions_of_distance_on_consecutive_keys(passes, name, dim):
+    problem = on_pattern(patterns.window(443, 400, 300, device="cuda"), Variant(F16, dim, dim), "", heads=2)
+    function = Closure(BY_DISTANCE[name], torch.randn(2, 401, device="cuda"))
+    TILES.check(problem.having(score_mod=function), few_elements=True)
+    assert set(passes.values()) == {(MarkedPlan, False)}
+
+
+@pytest.mark.parametrize("fault", ["huge rows", "hidden NaN"])
+def test_rows_that_are_repaired_teach_a_table_of_distances_once(passes, fault):
+    problem = on_pattern(patterns.window(443, 400, 300, device="cuda"), Variant(F16), "", heads=2)
+    table = torch.randn(2, 800, device="cuda")
+    if fault == "huge rows":
+        table[:, 150] = 1 << 18
+    else:
+        problem.arguments["value"][:, :, 0] = torch.nan
+        problem = problem.having(key_padding_mask=torch.arange(443, device="cuda")[None] > 0)
+    problem = problem.having(score_mod=Closure(lambda s, b, h, i, j, table: s + table[h, i - j], table))
+    found, expected = TILES.run(problem), GATHER.run(problem)
+    assert all(each.isfinite().all() for each in expected.values()) and passes["QUERY"] == (MarkedPlan, False)
+    torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-2)

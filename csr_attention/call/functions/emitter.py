@@ -97,6 +97,8 @@ class _Writer:
             f"static constexpr int kSlots = {self.slots}, kLearnt = {len(self.learnt)};",
             f"static constexpr int kSteadyReads = {len(self.steady_reads)}, kVaryingReads = {len(self.varying_reads)};",
             f"static constexpr bool kCanHide = {int(self.program.can_hide)};",
+            f"static constexpr bool kOnlyAdds = {int(_only_adds(self.program))};",
+            f"static constexpr bool kGoesByDistance = {int(_goes_by_distance(self.nodes))};",
             *(f"static constexpr bool kUses{index.upper()} = {int(index in self.program.uses)};" for index in free),
             "const Slot* slots;",
             f"int {', '.join(fixed)};",
@@ -225,6 +227,24 @@ def _exact_nodes(program: Program) -> set[int]:
         if n in feeding or node.kind != FLOAT or node.op in _STEPWISE:
             feeding.update(node.args)
     return {n for n in feeding if program.sources[n].isdisjoint(program.signature.reals)}
+
+
+def _only_adds(program: Program) -> bool:
+    """Whether the result is the score, plus or minus terms that do not depend on it."""
+    node = program.nodes[-1]
+    while node.op in ("add", "sub"):
+        with_score = [arg for arg in node.args if "score" in program.sources[arg]]
+        if len(with_score) != 1 or (node.op == "sub" and with_score[0] != node.args[0]):
+            return False
+        node = program.nodes[with_score[0]]
+    return (node.op, node.detail) == ("input", "score")
+
+
+def _goes_by_distance(nodes: Sequence[Node]) -> bool:
+    """Whether all that is done with `i` and `j` is to take one from the other."""
+    ends = {n for n, node in enumerate(nodes) if node.op == "input" and node.detail in ("i", "j")}
+    users = [node for node in nodes if ends.intersection(node.args)]
+    return len(ends) == 2 and all(node.op == "sub" and set(node.args) == ends for node in users)
 
 
 def _literal(value: float) -> str:
