@@ -29,7 +29,7 @@ from csr_attention.engines.fused import marks, projections, totals
 from csr_attention.engines.fused.architectures import ARCHITECTURES, Architecture
 from csr_attention.engines.fused.gather import engine as gather
 from csr_attention.engines.fused.gather import lines, shapes
-from csr_attention.engines.fused.tile import ends, lister, orders, schedule, sources
+from csr_attention.engines.fused.tile import ends, lister, orders, positions, schedule, sources
 from csr_attention.engines.fused.tile.builds import LATENT, BackEnd, Layout, is_narrow
 from csr_attention.engines.fused.tile.plan import CondensedPlan, ListedPlan, MarkedPlan, Plan
 from csr_attention.engines.fused.variants import Pass, Variant, variant_of
@@ -114,11 +114,12 @@ class Step(NamedTuple):
     pack: int = 1
     scatter: bool = False
     value_is_key: bool = False
+    indirect: bool = False
 
     def kernels(self, back_end: BackEnd) -> Iterator[Kernel]:
         """At each height of a tall window."""
-        variant, plan, tall, pack, scatter, value_is_key = self
-        layout = Layout(plan, pack=pack, value_is_key=value_is_key)
+        variant, plan, tall, pack, scatter, value_is_key, indirect = self
+        layout = Layout(plan, pack=pack, value_is_key=value_is_key, indirect=indirect)
         if plan is ListedPlan:
             yield back_end.build(Pass.FORWARD, variant, layout._replace(format=MarkedPlan)).kernel
             yield back_end.build(Pass.KEY, variant._replace(groups=True), layout._replace(scatter=True)).kernel
@@ -163,7 +164,7 @@ OTHER_STEPS = [
     Step(with_features(F16, 32, 32, SCORE_OPTIONS), MarkedPlan),
     Step(with_features(BF16, 128, 128, "masks"), MarkedPlan, tall=True, pack=4),
     Step(with_features(F16, 64, 64, "bias"), tall=True, pack=2),
-    Step(with_features(BF16, 64, 64, "bias")),
+    *(Step(with_features(BF16, 64, 64, "bias"), indirect=indirect) for indirect in (False, True)),
     Step(with_features(BF16, 128, 128, SCORE_OPTIONS), tall=True),
     Step(with_features(F16, 8, 8, "dropout"), tall=True, pack=32),
     Step(plain(72, 24)),
@@ -254,6 +255,7 @@ def small_builds() -> Iterator[Build]:
         *(row_products.kernel(name, dtype) for name in ("sample", "combine") for dtype in (F32, torch.float64)),
         *(totals.CLEAR_TOTALS, totals.ROUND_TOTAL, totals.SUM_SINK_TERMS),
         *(lines.MEASURE_LINES, lines.CUT_LONG_LINES, lister.LIST_ROWS),
+        *(positions.FIND_COLUMN_WORDS, positions.LIST_THIN_TILES),
         *(*sources.COUNT_TILES.values(), *sources.WRITE_TILES.values()),
         *(sources.COUNT_KEYS, sources.SUM_COUNTS, sources.PLACE_SLOTS, sources.FIND_MIDDLES),
         *orders.SAMPLE_DISTANCES.values(),

@@ -60,6 +60,10 @@ class Cells {
     if (kMasksCells && problem.masks.attention.data) hide_masked_pairs();
   }
 
+  // A thread's cells are two bits from each byte of its rows' words. Four rotations interleave them in one register.
+  __device__ static constexpr u32 bit_of(int cell) { return 1u << (cell / 4 % 4 * 8 + cell / 16 * 4 + cell % 4); }
+
+  __device__ u32 listed() const { return own_bits(own.listed(0) >> tile.first_slot, own.listed(1) >> tile.first_slot); }
   __device__ u32 is_visible(int cell) const { return visible & bit_of(cell); }
   __device__ void hide_if(int cell, bool is_hidden) { visible &= is_hidden ? ~bit_of(cell) : ~0u; }
 
@@ -89,9 +93,6 @@ class Cells {
   }
 
  private:
-  // A thread's cells are two bits from each byte of its rows' words. Four rotations interleave them in one register.
-  __device__ static constexpr u32 bit_of(int cell) { return 1u << (cell / 4 % 4 * 8 + cell / 16 * 4 + cell % 4); }
-
   __device__ static u32 own_bits(u64 first_row, u64 second_row) {
     const auto pairs = [](u32 half, int place) { return __funnelshift_r(half, half, 2 * lane_in_quad() - place); };
     const u32 early = blend(pairs(first_row, 0), pairs(second_row, 2), 0x33333333);

@@ -15,6 +15,7 @@
 #include "common/merge.cuh"
 #include "common/runs.cuh"
 #include "plan/marks.cuh"
+#include "plan/positions.cuh"
 #include "ptx/hopper.cuh"
 
 constexpr int kTileSize = 64;
@@ -46,6 +47,10 @@ constexpr bool kNeedsColumns = kHasMasks || kScatter || kModUsesColumns;
 constexpr bool kDescribesTiles =
     !kIsCondensed || kHasDropout;  // whether the loader works out any of a stage's metadata
 
+// How a cell finds its bias: see `Positions`. A table stands between them if INDIRECT.
+constexpr bool kIsIndirect = INDIRECT, kFindsByColumn = kIsKeyPass && !kIsIndirect;
+constexpr bool kListsThinTiles = BACK_END == 90 && kHasBias && kIsCondensed && !kIsTall && kPack == 1;
+
 // engines/fused/tile/plan.py describes the formats.
 struct TilePlan {
   TensorMap streamed[2];  // present if `has_maps`
@@ -60,13 +65,13 @@ struct TilePlan {
   SplitBuffers splits;             // [batch-head, split, row of the window], with a counter for each warp's rows
   u32* tasks_drawn;                // 0, before and after
   Schedule schedule;
+  alignas(8) u32 sharing_batches;  // so many batch elements share a bias, and take each head side by side
 
   // A condensed plan. A listed one has only `columns`, [tile, kListedRows].
-  const u64* bits;             // [tile, kWindowLines]
-  const int* lines;            // [window, kWindowLines]; -1 is padding
-  const int* columns;          // [tile, 64]
-  const int* first_positions;  // [tile, kWindowLines]: where each word's entries start in `positions`; for a bias
-  const int* positions;        // each entry's place in its head's CSR columns; null if that is its own index
+  const u64* bits;     // [tile, kWindowLines]
+  const int* lines;    // [window, kWindowLines]; -1 is padding
+  const int* columns;  // [tile, 64]
+  Positions positions;
 
   // A compact pattern, and its marked plan.
   Runs runs;
@@ -80,6 +85,19 @@ struct alignas(16) Task {
   u32 batch_head;
   int repeats;  // how often the tiles are streamed: once for each head in the key pass
   int lines[kWindowLines];
+};
+
+// What leads a tile's cells to their bias.
+struct alignas(16) StageEntries {
+  unsigned char thin_starts[kListsThinTiles ? kTileSize : 1];
+  union alignas(16) {
+    u32 first[kWindowLines];
+    ColumnWord by_column[kFindsByColumn ? kWindowLines / kWordKeys * kTileSize : 1];
+    struct {
+      float bias[kListsThinTiles ? kThinEntries : 1];
+      int positions[kListsThinTiles && kIsQueryPass ? kThinEntries : 1];  // for its gradient
+    } thin;
+  };
 };
 
 // What travels with a stage's lines. All but the words and the terms are of the whole tile.
@@ -100,9 +118,7 @@ struct alignas(16) StageMetadata {
   int columns[kNeedsColumns ? kTileSize : 1];
 #endif
 #if HAS_BIAS
-  // Where each word's entries begin. A marked key pass has a word of keys for each column, once for each band.
-  alignas(16) u32 first_positions[kWindowLines];
-  u64 row_bits[kIsKeyPass && kIsMarked ? kWindowLines : 1];
+  StageEntries entries;
 #endif
 };
 

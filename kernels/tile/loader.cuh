@@ -1,7 +1,6 @@
 // What a task is, and the copies that bring its lines and tiles to shared memory. A back end says when they are made.
 #pragma once
-#include "tile/copier.cuh"
-#include "tile/window.cuh"
+#include "tile/entries.cuh"
 
 struct Loader {
   using BandRows = Copier<kTileSize>::Indices;
@@ -58,6 +57,8 @@ struct Loader {
                 end = piece.begin + length * (step + 1) / plan.tail_splits;
       piece = {piece.segment, begin, end, int(tail_task)};
     }
+    if (const u32 batches = plan.sharing_batches; kHasBias)
+      batch_head = batch_head % batches * plan.schedule.units_per_pattern + batch_head / batches;
     site = plan.schedule.site(piece.segment / plan.windows_per_pattern, batch_head, 0);
     key_head = site.unit * heads_per_unit() / problem.heads_per_key;
     if (kIsMarked && kHasMasks && problem.masks.is_causal)
@@ -113,6 +114,13 @@ struct Loader {
     else stage_copier.copy(columns, first, transfer(to.value_like(), kIsKeyPass ? grads.out : problem.value));
   }
 
+  __device__ void send_entries(StageMetadata& metadata, const TileEntries& entries, int streamed_head) const {
+#if HAS_BIAS
+    const HeadRows<const float> bias(problem.bias, site.batch, kIsKeyPass ? streamed_head : site.unit, 0);
+    entries.send(metadata.entries, window(), bias, kIsQueryPass && grads.bias.data);
+#endif
+  }
+
   // It comes after the lines' copies, and runs while they do.
   __device__ void describe(StageMetadata& metadata, int place, const StageRows& columns, int head) const {
 #if PASS == KEY_PASS
@@ -138,7 +146,7 @@ struct Loader {
       else copy_array<kWindowLines * sizeof(u64)>(metadata.bits, plan.bits + i64(bits) * kWindowLines);
       if (kNeedsColumns) window().write_columns(metadata, place, copy_thread());
     }
-    window().find_positions(metadata, place, copy_thread());
+    if (!kListsThinTiles) send_entries(metadata, {plan, place}, head);  // or else that has been done
   }
 
  private:

@@ -13,13 +13,13 @@ __device__ inline bool needs_repair(const Consumer& consumer, bool is_sound) {
 // Each adds a line's entries in one tile. The whole warp calls them.
 template <typename Row>
 __device__ inline void add_condensed(Row& sums, const Window& window, i64 tile, int window_line) {
-  const TilePlan& plan = window.plan;
-  const i64 word = tile * kWindowLines + window_line;
-  int index = kHasBias ? plan.first_positions[word] : 0;
+  u64 bits = window.plan.bits[tile * kWindowLines + window_line];
 #pragma unroll 1
-  for (u64 bits = plan.bits[word]; __any_sync(kWholeWarp, bits != 0); bits &= bits - 1, index++) {
-    const int position = kHasBias && bits && plan.positions ? plan.positions[index] : index;
-    const Entry entry[1] = {{bits ? window.column(tile, __ffsll(bits) - 1) : 0, position, bits != 0}};
+  for (int rank = 0; __any_sync(kWholeWarp, bits != 0); bits &= bits - 1, rank++) {
+    const int slot = __ffsll(bits) - 1;
+    const int position =
+        kHasBias && bits ? window.plan.positions.of_cell(tile, kWindowLines, window_line, slot, rank) : 0;
+    const Entry entry[1] = {{bits ? window.column(tile, slot) : 0, position, bits != 0}};
     sums.add(entry);
   }
 }

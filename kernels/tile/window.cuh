@@ -58,17 +58,18 @@ struct Window {
     share_out<kTileSize>(thread, [&](u32 slot) { metadata.columns[slot] = column(place, slot); });
   }
 
-  __device__ void find_positions(StageMetadata& metadata, int place, int thread) const {
-#if HAS_BIAS
-    if (kIsCondensed)
-      return copy_array<sizeof(metadata.first_positions)>(metadata.first_positions,
-                                                          plan.first_positions + i64(place) * kWindowLines);
+  __device__ void find_entries(StageEntries& entries, int place, int thread) const {
     share_out<kWindowLines>(thread, [&](u32 i) {
       const RowRuns runs = row_runs(place, i);
-      metadata.first_positions[i] = runs.first < runs.end ? runs.position(first_key(place, i)) : 0;
-      if (kIsKeyPass) metadata.row_bits[i] = runs.word(first_key(place, i));
+      const u32 first = runs.first < runs.end ? runs.position(first_key(place, i)) : 0;
+      if constexpr (kIsKeyPass) {
+        const u64 bits = runs.word(first_key(place, i));
+        ColumnWord* const words = entries.by_column + i / kTileSize * 2 * kTileSize + i % kTileSize;
+        words[0] = {u32(bits), first}, words[kTileSize] = {u32(bits >> kWordKeys), first + __popc(u32(bits))};
+      } else {
+        entries.first[i] = first;
+      }
     });
-#endif
   }
 
  private:

@@ -12,7 +12,7 @@ from csr_attention import Pattern, patterns
 from csr_attention.engines.fused.tile import condenser, orders, sources
 from csr_attention.engines.fused.tile.drafter import Cut, Drafter, Notes
 from csr_attention.engines.fused.tile.plan import TILE, Geometry
-from csr_attention.engines.fused.tile.positions import count_bits, find_positions
+from csr_attention.engines.fused.tile.positions import by_table, count_bits
 from csr_attention.engines.fused.tile.sources import Order
 from csr_attention.pattern.storage.readback import Readback
 
@@ -156,8 +156,8 @@ def test_every_line_stands_once_and_padding_comes_last(plain):
 
 def test_positions_lead_every_bit_to_its_entry(plain):
     pattern, forward, transposed = plain
-    assert_positions_are_right(pattern, forward, find_positions(pattern, forward), transposed=False)
-    assert_positions_are_right(pattern, transposed, find_positions(pattern, transposed, forward), transposed=True)
+    assert_positions_are_right(pattern, forward, by_table(pattern, forward), transposed=False)
+    assert_positions_are_right(pattern, transposed, by_table(pattern, transposed, forward), transposed=True)
 
 
 def test_count_bits(device):

@@ -110,9 +110,11 @@ class Producer : Loader {
   }
 
   __device__ void send_step(const Step& step) {
+    const TileEntries entries(plan, step.found.place);
     StageMetadata& metadata = open_stage();
     const StageRows columns = columns_of(step);
     const int head = streamed_head(step);
+    if (kListsThinTiles) send_entries(metadata, entries, head);  // first, to free its registers
     if (!load_by_tma(columns, head)) copy_lines(streamed(), columns, head);
     describe(metadata, step.found.place, columns, head);
     close_stage();

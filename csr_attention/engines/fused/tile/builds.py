@@ -11,7 +11,7 @@ from ..marks import MarkedTiles
 from ..runs import NO_RUNS, Runs
 from ..variants import Pass, Variant
 from .ends import QuerySums
-from .plan import CondensedPlan, Plan
+from .plan import CondensedPlan, Plan, Positions
 
 WARPGROUP, WARPS, WARP = 128, 4, 32
 NARROW_BYTES, WIDE_BYTES = 256, 512
@@ -35,11 +35,11 @@ class TilePlan(NamedTuple):
     splits: SplitBuffers
     tasks_drawn: Pointer
     schedule: Schedule
+    sharing_batches: int
     bits: Pointer = None
     lines: Pointer = None
     columns: Pointer = None
-    first_positions: Pointer = None
-    positions: Pointer = None
+    positions: Positions = Positions()
     runs: Runs = NO_RUNS
     marked: MarkedTiles = MarkedTiles()
     kept_bits: int = 0
@@ -53,6 +53,7 @@ class Layout(NamedTuple):
     pack: int = 1
     scatter: bool = False
     value_is_key: bool = False
+    indirect: bool = False  # whether a table of positions lies between a cell and its bias
 
 
 class Build(NamedTuple):

@@ -3,6 +3,7 @@
 A question takes some launches and a wait. If it was foreseen, both have been made already: see `precedents.py`.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -124,7 +125,8 @@ class Drafter:
             columns, bits = columns.clone(), bits.clone()
         work = totals.work(written.lines.shape[0], written.pieces, written.siblings)
         written = written._replace(columns=columns, bits=bits)
-        return written.plan(work, cut.bands, rows.patterns, ascends=not totals.flaws & UNSORTED)
+        plan = written.plan(work, cut.bands, rows.patterns)
+        return dataclasses.replace(plan, ascends=not totals.flaws & UNSORTED, keeps_order=cut.order == orders.GIVEN)
 
     def _sample(self, cuts: tuple[Cut, ...]) -> Reading:
         notes = self._notes

@@ -5,7 +5,7 @@ from typing import Any
 from ....call.layouts import swaps_heads_and_rows
 from ....runtime import gpus, tensor_maps
 from ....runtime.tensor_maps import TensorMap
-from ...structs import Gradients, KeySums, Problem, Schedule
+from ...structs import Gradients, KeySums, Problem, Schedule, broadcast_view
 from ..architectures import architecture_of
 from ..job import Job
 from ..runs import runs_of
@@ -54,6 +54,7 @@ def _add_launch(
 ) -> None:
     work, variant = plan.work, job.variant(which)
     layout = Layout(type(plan), plan.bands, plan.pack, scatter, is_latent(variant) and job.value_is_key)
+    layout = layout._replace(indirect=positions is not None and positions.entries is not None)
     build = architecture_of(job.recipe.device).back_end(variant).build(which, variant, layout)
     schedule = job.schedule(job.heads_per_unit if which == Pass.KEY and not scatter else plan.pack)
     multiprocessors = gpus.describe(job.recipe.device).multiprocessors
@@ -75,6 +76,7 @@ def _add_launch(
         splits=job.split_buffers(which, work.siblings, lines=TILE * split_bands, counters=WARPS * split_bands),
         tasks_drawn=job.recipe.counters(1),
         schedule=schedule._replace(interleave=_interleave(job, which, plan, schedule)),
+        sharing_batches=_sharing_batches(job, schedule),
         **_tiles(job, plan, positions),
     )
     blocks = min(arguments.task_count, multiprocessors) if build.is_persistent else arguments.task_count
@@ -84,8 +86,7 @@ def _add_launch(
 def _tiles(job: Job, plan: Plan, positions: Positions | None) -> dict[str, Any]:
     """The fields of a `TilePlan` that depend on the plan's format."""
     if isinstance(plan, CondensedPlan):
-        fields = {"first_positions": positions.first, "positions": positions.entries} if positions else {}
-        return {**fields, "lines": plan.lines, "columns": plan.columns, "bits": plan.bits}
+        return {"lines": plan.lines, "columns": plan.columns, "bits": plan.bits, "positions": positions or Positions()}
     runs = runs_of(job.pattern, with_lengths="bias" in job.call.options)
     if isinstance(plan, MarkedPlan):
         return {"runs": runs, "marked": plan.tiles, "bits": plan.bits, "kept_bits": len(plan.bits)}
@@ -109,6 +110,13 @@ def _tail(work: Work, tasks: int, workers: int) -> tuple[int, int]:
     return (last_round, splits) if splits > 1 else (0, 1)
 
 
+def _sharing_batches(job: Job, schedule: Schedule) -> int:
+    """Batch elements that share a bias run side by side, unless it is the heads that share their memory."""
+    is_shared = "bias" in job.inputs and broadcast_view(job.inputs["bias"]).batch_stride == 0
+    is_apart = not (swaps_heads_and_rows(job.query.layout) or swaps_heads_and_rows(job.key.layout))
+    return schedule.batch_heads // schedule.units_per_pattern if is_shared and is_apart else 1
+
+
 def _interleave(job: Job, which: Pass, plan: Plan, schedule: Schedule) -> int:
     streamed, heads = (job.query, job.heads_per_unit) if which == Pass.KEY else (job.key, 1)
     if isinstance(plan, ListedPlan):  # its chunks are sized for one batch-head
@@ -116,7 +124,7 @@ def _interleave(job: Job, which: Pass, plan: Plan, schedule: Schedule) -> int:
     if swaps_heads_and_rows(streamed.layout):
         return schedule.units_per_pattern
     head_bytes = job.dtype.itemsize * streamed.shape[2] * (job.key.shape[3] + job.value.shape[3])
-    if "bias" in job.inputs and which == Pass.KEY:  # which reads it out of order
+    if "bias" in job.inputs and which == Pass.KEY and _sharing_batches(job, schedule) == 1:  # it is read out of order
         head_bytes += 4 * job.pattern.num_slots
     budget = gpus.describe(job.recipe.device).cache_bytes * (TALL_CACHED_SHARE if plan.bands > 1 else CACHED_SHARE)
     most = max(1, min(schedule.batch_heads, int(budget) // (heads * head_bytes)))

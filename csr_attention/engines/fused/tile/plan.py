@@ -88,6 +88,7 @@ class CondensedPlan(Plan):
     columns: Tensor  # [tiles, 64] int32; a window's spare slots repeat its last column, and have no bits
     bits: Tensor  # [tiles, height] int64; bit s says whether the line lists the column in slot s
     ascends: bool = False  # whether every line is known to list its columns in the order of their slots
+    keeps_order: bool = False  # whether the lines are known to stand as given
 
 
 @dataclass(frozen=True)
@@ -118,10 +119,15 @@ class ListedPlan(Plan):
 
 
 class Positions(NamedTuple):
-    """Each cell's entry, in a condensed plan."""
+    """Each cell's entry in a condensed plan, as its position in its head's `columns`. See kernels/plan/positions.cuh.
 
-    first: Tensor  # [tiles, height] int32: where the entries of each word start in `entries`
-    entries: Tensor | None  # int32: each entry's place in its head's `columns`; None if `first` is that place itself
+    Either a word's entries have consecutive numbers; or the plan is transposed, and a column's are consecutive.
+    """
+
+    first: Tensor | None = None  # [tiles, height] int32: the number of each word's first entry
+    entries: Tensor | None = None  # int32: the position for each number; None if they are the same
+    by_column: Tensor | None = None  # [tiles, height / 32, 64] of `ColumnWord`, in place of the two
+    thin: Tensor | None = None  # [tiles] of `ThinTile`, besides, if a window is one band of unpacked lines
 
 
 class Planner(Protocol):

@@ -1,11 +1,59 @@
 """Leads from a condensed plan's bits to the caller's entries, for a bias and its gradient."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ....pattern import Pattern
 from ....pattern.scans import prefix_sums
-from .plan import CondensedPlan, Positions
+from ....runtime.launch import Kernel
+from .plan import TILE, CondensedPlan, Positions
+
+THREADS, WARPS = 256, 8
+WORD_KEYS, THIN_ENTRIES = 32, 128
+
+
+class PlanBits(NamedTuple):
+    first_tiles: Tensor
+    columns: Tensor
+    bits: Tensor
+    tiles: int
+    windows: int
+    windows_per_pattern: int
+    height: int
+
+
+class SortedRows(NamedTuple):
+    offset: Tensor
+    columns: Tensor
+    rows: int
+    entries: int
+
+
+FIND_COLUMN_WORDS, LIST_THIN_TILES = (
+    Kernel("plan/positions.cu", name, {}, (PlanBits, SortedRows, Positions))
+    for name in ("find_column_words", "list_thin_tiles")
+)
+
+
+def find_positions(pattern: Pattern, plan: CondensedPlan, source: CondensedPlan | None = None) -> Positions:
+    """For a transposed plan, `source` is the plan that it was made from, whose order of lines its slots follow."""
+    (tiles, height), device = plan.bits.shape, pattern.device
+    bits = PlanBits(plan.first_tiles, plan.columns, plan.bits, tiles, len(plan.lines), plan.windows_per_pattern, height)
+    if source is None and plan.ascends:
+        found = Positions(_first_places(pattern, plan))
+    elif source is not None and source.ascends and plan.keeps_order:
+        words = plan.columns.new_empty(tiles, height // WORD_KEYS, TILE, 2)
+        rows = SortedRows(*pattern.indices(), pattern.shape[2], pattern.num_slots)
+        FIND_COLUMN_WORDS(device, -(-tiles * height // THREADS), THREADS, plan=bits, rows=rows, words=words)
+        found = Positions(by_column=words)
+    else:
+        found = by_table(pattern, plan, source)
+    if plan.bands == plan.pack == 1:
+        found = found._replace(thin=plan.columns.new_empty(tiles, THIN_ENTRIES + TILE // 4))
+        LIST_THIN_TILES(device, -(-tiles // WARPS), THREADS, plan=bits, positions=found)
+    return found
 
 
 def count_bits(words: Tensor) -> Tensor:
@@ -15,10 +63,8 @@ def count_bits(words: Tensor) -> Tensor:
     return (words + (words >> 4) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56
 
 
-def find_positions(pattern: Pattern, plan: CondensedPlan, source: CondensedPlan | None = None) -> Positions:
-    """For a transposed plan, `source` is the plan that it was made from, whose order of lines its slots follow."""
-    if source is None and plan.ascends:
-        return Positions(_first_places(pattern, plan), None)
+def by_table(pattern: Pattern, plan: CondensedPlan, source: CondensedPlan | None = None) -> Positions:
+    """For lines and entries in any order."""
     (b, h, _, _), entries = pattern.shape, pattern.num_slots
     rows, columns = (index.view(b * h, entries).long() for index in (pattern.rows, pattern.indices()[1]))
     if source is None:

@@ -110,7 +110,7 @@ def footprint(which: Pass, variant: Variant, layout: Layout, shape: Shape) -> Fo
 
     lines = TILE * layout.bands
     words = shape.stage_lines * (2 * (which == Pass.KEY) + ("dropout" in variant.features))
-    metadata = (8 + 12 * has_bias(variant)) * lines + 4 * (TILE + words) + 16
+    metadata = (8 + 17 * has_bias(variant)) * lines + 4 * (TILE + words) + 16
     stash = 2 * TILE * TILE * (1 if which == Pass.KEY else 2) * layout.scatter
     stash += 4 * TILE * shape.stage_lines * (shape.roles > 1)
     task = 4 * lines + 48

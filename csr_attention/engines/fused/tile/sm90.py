@@ -55,9 +55,12 @@ def shape_of(which: Pass, variant: Variant, layout: Layout) -> Shape:
     has_two_panels = variant.dim > PANEL
     if layout.bands > 1:
         return Shape(held_stages=1 if has_two_panels and which != Pass.FORWARD else 2, takes_turns=takes_turns)
-    if has_two_panels or layout.scatter or (which == Pass.KEY and has_bias(variant)):
+    # A bias leaves registers to spare only if it is the one option, and needs no table.
+    has_plain_bias = variant.features == {"bias"} and layout == Layout()
+    if has_two_panels or layout.scatter or (which == Pass.KEY and has_bias(variant) and not has_plain_bias):
         return Shape(pipelines=2)
-    return Shape(pipelines=4 if which == Pass.FORWARD and variant.features <= {"masks", "sinks"} else 3)
+    is_light = has_plain_bias or variant.features <= {"masks", "sinks"}
+    return Shape(pipelines=4 if which == Pass.FORWARD and is_light else 3)
 
 
 @functools.cache

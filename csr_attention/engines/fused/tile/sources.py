@@ -116,9 +116,9 @@ class Written(NamedTuple):
     siblings: Tensor
     totals: Tensor
 
-    def plan(self, work: Work, bands: int, patterns: int, *, ascends: bool = False) -> CondensedPlan:
+    def plan(self, work: Work, bands: int, patterns: int) -> CondensedPlan:
         windows, height = self.lines.shape
-        return CondensedPlan(work, bands, height, windows // patterns, *self[:4], ascends)
+        return CondensedPlan(work, bands, height, windows // patterns, *self[:4])
 
 
 class Source(NamedTuple):
