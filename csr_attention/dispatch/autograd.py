@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call.core import Call, Forward
+from ..call.core import Call, Forward, Gradients
 from ..call.options import COMPOUND, TWINS, is_twin
 from ..engines.choice import REFERENCE, choose
 from ..engines.flops import BACKWARD, attention_flops
@@ -49,39 +49,48 @@ def _transformed(engine: Engine, call: Call, with_lse: bool) -> tuple[Tensor, Te
     return batching.attend_joined(lambda joined: attend(choose(joined, engine.name), joined, with_lse=with_lse), call)
 
 
+def forward_of(engine: Engine, call: Call) -> tuple[Forward, tuple[Tensor, ...], Any]:
+    """For an autograd function: the result, the tensors to save, and the rest that `backward_of` needs."""
+    out, stats, extras, sequel = result = engine.forward(call, training=True)
+    query, key, value, pattern, scale, options, _ = call
+    # Masks are saved too, so that autograd notices one that changes before the backward.
+    tensors, others = _without_tensors(options) if options else ((), options)
+    rest = sequel, engine, pattern, scale, others, len(tensors)
+    return result, (query, key, value, *tensors, out, stats, *extras), rest
+
+
+def backward_of(rest: Any, tensors: Sequence[Tensor], grad_out: Tensor | None, grad_lse: Tensor | None) -> Gradients:
+    sequel, engine, pattern, scale, others, count = rest
+    is_usual = sequel and grad_lse is None and grad_out is not None and is_plain_backward(grad_out)
+    if is_usual and (gradients := sequel.backward(tensors, grad_out)):
+        return gradients
+    (query, key, value, *own), (out, stats, *extras) = tensors[: 3 + count], tensors[3 + count :]
+    call = Call(query, key, value, pattern, scale, _with_tensors(others, own))
+    saved = Forward(out, stats, extras, sequel)
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    if torch.is_grad_enabled() or is_transformed(grad_out, grad_lse):
+        engine = REFERENCE  # whose backward can itself be differentiated and batched
+    if not modes_active():
+        return engine.backward(call, saved, grad_out, grad_lse)
+    refuse_recording_backward()
+    count_flops(grad_out, attention_flops, call, BACKWARD)
+    with opaque():
+        return engine.backward(call, saved, grad_out, grad_lse)
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, engine: Engine, call: Call, with_lse: bool, *operands: Tensor) -> Any:
-        out, stats, extras, sequel = result = engine.forward(call, training=True)
-        query, key, value, pattern, scale, options, _ = call
-        # Masks are saved too, so that autograd notices one that changes before the backward.
-        tensors, others = _without_tensors(options) if options else ((), options)
-        ctx.rest = sequel, engine, pattern, scale, others, len(tensors)
-        ctx.save_for_backward(query, key, value, *tensors, out, stats, *extras)
+        result, tensors, ctx.rest = forward_of(engine, call)
+        ctx.save_for_backward(*tensors)
         if not with_lse:
-            return out
+            return result.out
         ctx.set_materialize_grads(False)
-        return out, result.lse
+        return result.out, result.lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> Any:
-        tensors, sequel = ctx.saved_tensors, ctx.rest[0]
-        is_usual = sequel and grad_lse is None and grad_out is not None and is_plain_backward(grad_out)
-        if is_usual and (gradients := sequel.backward(tensors, grad_out)):
-            return None, None, None, *gradients
-        _, engine, pattern, scale, others, count = ctx.rest
-        (query, key, value, *own), (out, stats, *extras) = tensors[: 3 + count], tensors[3 + count :]
-        call = Call(query, key, value, pattern, scale, _with_tensors(others, own))
-        saved = Forward(out, stats, extras, sequel)
-        grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        if torch.is_grad_enabled() or is_transformed(grad_out, grad_lse):
-            engine = REFERENCE  # whose backward can itself be differentiated and batched
-        if not modes_active():
-            return None, None, None, *engine.backward(call, saved, grad_out, grad_lse)
-        refuse_recording_backward()
-        count_flops(grad_out, attention_flops, call, BACKWARD)
-        with opaque():
-            return None, None, None, *engine.backward(call, saved, grad_out, grad_lse)
+        return None, None, None, *backward_of(ctx.rest, ctx.saved_tensors, grad_out, grad_lse)
 
 
 _apply = direct_apply(_Attention)

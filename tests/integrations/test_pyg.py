@@ -266,16 +266,51 @@ def test_bad_calls_are_explained(route, arguments, error, message):
         TransformerConv(WIDTH, DIM, edge_dim=EDGE_DIM)(**good | arguments)
 
 
-@pytest.mark.parametrize("options", [{}, {"root_weight": False, "bias": False}], ids=str)
-@pytest.mark.parametrize("few_features", [0, linears.FEW_FEATURES], ids=["apart", "joined"])
-def test_projections_as_on_a_gpu(options, few_features, monkeypatch):
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(linears, "_is_on_gpu", lambda nodes: True)
+    monkeypatch.setattr(TransformerConv, "_is_on_plain_cpu", lambda *_: False)
+
+
+@pytest.mark.parametrize("options", [{"beta": True}, {"root_weight": False, "bias": False}], ids=str)
+@pytest.mark.parametrize("few_features", [0, linears.FEW_FEATURES], ids=["apart", "joined"])
+def test_projections_as_on_a_gpu(options, few_features, as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(linears, "FEW_FEATURES", few_features)
     layers, x, edges = pair("cpu", **options), torch.randn(NODES, WIDTH), random_edges()
     assert_same_step(*layers, [x], edges)
     layer, nodes = layers[0].double(), x.double().requires_grad_()
     assert torch.autograd.gradcheck(lambda x: layer(x, edges), nodes, fast_mode=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: layer(x, edges), nodes, fast_mode=True)
+
+
+@pytest.mark.engines("gather", "chunked", "staged")
+@pytest.mark.parametrize("options", [{"edge_dim": EDGE_DIM}, {"bias": False, "flow": "target_to_source"}], ids=str)
+def test_the_usual_layer_is_one_node_on_a_small_graph(target, options, as_on_a_gpu):
+    layers = pair(target.device, engine=target.engine, **options)
+    x, edges = torch.randn(NODES, WIDTH), random_edges()
+    for graph in (edges, edges[:, :0], edges[:, :3] * 0):
+        assert_same_step(*layers, [x if graph.any() else x[:1]], graph)
+
+    features, results = [torch.randn(EDGES, EDGE_DIM)] if "edge_dim" in options else [], []
+    for layer in layers:
+        like = layer.lin_key.weight
+        nodes, *rest = inputs = [t.to(like).requires_grad_() for t in (x.clone(), *[t.clone() for t in features])]
+        out = layer(nodes, edges.to(like.device), *rest)
+        assert ("Whole" in out.grad_fn.name()) == (layer is layers[0])
+        first = torch.autograd.grad(out.relu_().sum(), inputs, create_graph=True)
+        results.append(torch.autograd.grad(sum(t.sin().sum() for t in first), [*inputs, like]))
+    for found, expected in zip(*results, strict=True):
+        close(found, expected)
+
+
+def test_one_node_drops_the_entries_that_the_public_call_drops(as_on_a_gpu):
+    layer, x, edges = pair("cpu", dropout=0.5)[0], torch.randn(NODES, WIDTH, requires_grad=True), random_edges()
+    results = []
+    for nodes in (x, (x, x.clone())):
+        torch.manual_seed(0)
+        results.append([out := layer(nodes, edges), *torch.autograd.grad(out.sin().sum(), x)])
+    torch.testing.assert_close(*results)
+    assert not torch.allclose(out, layer.eval()(x, edges))
 
 
 @kinds

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch_geometric.typing import SparseTensor
 
 from ...call.projection import EdgeProjection
-from . import linears
-from .graphs import Reading
+from . import linears, whole
+from .fusion import can_fuse
+from .graphs import Reading, check_graph
 from .layer import Graph, Layer, Result, Step, check_features, check_nodes, overload
 from .routes import Formula, Route
 
@@ -75,6 +76,10 @@ class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
             out, _, weights = self._pass_messages(edge_index, edge_attr, query, key, value)
         else:
             check_nodes(source, target)
+            if source is target and return_attention_weights is None:
+                found = self._as_a_whole(target, edge_index, edge_attr)
+                if found is not None:
+                    return found
             query, key, value, root = self._project_at_once(source, target) or self._project(source, target)
             reading = Reading(query.shape[0], key.shape[0], self.flow == "target_to_source")
             step = Step((query, key, value), reading, return_attention_weights is not None)
@@ -87,6 +92,25 @@ class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
                 return out, edge_index.set_value(weights, layout="coo")
             return out, (edge_index, weights)
         return out
+
+    def _as_a_whole(self, nodes: Tensor, graph: Graph, edge_attr: Any) -> Tensor | None:
+        """The output by a shorter way, for the usual layer while it trains on a small graph."""
+        if not (torch.is_grad_enabled() and linears.is_unwatched(nodes) and type(graph) is Tensor):
+            return None
+        is_usual = self.concat and self.root_weight and self.lin_beta is None and can_fuse(self, self._original)
+        has_rows = edge_attr is None or (
+            type(edge_attr) is Tensor and edge_attr.dim() == 2 and self._projects_edges(edge_attr)
+        )
+        if not (is_usual and has_rows and graph.layout == torch.strided):
+            return None
+        if not (parameters := linears.joined([self.lin_query, self.lin_key, self.lin_value, self.lin_skip], nodes)):
+            return None
+        reading = Reading(nodes.shape[0], nodes.shape[0], self.flow == "target_to_source")
+        check_graph(graph, reading, nodes.device)
+        route: Any = self._route(graph, Step((nodes,), reading, False))
+        edges: Any = self._edge_term(route, edge_attr, graph.device)
+        attention = whole.Attention(route.pattern, self.engine, self.heads, self.out_channels)
+        return whole.output(attention, nodes, *parameters, edges, self.dropout if self.training else 0.0)
 
     def _project(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         query, key, value = self.lin_query(target), self.lin_key(source), self.lin_value(source)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...call.checks import autocast_kind
 from ...runtime.private import is_plain_backward, modes_active, transforms_active
 from .fusion import is_linear_map
 
@@ -16,20 +17,33 @@ FEW_FEATURES = 1 << 21
 
 def applied(maps: Sequence[Any], nodes: Tensor) -> Sequence[Tensor] | None:
     """`[each(nodes) for each in maps]`; or None if that is as quick, or somebody could tell the difference."""
-    if (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or not (_is_on_gpu(nodes) and all(map(is_linear_map, maps)))
-    ):
+    if parameters := joined(maps, nodes):
+        return functional.linear(nodes, *parameters).split_with_sizes([each.weight.shape[0] for each in maps], 1)
+    if is_unwatched(nodes) and all(map(is_linear_map, maps)):
+        return _Apart.apply(nodes, *[each.weight for each in maps], *[each.bias for each in maps])
+    return None
+
+
+def joined(maps: Sequence[Any], nodes: Tensor) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias of one map for them all, where that pays."""
+    if not (_is_eager_on_gpu(nodes) and all(map(is_linear_map, maps))):
         return None
     weights, biases = [each.weight for each in maps], [each.bias for each in maps]
-    sizes, absent = [weight.shape[0] for weight in weights], [bias is None for bias in biases]
-    if nodes.shape[0] * sizes[0] <= FEW_FEATURES and (all(absent) or not any(absent)):
-        joined = functional.linear(nodes, torch.cat(weights), None if absent[0] else torch.cat(biases))
-        return joined.split_with_sizes(sizes, 1)
-    if torch.is_autocast_enabled(nodes.device.type) or modes_active() or transforms_active():
+    biases = [bias for bias in biases if bias is not None]
+    if nodes.shape[0] * weights[0].shape[0] > FEW_FEATURES or 0 < len(biases) < len(maps):
         return None
-    return _Apart.apply(nodes, *weights, *biases)
+    return torch.cat(weights), torch.cat(biases) if biases else None
+
+
+def is_unwatched(nodes: Tensor) -> bool:
+    """Whether operations on these nodes may hide in an autograd function: nothing casts, transforms or records them."""
+    if not _is_eager_on_gpu(nodes) or type(nodes) not in (Tensor, torch.nn.Parameter):
+        return False
+    return not (torch.is_autocast_enabled(autocast_kind(nodes)) or modes_active() or transforms_active())
+
+
+def _is_eager_on_gpu(nodes: Tensor) -> bool:
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and _is_on_gpu(nodes)
 
 
 def _is_on_gpu(nodes: Tensor) -> bool:
