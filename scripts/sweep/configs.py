@@ -1,5 +1,6 @@
 """Small configurations of any transformers model, made from its default one by the names of its settings."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ Settings = dict[str, Any]
 WORDS, VOCABULARY = 100, 256
 """Inputs use the first numbers, and special tokens the rest."""
 
-IMAGE = 256
+IMAGE, LATENTS = 256, 2
 
 DEPTH = re.compile(r"(\w+_)?(num_hidden_layers|n_layers?|num_layers|num_decoder_layers|(en|de)coder_layers)|depth")
 COUNTS = {
@@ -22,7 +23,10 @@ COUNTS = {
     r"sliding_window(_size)?|attention_chunk_size|local_attention": 6,
     r"index_topk": 4,
     r"index_block_size|index_topk_blocks|index_kpool": 2,
-    r"(mamba_)?chunk_size": 16,
+    r"(mamba_)?chunk_size|num_queries": 16,
+    r"latent_query_num": LATENTS,
+    r"\w+_group_vocab": VOCABULARY,
+    r"base_channels|upsample_initial_channel": 64,
 }
 """The most of each. These seldom have to fit another setting, and the windows are short enough to matter."""
 
@@ -31,31 +35,80 @@ WIDTHS = {
     r"(?!index|mamba|linear)\w*(attention_heads|num_heads|n_heads?|key_value_heads|kv_heads)": 4,
     r"(?!qk_|mamba)(\w+_)?head_dim|d_kv|kv_channels|qk_nope_head_dim|\w+_lora_rank": 16,
     r"qk_rope_head_dim|rotary_dim|linear_num_\w+_heads|mamba_d_state|ssm_state_size": 8,
+    r"num_pos_feats": 32,
     r"image_size": IMAGE,
     r"image_embedding_size": IMAGE // 16,
 }
+
+TIED = re.compile(r"(?<!encoder_in)_channel|_groups$|_dim")
 
 UNSET = {
     **{"head_dim": 16, "num_key_value_heads": 2, "vocab_size": VOCABULARY, "pad_token_id": 0, "vocabulary_map": {}},
     **{"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1, "prediction_length": 4},
     **{"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32, "attn_layer_indices": [1]},
     **{"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 4},
-    **{"indexer_compress_ratio": 2, "sliding_window": 6},
+    **{"indexer_compress_ratio": 2, "sliding_window": 6, "image_token_index": WORDS},
+    **{"video_token_index": WORDS + 1, "clip_qkv": 8.0},
 }
 """For default configurations that leave out what their model needs."""
+
+ABSENT = {
+    **{"dropout_rate": 0.0, "initializer_range": 0.02, "num_hidden_layers": 2, "num_key_value_heads": 4},
+    **{"rope_theta": 1e4, "shared_expert_intermediate_size": 32, "vision_start_token_id": WORDS + 2},
+}
+"""For configurations that do not even have a setting which their model reads, but get it from a checkpoint."""
 
 
 def small_configs(config_class: type[PreTrainedConfig]) -> Iterator[Settings]:
     """Settings to try in turn, since some models need their depth or their width."""
-    usual = config_class().to_dict()
-    for narrow, shallow in ((True, True), (True, False), (False, True)):
-        yield (small := _shrunk(usual, narrow, shallow))
-        if (filled := _filled(small)) != small:
-            yield filled
+    default, tried = config_class(), []
+    for usual in (default.to_dict(), _chosen(default)):
+        for narrow, shallow in ((True, True), (True, False), (False, True)):
+            small = _shrunk(usual, narrow, shallow)
+            for settings in (small, _filled(small), _tied(_filled(small), _narrowed(usual, small))):
+                if settings not in tried:
+                    tried.append(settings)
+                    yield settings
+
+
+def _chosen(config: PreTrainedConfig) -> Settings:
+    """Without the numbers that the configuration works out for itself."""
+    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    return {
+        name: _chosen(part) if isinstance(part := vars(config).get(name), PreTrainedConfig) else value
+        for name, value in config.to_dict().items()
+        if name == "model_type" or (name in defaults and not (defaults[name] is None and type(value) is int))
+    }
+
+
+def _narrowed(usual: Settings, small: Settings) -> dict[int, int]:
+    """What became of each width."""
+    parts = [_narrowed(usual[name], part) for name, part in small.items() if isinstance(part, dict) and usual.get(name)]
+    own = {usual[name]: small[name] for name in ("hidden_size", "d_model") if usual.get(name)}
+    return {old: new for widths in (*parts, own) for old, new in widths.items()}
+
+
+def _tied(settings: Settings, widths: dict[int, int]) -> Settings:
+    """Whatever was as large as a width still is."""
+
+    def follow(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [follow(name, item) for item in value]
+        if isinstance(value, dict):
+            return _tied(value, widths)
+        return widths.get(value, value) if type(value) is int and TIED.search(str(name)) else value
+
+    return {name: follow(name, value) for name, value in settings.items()}
 
 
 def _filled(settings: Settings) -> Settings:
     depth = settings.get("num_hidden_layers") or 0
+    kinds = settings.get("layer_types") or []
+    if set(kinds) == {"linear_attention"}:
+        settings = settings | {"layer_types": [*kinds[:-1], "full_attention"]}
+    if settings.get("rope_parameters") == {}:
+        rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 4]}
+        settings = settings | {"rope_parameters": dict.fromkeys(kinds, rope)}
     unset = UNSET | {"layer_types": ["full_attention"] * depth, "mlp_layer_types": ["dense"] * depth}
     return {
         name: _filled(value) if isinstance(value, dict) else unset.get(name) if value is None else value
@@ -106,6 +159,8 @@ def _fitted(small: Settings, usual: Settings) -> Settings:
         small |= {"mamba_n_heads": 8, "mamba_d_head": small["hidden_size"] * small.get("mamba_expand", 2) // 8}
     if small.get("mamba_d_ssm"):
         small["mamba_d_ssm"] = small["mamba_n_heads"] * small["mamba_d_head"]
+    if small.get("image_size") == IMAGE != usual["image_size"] and small.get("patch_size") == 14:
+        small["image_size"] = 14 * (IMAGE // 16)
     if "backbone_feature_sizes" in small:
         small["backbone_feature_sizes"] = [[IMAGE // stride] * 2 for stride in (4, 8, 16)]
     if small.get("qk_rope_head_dim"):

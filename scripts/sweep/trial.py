@@ -4,18 +4,19 @@ import copy
 import importlib
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import configuration_auto, modeling_auto
 
 from csr_attention.integrations.transformers import register
 
-from .configs import Settings, small_configs
+from .configs import ABSENT, Settings, small_configs
 from .inputs import Inputs, candidates, text
 
 MATCHES, AS_SDPA, REFUSES, UNUSED, NOT_BUILT, DIFFERS, FAILS = OUTCOMES = (
@@ -28,7 +29,7 @@ MATCHES, AS_SDPA, REFUSES, UNUSED, NOT_BUILT, DIFFERS, FAILS = OUTCOMES = (
     "fails",
 )
 
-MOST_PARAMETERS = 80_000_000
+MOST_PARAMETERS, MOST_CLASSES = 130_000_000, 4
 TOLERANCE = 1e-3
 """Of the largest value, in float32."""
 
@@ -120,21 +121,33 @@ def _counted_calls() -> Iterator[int]:
 def _runnable(model_type: str) -> tuple[PreTrainedModel, Settings, Inputs]:
     """The first small model that runs with eager attention. Raises what went wrong first."""
     errors: list[Exception] = []
-    for model_class in _classes(model_type)[:2]:
+    for model_class in _classes(model_type)[:MOST_CLASSES]:
         for settings in small_configs(configuration_auto.CONFIG_MAPPING[model_type]):
             try:
-                model = _build(model_class, settings, "eager")
+                model = _completed(partial(_build, model_class, settings, "eager"))
                 return model, settings, _inputs(model)
             except Exception as error:
                 errors.append(error.with_traceback(None))
     raise errors[0]
 
 
+def _completed(attempt: Callable[[], Any]) -> Any:
+    """Gives a class of configuration the `ABSENT` settings that the attempt turns out to read."""
+    while True:
+        try:
+            return attempt()
+        except AttributeError as error:
+            owner, name = type(error.obj), error.name
+            if not issubclass(owner, PreTrainedConfig) or name not in ABSENT or hasattr(owner, name):
+                raise
+            setattr(owner, name, ABSENT[name])
+
+
 def _inputs(model: PreTrainedModel) -> Inputs:
     errors: list[Exception] = []
     for inputs in candidates(model):
         try:
-            if _outputs(model, inputs)[0].isfinite().all():
+            if _completed(partial(_outputs, model, inputs))[0].isfinite().all():
                 return inputs
         except Exception as error:
             errors.append(error.with_traceback(None))
