@@ -80,13 +80,13 @@ def sparse_attention(
             is_causal=is_causal, query_start=query_start, dropout_p=dropout_p,
         )  # fmt: skip
         call = with_options(check_call(query, key, value, sharded.own.pattern, None, scale, {}), given, sharded)
-        first, rows, keys = sharded.rows.start, sharded.halo.rows, sharded.halo.keys
-        own = _own_call(_numbered(call, score_mod, lambda i: i + first, lambda j: j + sharded.keys.start), sharded)
-        for_halo = _numbered(call, score_mod, lambda i: rows[i] + first, lambda j: keys[j]).having(sink_logits=None)
+        own = _own_call(_with_function(call, _own_function(score_mod, sharded)), sharded)
         own_engine = choose(own, engine)
         facts.update(facts_of(call, given, sharded))
-        if engine != "auto" and sharded.communicates:
-            _check_halo_engine(for_halo, sharded, engine)
+        if sharded.communicates:
+            for_halo = _with_function(call, _halo_function(score_mod, call, sharded)).having(sink_logits=None)
+            if engine != "auto":
+                _check_halo_engine(for_halo, sharded, engine)
 
     if not sharded.communicates:
         out, lse = autograd.attend(own_engine, own, with_lse=return_lse)
@@ -96,7 +96,7 @@ def sparse_attention(
     transfers = {name: Transfer(sharded.route, rows) for name, rows in _messages(call, sharded.exported).items()}
     out, lse = _attend(own_engine, own)
     halo = _halo_call(for_halo, sharded, {name: transfer.wait() for name, transfer in transfers.items()})
-    halo_out, halo_lse = _attend(choose(halo, engine), halo)
+    (halo_out, halo_lse), rows = _attend(choose(halo, engine), halo), sharded.halo.rows
     halo_out, halo_lse = merge_attention([out.index_select(2, rows), halo_out], [lse.index_select(2, rows), halo_lse])
     out = out.index_copy(2, rows, halo_out)
     return (out, lse.index_copy(2, rows, halo_lse)) if return_lse else out
@@ -145,11 +145,38 @@ def _messages(call: Call, keys: Tensor) -> dict[str, Tensor]:
     return messages
 
 
-def _numbered(call: Call, score_mod: Any, i: Callable[[Any], Any], j: Callable[[Any], Any]) -> Call:
-    """For a part whose rows and keys have the global numbers `i(row)` and `j(key)`."""
+def _own_function(score_mod: Any, sharded: ShardedPattern) -> Any:
+    row, key = sharded.rows.start, sharded.keys.start
+    return None if score_mod is None else renumbered(score_mod, SCORE, i=lambda i: i + row, j=lambda j: j + key)
+
+
+def _halo_function(score_mod: Any, call: Call, sharded: ShardedPattern) -> Any:
+    """Renumbered keys have no position, so for a compact pattern this also does the work of causality."""
+    halo, first = sharded.halo, sharded.rows.start
+    rows, keys, start = halo.rows, halo.keys, _start_that_hides(call, sharded)
+    if score_mod is not None:
+        score_mod = renumbered(score_mod, SCORE, i=lambda i: rows[i] + first, j=lambda j: keys[j])
+    if start is None or halo.distance is not None:
+        return score_mod
+    stops = torch.searchsorted(keys, rows + first + start, right=True).view(-1, len(rows)).expand(len(call.query), -1)
+
+    def causal(score: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+        return torch.where(j < stops[b, i], score if score_mod is None else score_mod(score, b, h, i, j), -torch.inf)
+
+    return causal
+
+
+def _start_that_hides(call: Call, sharded: ShardedPattern) -> Tensor | int | None:
+    """`query_start`, unless causality is sure to leave the halo whole."""
+    start, halo = call.masks.query_start, sharded.halo
+    is_whole = start is None or len(halo.keys) == 0 or (not isinstance(start, Tensor) and start >= halo.farthest)
+    return None if is_whole else start
+
+
+def _with_function(call: Call, score_mod: Any) -> Call:
     if score_mod is None:
         return call
-    function = trace(renumbered(score_mod, SCORE, i=i, j=j), SCORE, working_dtype(call.query.dtype), call.query.device)
+    function = trace(score_mod, SCORE, working_dtype(call.query.dtype), call.query.device)
     return call._replace(options=with_obstacle({**call.options, "score_mod": function}), memo=None)
 
 
@@ -163,7 +190,7 @@ def _own_call(call: Call, sharded: ShardedPattern) -> Call:
 
 
 def _halo_call(call: Call, sharded: ShardedPattern, fetched: Mapping[str, Tensor]) -> Call:
-    halo, start = sharded.halo, call.masks.query_start
+    halo, start = sharded.halo, _start_that_hides(call, sharded)
     query = call.query.index_select(2, halo.rows)
     key, value = fetched["pair"].permute(1, 2, 0, 3).split([call.key.shape[3], call.value.shape[3]], dim=3)
     changes = {name: fetched[name].movedim(0, 3).bool().contiguous() for name in _among(call, PER_KEY)}
@@ -173,10 +200,7 @@ def _halo_call(call: Call, sharded: ShardedPattern, fetched: Mapping[str, Tensor
         changes[name] = values
     part = _part_call(call, halo.part, stream=1)
     part = part.having(query=query, key=key, value=value, is_causal=None, query_start=None, **changes)
-    if start is None or (not isinstance(start, Tensor) and start >= halo.farthest):
-        return part
-    # Renumbered keys have no position, so causality becomes a bias.
-    return _hiding(part, halo.distances(sharded.rows.start) > start)
+    return part if start is None or halo.distance is None else _hiding(part, halo.distance > start)
 
 
 def _part_call(call: Call, part: Part, *, stream: int) -> Call:

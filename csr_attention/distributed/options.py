@@ -45,7 +45,8 @@ def with_options(call: Call, given: Mapping[str, Any], sharded: ShardedPattern) 
         sizes = (batch, heads, rows, keys, dim, call.value.shape[3])
         context = Context(*sizes, sharded.outline, call.query.dtype, sharded.device, given)
         check_options({name: value}, context)
-        converted.update(convert_options({name: value}, context))
+        if name != "score_mod":  # which is traced for each part, with that part's numbers
+            converted.update(convert_options({name: value}, context))
         if is_twin(name, given) and dim == call.value.shape[3]:
             converted[name] = converted[TWINS[name]]
     for name in PROJECTIONS if sharded.shape[1] > 1 else ():  # each head's parts would need features of their own

@@ -51,12 +51,6 @@ class Halo(NamedTuple):
     distance: Tensor | None  # [b, h, E]: each entry's global column minus its global row; None for a compact pattern
     farthest: int  # no entry's distance is larger
 
-    def distances(self, first_row: int) -> Tensor:
-        if self.distance is not None:
-            return self.distance
-        pattern, rows, keys = self.part.pattern, self.rows.int() + first_row, self.keys.int()
-        return pattern.derived("distances", lambda: keys[pattern.columns] - rows[pattern.rows])
-
 
 def foreign_keys(pattern: Pattern, owned: range) -> Tensor:
     """The keys outside `owned` that any head lists, ascending."""

@@ -3,6 +3,8 @@
 import itertools
 import pickle
 import random
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from problems import F64, Variant, make_problem
 from sharding import assert_sharded_agrees, shard
 
 from csr_attention import distributed, patterns
+from csr_attention.pattern import Runs
 
 
 def _random_runs(seed):
@@ -54,6 +57,32 @@ def _window_with_sinks():
 
 def test_a_step_spells_nothing_out(groups):
     assert groups[3].run(_window_with_sinks) == [(True, [0, 0, 0]), (True, [103, 0, 0]), (True, [4, 99, 0])]
+
+
+def _cut_by_causality(start, engine):
+    """The function is NaN wherever causality hides."""
+    torch.manual_seed(0)
+    pattern, own = patterns.window(120, 30, 30), slice(40 * dist.get_rank(), 40 * dist.get_rank() + 40)
+    x, slope = torch.randn(2, 2, 120, 8, dtype=F64), torch.tensor([0.5, 0.2], dtype=F64, requires_grad=True)
+    ahead, sharded = torch.as_tensor(start).expand(2), shard(pattern, [40] * 3)
+
+    def score_mod(score, b, h, i, j):
+        return score + slope[h] * torch.sqrt(i + ahead[b] - j)
+
+    with mock.patch.object(Runs, "entries", side_effect=AssertionError) if engine == "chunked" else nullcontext():
+        options = {"is_causal": True, "query_start": start, "score_mod": score_mod, "engine": engine}
+        out = distributed.sparse_attention(*[x[:, :, own]] * 3, sharded, **options)
+        (grad,) = torch.autograd.grad(out.square().sum(), slope)
+    distance = torch.arange(120)[:, None] + ahead.view(2, 1, 1, 1) - torch.arange(120)
+    scores = x @ x.mT / 8**0.5 + slope[:, None, None] * distance.clamp(min=0).double().sqrt()
+    expected = (scores.masked_fill(~pattern.to_dense() | (distance < 0), -torch.inf).softmax(3) @ x)[:, :, own]
+    torch.testing.assert_close((out, grad), (expected, *torch.autograd.grad(expected.square().sum(), slope)))
+
+
+@pytest.mark.parametrize("engine", ["chunked", "staged"])
+@pytest.mark.parametrize("start", [5, torch.tensor([0, 7])], ids=["number", "tensor"])
+def test_causality_cuts_other_ranks_keys_without_spelling_them_out(groups, start, engine):
+    groups[3].run(_cut_by_causality, start, engine)
 
 
 def _causal(n):
