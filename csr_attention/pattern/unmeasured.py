@@ -89,7 +89,8 @@ def make_when_run(maker: str, tensors: list[Tensor], form: list[int]) -> list[Te
     pattern = make(Pattern, maker, tensors, Form(*form))
     origin: Any = pattern._origin or ()
     order = [] if pattern._order is None else [pattern._order]
-    return [tickets.issue(pattern), *pattern._storage.tensors(), *origin[:1], *order]
+    held = *pattern._storage.tensors(), *origin[:1], *order
+    return [tickets.issue(pattern), *(t.clone() if t.storage_offset() else t for t in held)]  # Inductor wants alignment
 
 
 @make_when_run.register_fake
