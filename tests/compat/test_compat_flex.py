@@ -174,6 +174,54 @@ def test_both_functions_may_be_compiled(device):
         close(attend(*qkv, alibi, make(rule, None, None, M, N, device)), dense(*qkv, rule, alibi)[0])
 
 
+@pytest.mark.filterwarnings("error:.*score_mod")
+@pytest.mark.parametrize("name", [*rules("cpu"), "no mask"])
+def test_a_whole_graph(device, name):
+    torch.compiler.reset()
+    rule, qkv = rules(device).get(name), operands(device)
+    slopes = torch.rand(H, device=device, requires_grad=True)
+
+    def alibi(score, b, h, i, j):
+        return score + slopes[h] * (j - i) / N
+
+    mask = rule and create_block_mask(rule, B, H, M, N, device, (32, 16))
+    out = torch.compile(flex_attention, fullgraph=True, backend="aot_eager")(*qkv, alibi, mask)
+    exact = dense(*qkv, rule, alibi)[0]
+    close(*[(each, torch.autograd.grad(each.sin().sum(), [*qkv, slopes])) for each in (out, exact)])
+
+
+def test_a_whole_graph_may_make_its_mask_and_follows_what_that_captures():
+    torch.compiler.reset()
+    qkv, documents = operands("cpu"), torch.zeros(B, N, dtype=torch.long)
+
+    def rule(b, h, i, j):
+        return documents[b, i] == documents[b, j]
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def attend():
+        return flex_attention(*qkv, block_mask=create_block_mask(rule, B, None, M, N, "cpu", 16))
+
+    for _ in range(2):
+        close(attend(), dense(*qkv, rule)[0])
+        documents.copy_(torch.randint(3, (B, N)).sort().values)
+
+
+def test_inductor_takes_a_mask_that_all_heads_share():
+    torch.compiler.reset()
+    qkv, mask = [t.detach() for t in operands("cpu")], create_block_mask(causal, None, None, M, N, "cpu", 16)
+    close(torch.compile(flex_attention, fullgraph=True)(*qkv, block_mask=mask), dense(*qkv, causal)[0])
+
+
+def test_in_a_whole_graph_full_blocks_do_not_ask_the_rule():
+    torch.compiler.reset()
+    counts, blocks = torch.ones(1, 1, 1, dtype=torch.int32), torch.tensor([[[[0, 1]]]], dtype=torch.int32)
+    mask = theirs.BlockMask.from_kv_blocks(
+        counts, blocks, counts, blocks.flip(3), (M, 45), lambda b, h, i, j: j % 2 == 0, (M, N)
+    )
+    qkv, attend = operands("cpu"), torch.compile(flex_attention, fullgraph=True, backend="aot_eager")
+    close(attend(*qkv, block_mask=mask), dense(*qkv, lambda b, h, i, j: (j % 2 == 0) | (j >= 45))[0])
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [

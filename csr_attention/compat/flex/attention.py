@@ -11,7 +11,9 @@ from ...call.layouts import working_dtype
 from ...functional import attention_weights, sparse_attention
 from ...pattern import Pattern
 from ...pattern.storage.csr import per_head
+from ...runtime.private import forbids_graph_breaks
 from .masks import pattern_of
+from .whole import by_blocks
 
 
 def flex_attention(
@@ -37,9 +39,13 @@ def flex_attention(
         raise ValueError(f"query has {heads} heads and key has {key_heads}; pass enable_gqa=True to share key heads")
     if return_lse and return_aux is not None:
         raise ValueError("pass either return_lse or return_aux; AuxRequest(lse=True) asks for the log-sum-exp")
-    pattern = block_mask
-    if not isinstance(pattern, Pattern):
-        pattern = pattern_of(block_mask, (key_batch if batch == 1 else batch, heads, rows, keys), query.device)
+    shape = (key_batch if batch == 1 else batch, heads, rows, keys)
+    if isinstance(block_mask, Pattern):
+        pattern = block_mask
+    elif forbids_graph_breaks():
+        pattern, score_mod = by_blocks(block_mask, score_mod, shape, query.device)
+    else:
+        pattern = pattern_of(block_mask, shape, query.device)
     options: dict[str, Any] = {"score_mod": score_mod, "scale": scale}
     if return_aux is None:
         return sparse_attention(query, key, value, pattern, return_lse=return_lse, **options)

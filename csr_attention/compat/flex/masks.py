@@ -5,6 +5,7 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.attention.flex_attention as original
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
@@ -16,7 +17,7 @@ from ...pattern.conversions import check_block_size
 from ...pattern.dependence import depends_on
 from ...pattern.rules import Rule
 from ...runtime.cache import Cache
-from ...runtime.private import opaque, unobserved
+from ...runtime.private import forbids_graph_breaks, opaque, unobserved
 from ..eager import eager
 from .fingerprint import Fingerprint, trace_of
 
@@ -33,7 +34,6 @@ _converted: weakref.WeakKeyDictionary[BlockMask, _Converted] = weakref.WeakKeyDi
 _full: Cache[Pattern] = Cache(16)
 
 
-@eager
 def create_block_mask(
     mask_mod: Rule,
     B: int | None,
@@ -46,12 +46,29 @@ def create_block_mask(
     separate_full_blocks: bool = True,
 ) -> BlockMask:
     """torch's `BlockMask`, made without holding `Q_LEN` by `KV_LEN` values, and converted already."""
+    create: Any = original.create_block_mask if forbids_graph_breaks() else _create
+    parts = {} if separate_full_blocks else {"separate_full_blocks": False}  # which older releases of torch lack
+    if device is None:
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    return create(mask_mod, B, H, Q_LEN, KV_LEN, device, BLOCK_SIZE, **parts)
+
+
+@eager
+def _create(
+    mask_mod: Rule,
+    B: Any,
+    H: Any,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: Any,
+    BLOCK_SIZE: Any,
+    separate_full_blocks: bool = True,
+) -> BlockMask:
     if not callable(mask_mod):
         raise TypeError(f"mask_mod must be a function of (batch, head, query, key), got {type(mask_mod).__name__}")
     b, h = (1 if size is None else check_positive(name, size) for name, size in (("B", B), ("H", H)))
     m, n = check_positive("Q_LEN", Q_LEN), check_positive("KV_LEN", KV_LEN)
     height, width = block = check_block_size(BLOCK_SIZE)
-    device = (torch.accelerator.current_accelerator(check_available=True) or "cpu") if device is None else device
     with opaque(), torch.inference_mode(False):  # so that the tables count their changes
         pattern = patterns.from_rule(mask_mod, m, batch=b, heads=h, num_keys=n, device=device)
         is_listed = pattern.to_block_layout(block)
@@ -77,19 +94,25 @@ def pattern_of(mask: Any, shape: tuple[int, int, int, int], device: torch.device
     batch, heads, rows, keys = shape
     if mask is None:
         return _full.get((rows, keys, device), lambda: patterns.full(rows, num_keys=keys, device=device))
+    b, h = check_mask(mask, shape, device)
+    converted = _current(mask)
+    sizes = (batch if converted.varies[0] else b, heads if converted.varies[1] else h)
+    with opaque():
+        return converted.patterns.get(sizes, lambda: Pattern.from_block_mask(_expanded(mask, *sizes)))
+
+
+def check_mask(mask: Any, shape: tuple[int, int, int, int], device: torch.device) -> tuple[int, int]:
+    """Returns its own batch and heads."""
     if not isinstance(mask, BlockMask):
         raise TypeError(f"block_mask must be a BlockMask, a Pattern or None, got {type(mask).__name__}")
     checks.check_device("block_mask", mask.kv_indices.device, device)
-    b, h = _sizes(mask)
+    (batch, heads, rows, keys), (b, h) = shape, _sizes(mask)
     if tuple(mask.seq_lengths) != (rows, keys) or b not in (1, batch) or h not in (1, heads):
         raise ValueError(
             f"block_mask has shape {(b, h, *mask.seq_lengths)}, but the call has (B, H, Q_LEN, KV_LEN) = {shape}; "
             "create the mask with those sizes, or with None for B or H"
         )
-    converted = _current(mask)
-    sizes = (batch if converted.varies[0] else b, heads if converted.varies[1] else h)
-    with opaque():
-        return converted.patterns.get(sizes, lambda: Pattern.from_block_mask(_expanded(mask, *sizes)))
+    return b, h
 
 
 def _current(mask: BlockMask) -> _Converted:

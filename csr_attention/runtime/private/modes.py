@@ -93,6 +93,18 @@ def graph_break(reason: str) -> None:
     torch._dynamo.graph_break(reason)
 
 
+def forbids_graph_breaks() -> bool:
+    """Whether `torch.compile` is at work with `fullgraph=True`."""
+    return torch.compiler.is_dynamo_compiling() and _wants_one_graph()
+
+
+def _wants_one_graph() -> bool:
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph
+
+
+vars(_wants_one_graph)["_dynamo_marked_constant"] = True  # `assume_constant_result`, which would import the compiler
+
+
 def count_flops(result: Tensor, formula: Callable[..., int], *args: Any) -> None:
     """Tells each `FlopCounterMode` of `formula(*args)` opaque operations, for every example of `vmap` in `result`."""
     if not modes_active():
