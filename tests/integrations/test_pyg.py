@@ -283,7 +283,7 @@ def test_projections_as_on_a_gpu(options, few_features, as_on_a_gpu, monkeypatch
     assert torch.autograd.gradgradcheck(lambda x: layer(x, edges), nodes, fast_mode=True)
 
 
-@pytest.mark.engines("gather", "chunked", "staged")
+@pytest.mark.engines("gather", "chunked")
 @pytest.mark.parametrize("options", [{"edge_dim": EDGE_DIM}, {"bias": False, "flow": "target_to_source"}], ids=str)
 def test_the_usual_layer_is_one_node_on_a_small_graph(target, options, as_on_a_gpu):
     layers = pair(target.device, engine=target.engine, **options)

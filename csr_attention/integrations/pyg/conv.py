@@ -95,13 +95,14 @@ class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
 
     def _as_a_whole(self, nodes: Tensor, graph: Graph, edge_attr: Any) -> Tensor | None:
         """The output by a shorter way, for the usual layer while it trains on a small graph."""
-        if not (torch.is_grad_enabled() and linears.is_unwatched(nodes) and type(graph) is Tensor):
+        if not (torch.is_grad_enabled() and linears.is_unwatched(nodes) and can_fuse(self, self._original)):
             return None
-        is_usual = self.concat and self.root_weight and self.lin_beta is None and can_fuse(self, self._original)
-        has_rows = edge_attr is None or (
-            type(edge_attr) is Tensor and edge_attr.dim() == 2 and self._projects_edges(edge_attr)
-        )
-        if not (is_usual and has_rows and graph.layout == torch.strided):
+        if not (self.concat and self.root_weight and self.lin_beta is None) or self.engine == "staged":
+            return None
+        if type(graph) is not Tensor or graph.layout != torch.strided:
+            return None
+        is_table = type(edge_attr) is Tensor and edge_attr.dim() == 2
+        if not (edge_attr is None or (is_table and self._projects_edges(edge_attr))):
             return None
         if not (parameters := linears.joined([self.lin_query, self.lin_key, self.lin_value, self.lin_skip], nodes)):
             return None
