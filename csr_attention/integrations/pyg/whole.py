@@ -38,9 +38,12 @@ class Attention(NamedTuple):
 def output(
     attention: Attention, nodes: Tensor, weight: Tensor, bias: Tensor | None, edges: EdgeProjection | None, p: float
 ) -> Tensor | None:
-    """`weight` and `bias` join those of query, key, value and root. None if the sizes or dtypes need a closer look."""
+    """`weight` and `bias` join those of query, key, value and root.
+
+    None if nothing learns, or if the sizes or dtypes need the public call's checks.
+    """
     width, options = attention.heads * attention.dim, dict[str, Any]()
-    if weight.shape[0] != 4 * width:
+    if weight.shape[0] != 4 * width or not (nodes.requires_grad or weight.requires_grad):
         return None
     tensors: tuple[Tensor, ...] = ()
     if edges is not None:
