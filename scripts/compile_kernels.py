@@ -150,11 +150,11 @@ HOT_STEPS = [
     *(Step(plain(dim, dtype=F16), tall=tall) for dim in HOT_DIMS for tall in (False, True)),
     *(Step(plain(dim), MarkedPlan, tall=dim == 64) for dim in (64, 128)),
     Step(plain(192, 128), tall=True),
+    Step(plain(*LATENT), pack=64, scatter=True, value_is_key=True),
     Step(plain(128), ListedPlan, pack=16),
     Step(with_options(BF16, 128, 128, score_mod=SCORE_MODS["alibi"]), MarkedPlan, tall=True),
 ]
 OTHER_STEPS = [
-    Step(plain(*LATENT), pack=64, scatter=True, value_is_key=True),
     Step(with_options(BF16, 128, 128, score_mod=SCORE_MODS["softcap"]), MarkedPlan, tall=True),
     Step(with_options(BF16, 128, 128, score_mod=SCORE_MODS["relative"]), MarkedPlan, tall=True),
     Step(with_options(F16, 64, 64, score_mod=SCORE_MODS["relative"], sink_logits=SLOPES), pack=16, scatter=True),

@@ -170,7 +170,7 @@ struct Fragment : Spread<kDim, kWidth> {
   // Reads what `store` wrote as float, perhaps on another multiprocessor and so bypassing L1.
   __device__ static Fragment load_floats(const float* row) {
     Fragment fragment;
-    const float* own = opaque(row + Layout::start(0));  // or the compiler keeps a register for each offset
+    const float* own = opaque(row + Layout::start(0));  // or every channel's offset would hold registers  // or the compiler keeps a register for each offset
     if constexpr (Layout::kIsScalar) {
       fragment.values[0] = __ldcg(own);
     } else {
@@ -186,9 +186,10 @@ struct Fragment : Spread<kDim, kWidth> {
   }
 
   __device__ void add_atomically(float* row) const {
+    float* const own = opaque(row + Layout::start(0));  // or every channel's offset would hold registers
 #pragma unroll
     for (int i = 0; i < Layout::kValues; i++)
-      if (Layout::has(i / kWidth)) atomicAdd(row + Layout::channel(i), values[i]);
+      if (Layout::has(i / kWidth)) ::add_atomically(own + (i / kWidth * kLanes * kWidth + i % kWidth), values[i]);
   }
 };
 

@@ -51,10 +51,6 @@ __device__ inline bool sync_threads_any(int name, int threads, bool vote) {
 // How many consecutive floats one atomic instruction adds to.
 constexpr int kAtomicFloats = __CUDA_ARCH__ >= 900 ? 4 : 1;
 
-__device__ inline void add_atomically(float* to, float x) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x) : "memory");
-}
-
 __device__ inline void add_atomically(float* to, float4 x) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
                : "memory");

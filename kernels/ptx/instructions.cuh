@@ -53,6 +53,11 @@ __device__ inline void store_vector_if(void* to, uint4 x, bool wanted) {
                "r"(x.y), "r"(x.z), "r"(x.w), "r"(int(wanted)));
 }
 
+// To global memory. Where `atomicAdd` cannot tell that, it brings a loop for shared memory, in which warps diverge.
+__device__ inline void add_atomically(float* to, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x) : "memory");
+}
+
 // The nearest TF32 value, which tensor cores would otherwise truncate to. It needs compute capability 8.0.
 __device__ inline u32 round_to_tf32(float x) {
   u32 bits;

@@ -7,7 +7,7 @@
 
 // Whether this warp's rows must be redone, given what each thread has found. Roles decide together.
 __device__ inline bool needs_repair(const Consumer& consumer, bool is_sound) {
-  return kRoles > 1 ? consumer.sync_any(!is_sound) : __any_sync(kWholeWarp, !is_sound);
+  return kRoles > 1 ? uniform(consumer.sync_any(!is_sound)) : __any_sync(kWholeWarp, !is_sound);
 }
 
 // Each adds a line's entries in one tile. The whole warp calls them.

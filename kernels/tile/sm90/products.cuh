@@ -24,10 +24,19 @@ __device__ inline u64 describe(const Matrix<kDim, kLines, kBytes>& matrix, int l
 template <int kDim>
 __device__ inline void issue_dot_products(float (&cells)[kCells], const Matrix<kDim, kTileSize>& left,
                                           const Matrix<kDim, kStageLines>& right) {
+  // Unrolled, the descriptors of two latent products would outgrow the uniform registers.
+  constexpr int kUnrolled = kScatter && kShares > 1 ? kPanelWidth : kDim;
   multiply_shared<false, false>(cells, describe(left, 0, 0), describe(right, 0, 0));
 #pragma unroll
-  for (int channel = kDepthStep; channel < kDim; channel += kDepthStep)
+  for (int channel = kDepthStep; channel < kUnrolled; channel += kDepthStep)
     multiply_shared<true, false>(cells, describe(left, 0, channel), describe(right, 0, channel));
+#pragma unroll 1
+  for (int panel = kUnrolled / kPanelWidth; kUnrolled < kDim && panel < left.kPanels; panel++) {
+#pragma unroll
+    for (int channel = 0; channel < kPanelWidth; channel += kDepthStep)
+      multiply_shared<true, false>(cells, describe(left, 0, channel) + panel * (left.kPanelBytes / 16),
+                                   describe(right, 0, channel) + panel * (right.kPanelBytes / 16));
+  }
   commit_products();
 }
 
