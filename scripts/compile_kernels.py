@@ -42,6 +42,7 @@ from csr_attention.runtime.launch import Kernel
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 HOPPER, SMALLEST, OLDEST = "sm_90a", "sm_86", "sm_75"
 HOT_DIMS = (32, 64, 128)
+ENDS = "start_rows", "finish_rows"
 SCORE_OPTIONS = "masks bias dropout"
 
 
@@ -123,7 +124,7 @@ class Step(NamedTuple):
         if plan is ListedPlan:
             yield back_end.build(Pass.FORWARD, variant, layout._replace(format=MarkedPlan)).kernel
             yield back_end.build(Pass.KEY, variant._replace(groups=True), layout._replace(scatter=True)).kernel
-            yield from (ends.kernel(name, variant) for name in ("start_rows", "finish_rows"))
+            yield from (ends.kernel(name, variant, relays=False) for name in ENDS)
             return
         most = back_end.most_bands(variant) if tall else (1, 1)
         for bands in {most[0], min(most)}:
@@ -132,6 +133,9 @@ class Step(NamedTuple):
         if not scatter:
             layout = layout._replace(bands=min(most), pack=1)
             yield back_end.build(Pass.KEY, variant._replace(groups=pack > 1), layout).kernel
+        if plan is MarkedPlan and tall and back_end.can_relay(variant):
+            yield back_end.build(Pass.KEY, variant._replace(groups=pack > 1), layout._replace(relays=True)).kernel
+            yield from (ends.kernel(name, variant, relays=True) for name in ENDS)
 
 
 def plain(dim: int, value_dim: int | None = None, dtype: torch.dtype = BF16) -> Variant:

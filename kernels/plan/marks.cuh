@@ -34,8 +34,23 @@ struct MarkedTiles {
 
   __device__ int tiles_before(int window, int word) const { return __ldg(before + (window * (words + 1) + word)); }
 
+  // What numbers the tiles of the word that has a place.
+  struct Word {
+    u32 listed;
+    int earlier;
+
+    // Of the word's first `places`, and of all earlier words.
+    __device__ int tiles_before(int places) const { return earlier + __popc(listed & u32(lowest_bits(places))); }
+  };
+
+  __device__ Word word_at(int window, u32 place) const {
+    return {at(window, place).listed, tiles_before(window, place / kWordTiles)};
+  }
+
+  __device__ int word_of(int window, int tile) const { return segment_of(before + window * (words + 1), words, tile); }
+
   __device__ int place_of(int window, int tile) const {
-    const int word = segment_of(before + window * (words + 1), words, tile);
+    const int word = word_of(window, tile);
     u32 listed = at(window, word * kWordTiles).listed;
 #pragma unroll 1
     for (int earlier = tile - tiles_before(window, word); earlier > 0; earlier--) listed &= listed - 1;
@@ -48,11 +63,16 @@ struct MarkedTiles {
     return later ? previous + __ffs(later) : place_of(window, tile);
   }
 
+  // Or given the place of the tile after.
+  __device__ int place_before(int window, int tile, int next) const {
+    const u32 earlier = at(window, next).listed << (kWordTiles - 1 - u32(next) % kWordTiles) << 1;
+    return earlier ? next - 1 - __clz(earlier) : place_of(window, tile);
+  }
+
   // The number of the first tile at or after a place, which may lie past the window's last.
   __device__ int tile_from(int window, u32 place) const {
     if (place / kWordTiles >= words) return tiles_before(window, words);
-    const u32 earlier = at(window, place).listed & ((1u << place % kWordTiles) - 1);
-    return tiles_before(window, place / kWordTiles) + __popc(earlier);
+    return word_at(window, place).tiles_before(place % kWordTiles);
   }
 };
 

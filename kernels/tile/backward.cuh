@@ -15,7 +15,7 @@ struct TileGradients {
   HalfWeights score_grads[kHalves];  // still to be multiplied by the scale
 
   // `terms` gives the lse2s() and deltas() of the cells' queries. In the key pass, all is transposed.
-  // `issue(half)` adds that half's products, which are left running.
+  // `issue(half)` begins that half's products, which are left running. In the key pass it also passes the turn.
   template <typename Terms, typename Issue>
   __device__ void find(const OwnLines& own, CellMods& mods, const Gradients& grads, const Tile& tile,
                        const Terms& terms, Issue issue) {
@@ -72,8 +72,6 @@ struct TileGradients {
       }
       score_grads[half].pack(products + half * kHalfCells), pin(score_grads[half].words);
       if (kIsKeyPass || kScatter) weights[half].pack(scores + half * kHalfCells), pin(weights[half].words);
-      if (kIsKeyPass && half == kHalves - 1) consumer.pass_turn();
-      begin_products();
       issue(half);
     }
     commit_products();

@@ -1,15 +1,16 @@
-// Before and after a key pass with SCATTER, which does without a query pass. A subwarp takes one row of one head.
+// Before and after a key pass with SCATTER or RELAYS, which does without a query pass. A subwarp takes one row of one
+// head.
 #include "common/rows.cuh"
 #include "common/runs.cuh"
 #include "tile/query_sums.cuh"
 
 constexpr int kThreads = 256;
-static_assert(kLanes * QuerySums::kHeads >= kWarpSize, "a warp's subwarps share one row of the pattern");
+static_assert(kLanes >= 4, "rows come in eights, which must fill whole warps");
 
 struct Rows {
   Runs runs;
   Schedule schedule;  // a unit is a group of heads, as in the sums
-  i64 count;          // of the rows of all groups
+  i64 first, count;   // among the rows of all groups
 };
 
 struct OwnRow {
@@ -17,11 +18,11 @@ struct OwnRow {
   int pattern;
   bool exists;
 
-  __device__ explicit OwnRow(const Rows& all) {
+  __device__ OwnRow(const Rows& all, const QuerySums& sums) {
     const i64 subwarp = (i64(blockIdx.x) * kThreads + threadIdx.x) / kLanes;
-    const u32 number = subwarp / QuerySums::kHeads, unit = number / all.runs.rows;
-    exists = number < all.count, pattern = unit / all.schedule.batch_heads;
-    site = all.schedule.site(pattern, unit % all.schedule.batch_heads, number % all.runs.rows);
+    const u32 number = all.first + subwarp / QuerySums::kHeads, unit = number / sums.rows;
+    exists = number < all.first + all.count, pattern = unit / all.schedule.batch_heads;
+    site = all.schedule.site(pattern, unit % all.schedule.batch_heads, min(number % sums.rows, all.runs.rows - 1));
     site.unit = site.unit * QuerySums::kHeads + subwarp % QuerySums::kHeads;
   }
 };
@@ -30,37 +31,42 @@ struct OwnRow {
 extern "C" __global__ void __launch_bounds__(kThreads)
     start_rows(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
                const __grid_constant__ Rows rows, const __grid_constant__ QuerySums query_sums) {
-  const OwnRow own(rows);
+  const OwnRow own(rows, query_sums);
   if (!own.exists) return;
   QueryGradientRow(problem, grads, own.site).store_terms();
-  float* const sums = query_sums.at(own.site.batch, own.site.unit, own.site.line);
-  for (int i = lane_in_subwarp(); i < 4 * QuerySums::kSteps; i += kLanes) QuerySums::clear(sums, i);
+  query_sums.clear(own.site.batch, own.site.unit, own.site.line, lane_in_subwarp(), kLanes);
 }
 
 // Scales and rounds the sums. A tile may have spread a NaN to them, so rows that are not finite are redone.
 extern "C" __global__ void __launch_bounds__(kThreads)
     finish_rows(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
                 const __grid_constant__ Rows rows, const __grid_constant__ QuerySums query_sums) {
-  const OwnRow own(rows);
+  const OwnRow own(rows, query_sums);
   if (!own.exists) return;
   const Site& site = own.site;
   const float* const sums = query_sums.at(site.batch, site.unit, site.line);
+  const bool has_sums = query_sums.has_sums(site.batch, site.unit, site.line);
   KeyFragment found;
   float check = 0;
 #pragma unroll
-  for (int i = 0; i < found.kValues; i += 2) {
-    if (!found.has(i / kVector)) continue;
+  for (int i = 0; i < found.kValues; i += 4) {
+    if (!has_sums || !found.has(i / kVector)) continue;
     const int channel = found.start(i / kVector) + i % kVector;
-    const float2 pair = QuerySums::read_pair(sums, channel);
-    found.values[i] = pair.x, found.values[i + 1] = pair.y, check += pair.x + pair.y;
+    const auto [x, y, z, w] = QuerySums::read(sums, channel);
+    found.values[i] = x, found.values[i + 1] = y, found.values[i + 2] = z, found.values[i + 3] = w;
+    check += x + y + (z + w);
   }
   if (__all_sync(kWholeWarp, is_finite(check)))
     return found.times(problem.scale).store(grads.query.at(site.batch, site.unit, site.line));
 
   QueryGradientRow row(problem, grads, site);
-  RowRuns(rows.runs, own.pattern, site.line).for_each_run(0, rows.runs.keys, [&](int start, int stop) {
+  const RowRuns runs(rows.runs, own.pattern, site.line);
 #pragma unroll 1
-    for (int key = start; key < stop; key++) row.add<1>({{key, 0, true}});
-  });
+  for (int run = runs.first; __any_sync(kWholeWarp, run < runs.end); run++) {
+    const int start = run < runs.end ? rows.runs.starts[run] : 0, stop = run < runs.end ? rows.runs.stops[run] : 0;
+#pragma unroll 1
+    for (int key = start; __any_sync(kWholeWarp, key < stop); key++)
+      row.add<1>({{key < stop ? key : 0, 0, key < stop}});
+  }
   row.store();
 }

@@ -2,9 +2,10 @@
 //
 // With SCATTER, over a listed plan, it also adds each tile's query gradients to float32 sums, and there is no query
 // pass. Where rows pick whole blocks of keys for many heads, its tiles are full, whereas those of the rows are thin.
-#include "tile/query_sums.cuh"
+// With RELAYS it does so for long rows, in a fixed order: see sm90/relay.cuh.
 #include "tile/roles.cuh"
 #include "tile/scatter.cuh"
+#include "tile/sm90/relay.cuh"
 
 // The values of this thread's columns, by cell. They are read at once, unless other work needs the registers.
 class PerColumn {
@@ -57,10 +58,11 @@ __device__ inline void scatter_tile(const QuerySums&, const Consumer&, const Til
 // One consumer's part of a task: both gradients, or that of its role.
 template <bool kOfKeys, bool kOfValues>
 __device__ inline void find_gradients(const Problem& problem, const Gradients& grads, const TilePlan& plan,
-                                      const KeySums& key_sums, const QuerySums& query_sums, Consumer& consumer) {
+                                      const KeySums& key_sums, Consumer& consumer) {
   const OwnLines own(problem, plan, consumer);
   CellMods mods(problem, grads, consumer);
   float keys[kKeySums] = {}, values[kValueSums] = {};
+  QueryRelay relay(consumer);
   const auto pin_sums = [&] {
     if (kOfKeys) pin(keys);
     if (kOfValues) pin(values);
@@ -75,18 +77,23 @@ __device__ inline void find_gradients(const Problem& problem, const Gradients& g
       add_key_gradients(keys, own, tile, terms.deltas());
     } else {
       found.find(own, mods, grads, tile, terms, [&](int half) {
+        relay.stash(found.score_grads[half], half);
+        if (half == kHalves - 1) consumer.pass_turn();
+        begin_products();
         issue_weighted_half(keys, found.score_grads[half], consumer.streamed().key_like(), half);
         issue_weighted_half(values, found.weights[half], consumer.streamed().value_like(), half);
       });
     }
+    if (kRelays) return relay.finish_tile(), pin_sums();
     const int* const columns = consumer.metadata().columns;
     const int rows[2] = {kScatter ? columns[own_row(0)] : 0, kScatter ? columns[own_row(1)] : 0};
     wait_for_products();
     pin_sums();
     consumer.release_stage();
-    scatter_tile(query_sums, consumer, tile, found, rows);
+    scatter_tile(plan.query_sums, consumer, tile, found, rows);
     if (kScatter && tile.is_last) consumer.release_held();
   });
+  relay.finish_task();
 
   const auto make_row = [&](const Site& site) { return KeyGradientRow(problem, grads, site); };
   if (needs_repair(consumer, is_finite(checksum(keys) + checksum(values)))) {
@@ -105,11 +112,10 @@ __device__ inline void find_gradients(const Problem& problem, const Gradients& g
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     tile_key(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
-             const __grid_constant__ TilePlan plan, const __grid_constant__ KeySums key_sums,
-             const __grid_constant__ QuerySums query_sums) {
+             const __grid_constant__ TilePlan plan, const __grid_constant__ KeySums key_sums) {
   run_block(problem, grads, plan, [&](Consumer& consumer) {
-    if constexpr (kRoles == 1) find_gradients<true, true>(problem, grads, plan, key_sums, query_sums, consumer);
-    else if (consumer.role == 0) find_gradients<false, true>(problem, grads, plan, key_sums, query_sums, consumer);
-    else find_gradients<true, false>(problem, grads, plan, key_sums, query_sums, consumer);
+    if constexpr (kRoles == 1) find_gradients<true, true>(problem, grads, plan, key_sums, consumer);
+    else if (consumer.role == 0) find_gradients<false, true>(problem, grads, plan, key_sums, consumer);
+    else find_gradients<true, false>(problem, grads, plan, key_sums, consumer);
   });
 }

@@ -17,11 +17,13 @@
 #include "plan/marks.cuh"
 #include "plan/positions.cuh"
 #include "ptx/hopper.cuh"
+#include "tile/query_sums.cuh"
 
 constexpr int kTileSize = 64;
 constexpr int kBands = BANDS, kRoles = ROLES, kStageLines = STAGE_LINES, kParts = kTileSize / kStageLines;
 constexpr int kCopyWarps = COPY_WARPS, kCopyThreads = kCopyWarps * kWarpSize;  // those that load a task's lines
 constexpr bool kIsQueryPass = PASS == QUERY_PASS, kIsKeyPass = PASS == KEY_PASS, kScatter = SCATTER;
+constexpr bool kRelays = RELAYS;            // whether the key pass finds the query gradients too, in a fixed order
 constexpr bool kValueIsKey = VALUE_IS_KEY;  // a value is the first channels of its key, and is not loaded again
 constexpr int kPack = kIsKeyPass ? 1 : PACK, kColumnPack = kIsKeyPass ? PACK : 1, kListedRows = kTileSize / kColumnPack;
 
@@ -77,6 +79,11 @@ struct TilePlan {
   Runs runs;
   MarkedTiles marked;
   alignas(8) u32 kept_bits;  // `bits` has so many tiles' by their number; the loader finds any others' from the runs
+
+  // For a key pass that also finds the query gradients.
+  QuerySums query_sums;
+  MarkedTiles squares;        // with RELAYS: the windows of 64 rows
+  alignas(8) u32 first_task;  // and where this launch starts among the tasks of all heads
 };
 
 struct alignas(16) Task {
@@ -124,7 +131,6 @@ struct alignas(16) StageMetadata {
 
 // The tile in the current stage, or a part of it.
 struct Tile {
-  int index;       // in the plan
   int first_slot;  // of the part
   int repeat;      // which head of the unit, in the key pass
   bool is_last;    // of the task

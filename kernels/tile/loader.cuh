@@ -49,7 +49,8 @@ struct Loader {
     u32 item;
     plan.schedule.locate(in_tail ? plan.first_tail_task + tail_task / plan.tail_splits : number, plan.piece_count, item,
                          batch_head);
-    piece = plan.pieces[item];
+    piece =
+        kRelays ? Piece{int(item), 0, plan.marked.tiles_before(item, plan.marked.words), kWhole} : plan.pieces[item];
     if (uniform(piece.segment) == kNoSegment) return false;
     if (in_tail) {
       const u32 length = piece.end - piece.begin, step = tail_task % plan.tail_splits;
@@ -86,10 +87,12 @@ struct Loader {
   }
 
   __device__ Stream start_stream() const {
-    return {piece.begin * kParts, 0, piece.begin < piece.end ? find(piece.begin * kParts) : Found{}};
+    const int first = kRelays ? piece.end - 1 : piece.begin * kParts;
+    return {first, 0, piece.begin < piece.end ? find(first) : Found{}};
   }
 
   __device__ Step take_step(Stream& stream) const {
+    if (kRelays) return take_step_back(stream);
     const int first = piece.begin * kParts, following = stream.step + 1 < piece.end * kParts ? stream.step + 1 : first;
     const Found found = {stream.next.columns, kIsMarked ? stream.next.place : tile_at(stream.step)};
     const Step step = {found, first_slot_at(stream.step), stream.repeat};
@@ -121,8 +124,13 @@ struct Loader {
 #endif
   }
 
+  // The number of a marked tile's bits.
+  __device__ u32 bits_of(const Step& step) const {
+    return kIsMarked ? uniform(plan.marked.bits_of(piece.segment, step.found.place)) : 0;
+  }
+
   // It comes after the lines' copies, and runs while they do.
-  __device__ void describe(StageMetadata& metadata, int place, const StageRows& columns, int head) const {
+  __device__ void describe(StageMetadata& metadata, int place, u32 bits, const StageRows& columns, int head) const {
 #if PASS == KEY_PASS
     stage_copier.for_own_lines(columns, [&](int line, int row) {
       const RowTerms* terms = grads.terms.at(site.batch, head + line % kColumnPack, row);
@@ -140,7 +148,6 @@ struct Loader {
       copy_array<kWindowLines * sizeof(u64)>(metadata.bits, plan.bits + i64(place) * kWindowLines);
       if (kNeedsColumns) copy_array<sizeof(metadata.columns)>(metadata.columns, plan.columns + i64(place) * kTileSize);
     } else {
-      const u32 bits = kIsMarked ? uniform(plan.marked.bits_of(piece.segment, place)) : 0;
       if (kIsListed) window().list_bits(metadata, place, copy_thread(), problem.masks, site.batch);
       else if (bits >= plan.kept_bits) window().mark_bits(metadata, place, copy_thread());
       else copy_array<kWindowLines * sizeof(u64)>(metadata.bits, plan.bits + i64(bits) * kWindowLines);
@@ -150,6 +157,14 @@ struct Loader {
   }
 
  private:
+  // A relay's windows all start from their last tile, for every head, so that none waits long for the one before.
+  __device__ Step take_step_back(Stream& stream) const {
+    const Step step = {stream.next, 0, stream.repeat};
+    if (++stream.repeat < repeats() || stream.step == piece.begin) return step;
+    stream = {stream.step - 1, 0, {{}, plan.marked.place_before(piece.segment, stream.step - 1, step.found.place)}};
+    return step;
+  }
+
   __device__ StageRows columns_at(int place, int first_slot) const {
     return stage_copier.indices_of([&](int line) { return window().column(place, first_slot + line); });
   }

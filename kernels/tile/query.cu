@@ -62,6 +62,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
       TileGradients found;
       pin(sums);
       found.find(own, mods, grads, tile, terms, [&](int half) {
+        begin_products();
         issue_weighted_half(sums, found.score_grads[half], consumer.streamed().key_like(), half,
                             consumer.first_channel(kOwnDim));
       });

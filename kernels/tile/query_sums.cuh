@@ -1,18 +1,51 @@
-// The float32 sums that a key pass with SCATTER adds query gradients to, before the scale.
-//
-// They lie as a warp holds them, so that each atomic instruction covers consecutive bytes: eight heads of one row side
-// by side, 16 channels at a time, of which a lane has two pairs, eight apart.
+// The float32 sums that a key pass adds query gradients to, before the scale. They lie as its threads hold them, so
+// that each atomic instruction covers consecutive bytes.
 #pragma once
 #include "common/problem.cuh"
 #include "ptx/ampere.cuh"
 
+#if RELAYS
+// A tile of rows at a time, and in it eight channels at a time.
+struct QuerySums {
+  static constexpr int kHeads = 1, kRows = 64, kChannels = 8, kStepFloats = kRows * kChannels;
+
+  float* data;
+  u32* progress;          // for each tile: see sm90/courier.cuh
+  alignas(8) int groups;  // the heads of a batch element
+  alignas(8) int rows;    // in whole tiles
+  alignas(8) u32 held;    // how many heads have sums at a time
+
+  __device__ i64 tile_of(int batch, int head, u32 row) const {
+    return i64(u32(batch * groups + head) % held) * (u32(rows) / kRows) + row / kRows;
+  }
+
+  // A row's first channel.
+  __device__ float* at(int batch, int head, u32 row) const {
+    return data + tile_of(batch, head, row) * kRows * kKeyDim + row % kRows * kChannels;
+  }
+
+  // The first window to reach a tile overwrites it.
+  __device__ void clear(int batch, int head, u32 row, int lane, int) const {
+    if (row % kRows == 0 && lane == 0) progress[tile_of(batch, head, row)] = 0;
+  }
+  __device__ bool has_sums(int batch, int head, int row) const { return progress[tile_of(batch, head, row)] > 0; }
+
+  // Four channels, from a multiple of four.
+  __device__ static float4 read(const float* row, u32 channel) {
+    return __ldg(reinterpret_cast<const float4*>(row + channel / kChannels * kStepFloats + channel % kChannels));
+  }
+};
+#else
+// Eight heads of one row side by side, 16 channels at a time, of which a lane has two pairs, eight apart.
 struct QuerySums {
   static constexpr int kHeads = 8, kChannels = 16, kSteps = ceil_div(kKeyDim, kChannels);
   static constexpr int kStepFloats = kHeads * kChannels;
 
   float* data;
+  u32* progress;          // absent
   alignas(8) int groups;  // of heads, in a batch element
   alignas(8) int rows;
+  alignas(8) u32 held;  // all the heads
 
   // A head's first channel.
   __device__ float* at(int batch, int head, int row) const {
@@ -38,17 +71,24 @@ struct QuerySums {
     }
   }
 
-  // Zeroes one of a head's 4 * kSteps vectors.
-  __device__ static void clear(float* head, int vector) {
-    const int own = vector % 4;
-    *reinterpret_cast<float4*>(head +
-                               (kAtomicFloats == 4 ? place(vector / 4, own, 0) : place(vector / 4, 0, own))) = {};
+  // So many `lanes` zero a head's sums together.
+  __device__ void clear(int batch, int head, int row, int lane, int lanes) const {
+    for (int vector = lane; vector < 4 * kSteps; vector += lanes) {
+      const int first = kAtomicFloats == 4 ? place(vector / 4, vector % 4, 0) : place(vector / 4, 0, vector % 4);
+      *reinterpret_cast<float4*>(at(batch, head, row) + first) = {};
+    }
+  }
+  __device__ bool has_sums(int, int, int) const { return true; }
+
+  __device__ static float4 read(const float* head, int channel) {
+    const float2 first = read_pair(head, channel), second = read_pair(head, channel + 2);
+    return {first.x, first.y, second.x, second.y};
   }
 
-  // An even channel, and the next.
   __device__ static float2 read_pair(const float* head, int channel) {
     const float* first = head + place(channel / kChannels, channel % 8 / 2, channel / 8 % 2 * 2);
     if (kAtomicFloats == 4) return __ldg(reinterpret_cast<const float2*>(first));
     return {__ldg(first), __ldg(first + place(0, 0, 1))};
   }
 };
+#endif

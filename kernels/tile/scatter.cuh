@@ -28,7 +28,8 @@ template <int kSums, int kDim>
 __device__ inline void multiply_transposed(float (&sums)[kSums], const CellMatrix& weights,
                                            const Matrix<kDim, kTileSize>& lines, int first_channel = 0) {
   begin_products();
-  issue_transposed_sum(sums, weights, lines, first_channel);
+  issue_transposed<false>(sums, weights, lines, first_channel);
+  commit_products();
   wait_for_products();
   pin(sums);
 }

@@ -89,7 +89,7 @@ class Consumer : public Band<Consumer> {
         wait_for_copies<kStages - 2>();
         sync();
         send(slot == 0 ? kStages - 1 : slot - 1);
-        const Tile tile = {tile_at(step), first_slot_at(step), repeat, false};
+        const Tile tile = {first_slot_at(step), repeat, false};
         if (kScatter || warp_has_bits(tile)) body(tile);
         slot = slot == kStages - 1 ? 0 : slot + 1;
       }
@@ -131,7 +131,8 @@ class Consumer : public Band<Consumer> {
       const Loader::Step step = loader.take_step(stream);
       const Loader::StageRows columns = loader.columns_of(step);
       loader.copy_lines(shared().streamed[to], columns, loader.streamed_head(step));
-      loader.describe(shared().metadata[to], step.found.place, columns, loader.streamed_head(step));
+      loader.describe(shared().metadata[to], step.found.place, loader.bits_of(step), columns,
+                      loader.streamed_head(step));
     }
     commit_copies();
   }

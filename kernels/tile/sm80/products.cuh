@@ -128,12 +128,12 @@ __device__ inline void issue_weighted_half(float (&sums)[kSums], const HalfWeigh
   }
 }
 
-// sums = weights^T x lines
-template <int kSums, int kDim>
-__device__ inline void issue_transposed_sum(float (&sums)[kSums], const CellMatrix& weights,
-                                            const Matrix<kDim, kTileSize>& lines, int) {
+// sums (+)= weights^T x lines
+template <bool kAccumulate, int kSums, int kDim>
+__device__ inline void issue_transposed(float (&sums)[kSums], const CellMatrix& weights,
+                                        const Matrix<kDim, kTileSize>& lines, int) {
 #pragma unroll
-  for (int i = 0; i < kSums; i++) sums[i] = 0;
+  for (int i = 0; !kAccumulate && i < kSums; i++) sums[i] = 0;
 #pragma unroll
   for (int first = 0; first < kTileSize; first += 16) {
     u32 left[4];

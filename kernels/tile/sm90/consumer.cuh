@@ -1,19 +1,24 @@
 // A consumer warpgroup's view of the pipeline, and the way a block runs on Hopper.
 #pragma once
 #include "tile/band.cuh"
+#include "tile/sm90/courier.cuh"
 #include "tile/sm90/producer.cuh"
 #include "tile/sm90/products.cuh"
 
 class Consumer : public Band<Consumer> {
   static constexpr bool kTakesTurns = TAKES_TURNS;
 
+  const TilePlan& plan;
   const int number, pipeline;  // of the band, among those of all pipelines
   Cursor<kStages> stage;
   Cursor<kHeldStages> held;
   Cursor<kTaskSlots> task_slot;
 
  public:
-  __device__ Consumer(int number, int role) : Band{number % kBands, role}, number(number), pipeline(number / kBands) {}
+  u32 parcels_sent = 0;  // with RELAYS
+
+  __device__ Consumer(const TilePlan& plan, int number, int role)
+      : Band{number % kBands, role}, plan(plan), number(number), pipeline(number / kBands) {}
 
   __device__ const Task& task() const { return state_of(pipeline).tasks[task_slot.slot()]; }
   __device__ const auto& held_key_like() const { return matrices_of(pipeline).held[held.slot()][band].key_like(); }
@@ -58,6 +63,7 @@ class Consumer : public Band<Consumer> {
     for (;; held.advance(), task_slot.advance()) {
       state_of(pipeline).held_ring.full[held.slot()].wait(held.parity());
       if (uniform(task().piece.segment) == kNoSegment) break;
+      if (kIsMarked) fence_for_tensor_cores();
       body();
     }
     if (band == 0) take_turn();  // leaves no barrier half full
@@ -70,12 +76,13 @@ class Consumer : public Band<Consumer> {
     const int begin = uniform(task().piece.begin) * kParts, end = uniform(task().piece.end) * kParts;
     const int repeats = Band::repeats();
     if (begin == end) release_held();
+    if constexpr (kRelays) return for_each_relayed_tile(end - begin, body);
     bool skipped = false;
 #pragma unroll 1
     for (int repeat = 0; repeat < repeats; repeat++) {
 #pragma unroll 1
       for (int step = begin; step < end; step++) {
-        const Tile tile = {tile_at(step), first_slot_at(step), repeat, step == end - 1 && repeat == repeats - 1};
+        const Tile tile = {first_slot_at(step), repeat, step == end - 1 && repeat == repeats - 1};
         wait_for_stage();
         // A band's own columns usually start late or end early, so only those tiles are looked at.
         const bool may_be_empty = kIsTall && (skipped || step == begin || end - step <= (kBands - 1) * kParts);
@@ -88,7 +95,7 @@ class Consumer : public Band<Consumer> {
 
   __device__ void wait_for_stage() const {
     state_of(pipeline).stage_ring.full[stage.slot()].wait(stage.parity());
-    fence_for_tensor_cores();
+    if (!kIsMarked || !plan.has_maps) fence_for_tensor_cores();  // or else TMA has brought the lines
   }
 
   __device__ void release_stage() {
@@ -121,6 +128,18 @@ class Consumer : public Band<Consumer> {
   }
 
  private:
+  // Each tile comes for all its heads before the next. None is skipped, and the relay releases the held lines.
+  template <typename Body>
+  __device__ void for_each_relayed_tile(int tiles, Body body) {
+    const int repeats = Band::repeats();
+#pragma unroll 1
+    for (int left = tiles * repeats, repeat = 0; left > 0; left--) {
+      wait_for_stage();
+      body(Tile{0, repeat, false});
+      repeat = repeat + 1 < repeats ? repeat + 1 : 0;
+    }
+  }
+
   // Every warp reads all the band's words, so the four agree without talking.
   __device__ bool band_has_bits() const {
     static_assert(!kIsTall || kBandLines >= 2, "a lane reads two words");
@@ -140,12 +159,15 @@ __device__ inline void run_block(const Problem& problem, const Gradients& grads,
   if (warp < 4) {
     if (kConsumers > 1) shrink_registers<kProducerRegisters>();
     Producer(problem, grads, plan, warp).run();
+#if RELAYS
+    if (warp >= kCopyWarps) Courier(plan, warp - kCopyWarps).run();
+#endif
   } else {
     if (kConsumers > 1) grow_registers<kConsumerRegisters>();
-    Consumer consumer((warp / 4 - 1) / kRoles, (warp / 4 - 1) % kRoles);
+    Consumer consumer(plan, (warp / 4 - 1) / kRoles, (warp / 4 - 1) % kRoles);
     consumer.for_each_task([&] {
       consume_task(consumer);
-      if (!kIsListed && !consumer.is_whole()) consumer.merge_if_last(problem, grads, plan);
+      if (!kIsListed && !kRelays && !consumer.is_whole()) consumer.merge_if_last(problem, grads, plan);
     });
   }
 }

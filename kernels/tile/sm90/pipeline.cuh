@@ -8,17 +8,17 @@
 #pragma once
 #include "tile/sm90/epilogue.cuh"
 
-constexpr int kPipelines = PIPELINES, kHeldStages = HELD_STAGES;
+constexpr int kPipelines = PIPELINES, kHeldStages = HELD_STAGES, kCouriers = 2 * kRelays;
 constexpr int kPipelineConsumers = kBands * kRoles, kConsumers = kPipelines * kPipelineConsumers;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize, kBlocks = 1;
 static_assert(sizeof(Element) == 2, "wgmma transposes only 16-bit values");
-static_assert(kCopyWarps == 4 / kPipelines, "the pipelines share one warpgroup of producers");
+static_assert(kCopyWarps * kPipelines + kCouriers <= 4, "all producers and couriers share one warpgroup");
 static_assert(!STREAMS_OUTPUTS || kParts == 1, "a band's outputs must fit a stage");
 
 constexpr bool kIsWide = kKeyDim > 128 || kValueDim > 128;
 static_assert(kConsumers <= 4, "register budgets exist for up to four consumers");
-constexpr int kProducerRegisters = kConsumers > 2 ? 32 : kIsWide ? 40 : 56;
-constexpr int kConsumerRegisters = kConsumers == 4 ? 112 : kConsumers == 3 ? 160 : kIsWide ? 232 : 224;
+constexpr int kProducerRegisters = kConsumers > 2 ? 32 : kIsWide || kRelays ? 40 : 56;
+constexpr int kConsumerRegisters = kConsumers == 4 ? 112 : kConsumers == 3 ? 160 : kIsWide || kRelays ? 232 : 224;
 
 // Named barriers: one for each band's consumers, one for each band's turn, and one for each pipeline's producer warps.
 constexpr int kFirstConsumerBarrier = 1, kFirstTurnBarrier = 5, kFirstProducerBarrier = 8;
@@ -51,8 +51,17 @@ union Workspace {
 #endif
 };
 
-constexpr int kFixedBytes =
-    kHeldStages * (kBands * sizeof(HeldLines) + sizeof(Ring<1>)) + sizeof(Workspace) + kTaskSlots * sizeof(Task) + 16;
+// With RELAYS, one band's share of a tile's query gradients, as `QuerySums` lays them out.
+struct Parcel {
+  float2 pairs[kPanelWidth / 8][kTileSize][4];
+};
+struct Post {
+  Mbarrier full[2], empty;  // a full one for each courier
+};
+constexpr int kRelayBytes = kRelays * kBands * (2 * sizeof(CellMatrix) + sizeof(Parcel) + sizeof(Post));
+
+constexpr int kFixedBytes = kRelayBytes + kHeldStages * (kBands * sizeof(HeldLines) + sizeof(Ring<1>)) +
+                            sizeof(Workspace) + kTaskSlots * sizeof(Task) + 16;
 constexpr int kStageBytes = sizeof(StreamedLines) + sizeof(StageMetadata) + sizeof(Ring<1>);
 constexpr int kStages = (SHARED_BYTES / kPipelines - kFixedBytes) / kStageBytes;
 static_assert(kStages >= 2, "too much shared memory: copies overlap products only if two stages fit");
@@ -61,6 +70,10 @@ struct PipelineMatrices {
   HeldLines held[kHeldStages][kBands];
   StreamedLines streamed[kStages];
   Workspace workspace;
+#if RELAYS
+  CellMatrix score_grads[2][kBands];  // of the last two tiles
+  Parcel parcels[kBands];
+#endif
 };
 
 struct PipelineState {
@@ -69,17 +82,26 @@ struct PipelineState {
   Ring<kHeldStages> held_ring;
   Ring<kStages> stage_ring;
   u32 drawn[2];  // passes a task number between producer warps
+#if RELAYS
+  Post posts[kBands];
+#endif
 
   __device__ void initialise() {
     // A producer thread arrives after its copies, a warp after any ordinary stores, and a task's writer once more.
     for (int i = 0; i < kHeldStages; i++) {
       held_ring.full[i].initialise(kCopyThreads + !kIsCondensed * kCopyWarps + 1);
-      held_ring.empty[i].initialise(kWarpgroupSize * kPipelineConsumers);
+      held_ring.empty[i].initialise(kWarpgroupSize * kPipelineConsumers + kCouriers);
     }
     for (int i = 0; i < kStages; i++) {
       stage_ring.full[i].initialise(kCopyThreads + kDescribesTiles * kCopyWarps);
       stage_ring.empty[i].initialise(kWarpgroupSize * kPipelineConsumers);
     }
+#if RELAYS
+    for (Post& post : posts) {
+      for (Mbarrier& full : post.full) full.initialise(kWarpgroupSize);
+      post.empty.initialise(1);
+    }
+#endif
   }
 };
 

@@ -17,18 +17,8 @@ class Producer : Loader {
 
   __device__ void run() {
     if (pipeline >= kPipelines) return;
-    u32 number = pipeline * gridDim.x + blockIdx.x;
-    for (int round = 0; number < plan.task_count; round++) {
-      // Every task draws one more, early, so that its wait hides in the task's own. The last draw wraps to 0.
-      const u32 drawn = is_leader() ? atomicInc(plan.tasks_drawn, plan.task_count - 1) : 0;
-      const bool exists = start_task(number);
-      if (exists && is_leader()) write(task());
-      u32& mailbox = state_of(pipeline).drawn[round % 2];
-      if (is_leader()) mailbox = drawn;
-      if (exists) send_task();
-      sync_threads(kFirstProducerBarrier + pipeline, kCopyThreads);
-      number = kPipelines * gridDim.x + uniform(mailbox);
-    }
+    if (kRelays) run_in_order();
+    else run_ahead();
     if (is_leader()) task().piece.segment = kNoSegment;
     open_held();
     close_held();
@@ -39,6 +29,37 @@ class Producer : Loader {
   __device__ bool is_leader() const { return copy_thread() == 0; }
   __device__ Task& task() const { return state_of(pipeline).tasks[task_slot.slot()]; }
   __device__ StreamedLines& streamed() const { return matrices_of(pipeline).streamed[stage.slot()]; }
+
+  // Every task draws one more, early, so that its wait hides in the task's own. The last draw wraps to 0.
+  __device__ void run_ahead() {
+    u32 number = pipeline * gridDim.x + blockIdx.x;
+    for (int round = 0; number < plan.task_count; round++) {
+      const u32 drawn = is_leader() ? atomicInc(plan.tasks_drawn, plan.task_count - 1) : 0;
+      const bool exists = start_task(number);
+      if (exists && is_leader()) write(task());
+      if (is_leader()) mailbox(round) = drawn;
+      if (exists) send_task();
+      number = kPipelines * gridDim.x + collect(round);
+    }
+  }
+
+  // Tasks that wait for earlier ones are drawn only when they can start, the first too.
+  __device__ void run_in_order() {
+    for (int round = 0;; round++) {
+      if (is_leader()) mailbox(round) = atomicInc(plan.tasks_drawn, plan.task_count + gridDim.x - 1);
+      const u32 number = collect(round);
+      if (number >= plan.task_count) return;
+      start_task(plan.first_task + number);
+      if (is_leader()) write(task());
+      send_task();
+    }
+  }
+
+  __device__ u32& mailbox(int round) const { return state_of(pipeline).drawn[round % 2]; }
+  __device__ u32 collect(int round) const {
+    sync_threads(kFirstProducerBarrier + pipeline, kCopyThreads);
+    return uniform(mailbox(round));
+  }
 
   // With one held buffer, which the last task gives up late, the stream starts ahead of the held lines.
   __device__ void send_task() {
@@ -111,12 +132,13 @@ class Producer : Loader {
 
   __device__ void send_step(const Step& step) {
     const TileEntries entries(plan, step.found.place);
+    const u32 bits = bits_of(step);  // before the wait, which hides the look-up
     StageMetadata& metadata = open_stage();
     const StageRows columns = columns_of(step);
     const int head = streamed_head(step);
     if (kListsThinTiles) send_entries(metadata, entries, head);  // first, to free its registers
     if (!load_by_tma(columns, head)) copy_lines(streamed(), columns, head);
-    describe(metadata, step.found.place, columns, head);
+    describe(metadata, step.found.place, bits, columns, head);
     close_stage();
   }
 

@@ -1,4 +1,5 @@
-// The three products, by wgmma. The caller begins products before each, and waits after. Whole ones commit themselves.
+// The three products, by wgmma. The caller begins products before each, and waits after. Dot products commit
+// themselves.
 #pragma once
 #include "ptx/wgmma.cuh"
 #include "tile/matrix.cuh"
@@ -56,15 +57,14 @@ __device__ inline void issue_weighted_half(float (&sums)[kSums], const HalfWeigh
   }
 }
 
-// sums = weights^T x lines
-template <int kSums, int kDim>
-__device__ inline void issue_transposed_sum(float (&sums)[kSums], const CellMatrix& weights,
-                                            const Matrix<kDim, kTileSize>& lines, int first_channel) {
-  multiply_shared<false, true>(sums, describe(weights, 0, 0), describe(lines, 0, first_channel));
+// sums (+)= weights^T x lines
+template <bool kAccumulate, int kSums, int kDim>
+__device__ inline void issue_transposed(float (&sums)[kSums], const CellMatrix& weights,
+                                        const Matrix<kDim, kTileSize>& lines, int first_channel) {
+  multiply_shared<kAccumulate, true>(sums, describe(weights, 0, 0), describe(lines, 0, first_channel));
 #pragma unroll
   for (int line = kDepthStep; line < kTileSize; line += kDepthStep)
     multiply_shared<true, true>(sums, describe(weights, line, 0), describe(lines, line, first_channel));
-  commit_products();
 }
 
 // Lets products read what this thread has stored to shared memory, once the threads have met.

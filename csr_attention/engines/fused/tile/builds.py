@@ -43,6 +43,9 @@ class TilePlan(NamedTuple):
     runs: Runs = NO_RUNS
     marked: MarkedTiles = MarkedTiles()
     kept_bits: int = 0
+    query_sums: QuerySums = QuerySums()
+    squares: MarkedTiles = MarkedTiles()
+    first_task: int = 0
 
 
 class Layout(NamedTuple):
@@ -54,6 +57,7 @@ class Layout(NamedTuple):
     scatter: bool = False
     value_is_key: bool = False
     indirect: bool = False  # whether a table of positions lies between a cell and its bias
+    relays: bool = False
 
 
 class Build(NamedTuple):
@@ -73,6 +77,9 @@ class BackEnd(Protocol):
 
     def most_bands(self, variant: Variant) -> tuple[int, int]:
         """The tallest window: in the forward and the query pass, and in the key pass."""
+
+    def can_relay(self, variant: Variant) -> bool:
+        """Whether its key pass can find the query gradients too, in a fixed order."""
 
     def cycles(self, variant: Variant) -> tuple[float, float]:
         """Of one multiprocessor, over all three passes: for a band's tile, and for a band's start and finish."""
@@ -109,5 +116,5 @@ def kernel(
     named = {**layout._asdict(), **shape, "format": layout.format.__name__, "lanes": min(max(variant.vectors, 2), WARP)}
     defines = {name.upper(): value for name, value in named.items()}
     defines |= {**variant.defines(which), "BACK_END": back_end, "SHARED_BYTES": shared_bytes}
-    name, structs = which.name.lower(), (Problem, Gradients, TilePlan, KeySums, *[QuerySums] * (which == Pass.KEY))
+    name, structs = which.name.lower(), (Problem, Gradients, TilePlan, KeySums)
     return Kernel(f"tile/{name}.cu", f"tile_{name}", defines, structs, shared_bytes=shared_bytes)

@@ -11,40 +11,56 @@ from ...structs import Gradients, Problem, Schedule
 from ..job import Job
 from ..runs import Runs, runs_of
 from ..variants import Pass, Variant
+from .plan import TILE
 
 THREADS, HEADS, CHANNELS, FEWEST_LANES = 256, 8, 16, 4
 
 
 class QuerySums(NamedTuple):
     data: Pointer = None
+    progress: Pointer = None
     groups: int = 0
     rows: int = 0
+    held: int = 0
 
 
 class Rows(NamedTuple):
     runs: Runs
     schedule: Schedule
+    first: int
     count: int  # type: ignore[assignment]
 
 
 @functools.cache
-def kernel(name: str, variant: Variant) -> Kernel:
-    defines = {**variant.defines(Pass.QUERY), "LANES": _lanes(variant)}
+def kernel(name: str, variant: Variant, *, relays: bool) -> Kernel:
+    defines = {**variant.defines(Pass.QUERY), "LANES": _lanes(variant), "RELAYS": relays}
     return Kernel("tile/ends.cu", name, defines, (Problem, Gradients, Rows, QuerySums))
 
 
+def scattered_sums(job: Job) -> QuerySums:
+    batch, heads, rows, dim = job.query.shape
+    data = job.recipe.scratch(4 * batch * heads * rows * (dim + -dim % CHANNELS))
+    return QuerySums(data, None, heads // HEADS, rows, batch * heads)
+
+
+def relayed_sums(job: Job, held: int) -> QuerySums:
+    """With room for so many heads."""
+    _, heads, rows, dim = job.query.shape
+    tiles = -(-rows // TILE)
+    data, progress = (job.recipe.scratch(4 * held * tiles * words) for words in (TILE * dim, 1))
+    return QuerySums(data, progress, heads, tiles * TILE, held)
+
+
 @contextlib.contextmanager
-def around(job: Job, problem: Problem, grads: Gradients) -> Iterator[QuerySums]:
-    """Gives the sums that the launch within must add to."""
-    variant, rows = job.variant(Pass.QUERY), job.query.shape[2]
-    count, channels = job.batch * job.heads * rows, variant.key_dim + -variant.key_dim % CHANNELS
-    sums = QuerySums(job.recipe.scratch(4 * count * channels), job.heads // HEADS, rows)
-    every_row = Rows(runs_of(job.pattern, with_lengths=False), job.schedule(HEADS), count // HEADS)
-    launch = -(-count * _lanes(variant) // THREADS), THREADS
-    structs = {"problem": problem, "grads": grads, "rows": every_row, "query_sums": sums}
-    job.recipe.launch(kernel("start_rows", variant), *launch, **structs)
-    yield sums
-    job.recipe.launch(kernel("finish_rows", variant), *launch, **structs)
+def around(job: Job, problem: Problem, grads: Gradients, sums: QuerySums, first_head: int = 0) -> Iterator[None]:
+    """The launch within must add to the `sums`, of as many heads as they hold. Heads count through the batch."""
+    variant, group, lines = job.variant(Pass.QUERY), job.heads // sums.groups, sums.held * sums.rows
+    rows = Rows(runs_of(job.pattern, with_lengths=False), job.schedule(group), first_head * sums.rows, lines // group)
+    launch, relays = (-(-lines * _lanes(variant) // THREADS), THREADS), sums.progress is not None
+    structs = {"problem": problem, "grads": grads, "rows": rows, "query_sums": sums}
+    job.recipe.launch(kernel("start_rows", variant, relays=relays), *launch, **structs)
+    yield
+    job.recipe.launch(kernel("finish_rows", variant, relays=relays), *launch, **structs)
 
 
 def _lanes(variant: Variant) -> int:

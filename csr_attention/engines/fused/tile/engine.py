@@ -21,6 +21,7 @@ from ..variants import Pass, Variant, variant_of
 from . import condenser, launches, lister, marker
 from .builds import LATENT, WIDE_BYTES, has_bias, is_latent, is_narrow
 from .plan import TILE, CondensedPlan, Geometry, Plan, Planner, Positions
+from .relay import relay_for
 
 MAX_PACK = 32
 """Latent heads, whose windows are never tall, may fill a band."""
@@ -109,6 +110,9 @@ class Tile(FusedEngine):
         problem, grads = job.start_backward(by_atomics=scatter, writes_hidden=not may_skip_tiles)
         if scatter and is_narrow(tiles.variant) and lister.suits(job.call):
             launches.add_pass(job, Pass.KEY, lister.plan(job.pattern, tiles.geometry.pack), None, problem, grads)
+            return
+        if not scatter and (relay := relay_for(job, plan := tiles.plan_for(Pass.KEY)[0])):
+            launches.add_relay(job, plan, relay, problem, grads)
             return
         launches.add_pass(job, Pass.QUERY, *tiles.plan_for(Pass.QUERY), problem, grads, scatter=scatter)
         if not scatter:

@@ -1,19 +1,22 @@
 """Adds a pass of the tile engine to a job, on either back end."""
 
+import dataclasses
+import math
 from typing import Any
 
 from ....call.layouts import swaps_heads_and_rows
 from ....runtime import gpus, tensor_maps
 from ....runtime.tensor_maps import TensorMap
 from ...structs import Gradients, KeySums, Problem, Schedule, broadcast_view
+from .. import marks
 from ..architectures import architecture_of
 from ..job import Job
 from ..runs import runs_of
 from ..variants import Pass
 from . import ends
-from .builds import WARPS, Layout, TilePlan, is_latent
-from .ends import QuerySums
+from .builds import WARPS, Build, Layout, TilePlan, is_latent
 from .plan import TILE, CondensedPlan, ListedPlan, MarkedPlan, Plan, Positions, Work
+from .relay import Relay
 
 CACHED_SHARE = 0.38
 """Heads run side by side, so that long windows start early, as long as all that they stream fits in this much of L2."""
@@ -34,27 +37,49 @@ def add_pass(
     *,
     scatter: bool = False,
 ) -> None:
-    if grads is None:
-        _add_launch(job, which, plan, positions, problem=problem)
-    elif which == Pass.QUERY:
-        key_sums = KeySums(grads.key, grads.value) if scatter else KeySums()
-        _add_launch(job, which, plan, positions, scatter, problem=problem, grads=grads, key_sums=key_sums)
-    elif isinstance(plan, ListedPlan):
-        grads, key_sums = grads._replace(heads_per_unit=plan.pack), KeySums(grads.key, grads.value)
-        with ends.around(job, problem, grads) as sums:
-            _add_launch(job, which, plan, None, True, problem=problem, grads=grads, key_sums=key_sums, query_sums=sums)
+    structs: dict[str, Any] = {"problem": problem}
+    scatter = scatter or isinstance(plan, ListedPlan)
+    if grads is not None:
+        structs |= {"grads": grads, "key_sums": KeySums(grads.key, grads.value) if scatter else KeySums()}
+    build, arguments = _prepare(job, which, plan, positions, scatter=scatter)
+    if grads is not None and isinstance(plan, ListedPlan):
+        structs["grads"], sums = grads._replace(heads_per_unit=plan.pack), ends.scattered_sums(job)
+        with ends.around(job, problem, grads, sums):
+            _launch(job, build, arguments._replace(query_sums=sums), structs)
     else:
-        _add_launch(
-            job, which, plan, positions, problem=problem, grads=grads, key_sums=KeySums(), query_sums=QuerySums()
-        )
+        _launch(job, build, arguments, structs)
 
 
-def _add_launch(
-    job: Job, which: Pass, plan: Plan, positions: Positions | None, scatter: bool = False, **structs: Any
-) -> None:
+def add_relay(job: Job, plan: Plan, relay: Relay, problem: Problem, grads: Gradients) -> None:
+    """A whole backward. Each window is one task, whatever pieces the plan has."""
+    patterns, grid = math.prod(job.pattern.shape[:2]), marks.Grid.of(job.pattern, TILE)
+    windows, unit_heads = patterns * plan.windows_per_pattern, patterns * job.heads_per_unit
+    whole = dataclasses.replace(plan, work=Work(plan.work.pieces, None, windows, 0))
+    build, arguments = _prepare(job, Pass.KEY, whole, None, relays=True)
+    arguments = arguments._replace(
+        task_count=windows * relay.in_a_launch,
+        schedule=arguments.schedule._replace(interleave=relay.side_by_side),
+        query_sums=ends.relayed_sums(job, unit_heads * relay.in_a_launch),
+        squares=marks.numbered(job.pattern, grid).tiles,
+    )
+    structs = {"problem": problem, "grads": grads, "key_sums": KeySums()}
+    for first in range(0, arguments.schedule.batch_heads, relay.in_a_launch):
+        with ends.around(job, problem, grads, arguments.query_sums, first * unit_heads):
+            _launch(job, build, arguments._replace(first_task=first * windows), structs)
+
+
+def _launch(job: Job, build: Build, arguments: TilePlan, structs: dict[str, Any]) -> None:
+    multiprocessors = gpus.describe(job.recipe.device).multiprocessors
+    blocks = min(arguments.task_count, multiprocessors) if build.is_persistent else arguments.task_count
+    job.recipe.launch(build.kernel, blocks, build.threads, **structs, plan=arguments)
+
+
+def _prepare(
+    job: Job, which: Pass, plan: Plan, positions: Positions | None, *, scatter: bool = False, relays: bool = False
+) -> tuple[Build, TilePlan]:
     work, variant = plan.work, job.variant(which)
     layout = Layout(type(plan), plan.bands, plan.pack, scatter, is_latent(variant) and job.value_is_key)
-    layout = layout._replace(indirect=positions is not None and positions.entries is not None)
+    layout = layout._replace(relays=relays, indirect=positions is not None and positions.entries is not None)
     build = architecture_of(job.recipe.device).back_end(variant).build(which, variant, layout)
     schedule = job.schedule(job.heads_per_unit if which == Pass.KEY and not scatter else plan.pack)
     multiprocessors = gpus.describe(job.recipe.device).multiprocessors
@@ -63,7 +88,7 @@ def _add_launch(
     tail, tail_splits = _tail(work, whole_tasks, multiprocessors * build.workers)
     split_bands = (work.split_count * schedule.batch_heads + tail * tail_splits) * plan.bands
     maps = build.box and _maps(job, which, *build.box)
-    arguments = TilePlan(
+    return build, TilePlan(
         streamed=maps or (TensorMap(), TensorMap()),
         has_maps=maps is not None,
         pieces=work.pieces,
@@ -79,8 +104,6 @@ def _add_launch(
         sharing_batches=_sharing_batches(job, schedule),
         **_tiles(job, plan, positions),
     )
-    blocks = min(arguments.task_count, multiprocessors) if build.is_persistent else arguments.task_count
-    job.recipe.launch(build.kernel, blocks, build.threads, **structs, plan=arguments)
 
 
 def _tiles(job: Job, plan: Plan, positions: Positions | None) -> dict[str, Any]:

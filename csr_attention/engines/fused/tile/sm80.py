@@ -55,6 +55,9 @@ class MmaSync(NamedTuple):
     def most_bands(self, variant: Variant) -> tuple[int, int]:
         return _most_bands(variant, self.shared_bytes)
 
+    def can_relay(self, variant: Variant) -> bool:
+        return False
+
     def cycles(self, variant: Variant) -> tuple[float, float]:
         return CYCLES[max(64, 1 << (variant.row_bytes - 1).bit_length())]
 

@@ -9,7 +9,7 @@ from .builds import WARPGROUP, WARPS, WIDE_BYTES, Build, Layout, has_bias, is_la
 from .plan import TILE, MarkedPlan
 
 SHARED_BYTES = 227 * 1024
-PANEL = 64
+PANEL, COURIERS = 64, 2
 CYCLES = {32: (2300, 3200), 64: (2600, 6700), 128: (3700, 13_400), 256: (7600, 27_000), 1024: (32_000, 60_000)}
 """By the head dimension, rounded up to a power of two."""
 
@@ -33,6 +33,9 @@ class Wgmma:
         if not is_narrow(variant):
             return (1, 1) if is_latent(variant) else (2, 2 // key_roles(variant))
         return (3, 3) if variant.dim <= PANEL else (2, 2) if has_bias(variant) else (3, 2)
+
+    def can_relay(self, variant: Variant) -> bool:
+        return variant.key_dim == variant.value_dim == 2 * PANEL and not has_bias(variant)
 
     def cycles(self, variant: Variant) -> tuple[float, float]:
         return CYCLES[max(32, 1 << (variant.dim - 1).bit_length())]
@@ -67,6 +70,7 @@ def shape_of(which: Pass, variant: Variant, layout: Layout) -> Shape:
 def _build(which: Pass, variant: Variant, layout: Layout) -> Build:
     shape = shape_of(which, variant, layout)
     copy_warps, streams_outputs = WARPS // shape.pipelines, which == Pass.QUERY and shape.stage_lines == TILE
+    copy_warps -= COURIERS * layout.relays
     macros = {**shape._asdict(), "copy_warps": copy_warps, "streams_outputs": streams_outputs}
     kernel = builds.kernel(which, variant, layout, macros, back_end=90, shared_bytes=SHARED_BYTES)
     box = shape.stage_lines // copy_warps, panel_bytes(variant) // variant.dtype.itemsize

@@ -1,0 +1,63 @@
+"""When a key pass finds the query gradients too, in five products instead of seven. See kernels/tile/sm90/relay.cuh.
+
+Its windows run whole and in order, and each may have to wait for the one before. In a band that costs little, but any
+other pattern may have a long window that would hold up all the later ones.
+"""
+
+import math
+from typing import NamedTuple
+
+from ....runtime import gpus
+from ..architectures import architecture_of
+from ..functions import functions_of
+from ..job import Job
+from ..variants import Pass
+from .guess import Guess
+from .plan import MarkedPlan, Plan
+
+BANDS = 2
+SHORTEST_ROW = 1024
+"""On average. With shorter rows, passing over the float32 sums costs what the two products would."""
+LEAST_ROUNDS = 12
+"""Of tasks in a launch. With fewer, the last one may waste more than is saved."""
+FILLS, STEP_FILLS = 1.5, 3
+"""How often the windows along a longest row must fill the GPU, over the heads that run side by side. Over key heads,
+so that a launch does not end on a few long tasks; and over query heads, so that tasks do not tread on each other."""
+MOST_BYTES = 512 << 20
+"""Of float32 sums. Further heads take further launches."""
+
+
+class Relay(NamedTuple):
+    """In batch-heads."""
+
+    side_by_side: int
+    in_a_launch: int
+
+
+def relay_for(job: Job, plan: Plan) -> Relay | None:
+    """`plan` is the transposed one. As few heads as will do run side by side, so that their sums stay in L2."""
+    pattern, variant, guess = job.pattern, job.variant(Pass.KEY), Guess.of(job.pattern)
+    if not (isinstance(plan, MarkedPlan) and plan.bands == BANDS and pattern.is_measured and guess and guess.is_band):
+        return None
+    learns = any(function.learnt for _, function, _ in functions_of(job.call))
+    if learns or not architecture_of(pattern.device).back_end(variant).can_relay(variant):
+        return None
+    (b, h, rows, _), (nnz, longest_row) = pattern.shape, pattern.outline
+    in_a_launch, workers = _fitting(job), gpus.describe(pattern.device).multiprocessors
+    if nnz < SHORTEST_ROW * b * h * rows or in_a_launch * b * h * plan.windows_per_pattern < LEAST_ROUNDS * workers:
+        return None
+    windows = math.ceil(min(longest_row, rows) / plan.height)
+    needed = max(FILLS, STEP_FILLS / job.heads_per_unit) * workers / windows
+    return next((Relay(count, in_a_launch) for count in _divisors(in_a_launch) if count >= needed), None)
+
+
+def _fitting(job: Job) -> int:
+    """The batch-heads of a launch, or 0. Only those of one pattern can be divided among launches."""
+    (batch, heads, rows, dim), batch_heads = job.query.shape, job.schedule(job.heads_per_unit).batch_heads
+    counts = _divisors(batch_heads) if job.pattern.shape[:2] == (1, 1) else [batch_heads]
+    each_bytes = 4 * batch * heads * rows * dim // batch_heads
+    return max((count for count in counts if count * each_bytes <= MOST_BYTES), default=0)
+
+
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]

@@ -1,0 +1,89 @@
+// With RELAYS, two spare warps take turns to add a tile's parcels of query gradients to their float32 sums.
+//
+// The sums of a tile's rows pass from window to window in the order of the keys, so they repeat exactly. A word of
+// progress counts the squares of 64 keys that have been added. Tasks are drawn in that same order, and only by blocks
+// that are running, so a task never waits for one that cannot start.
+#pragma once
+#include "tile/sm90/pipeline.cuh"
+#include "tile/window.cuh"
+
+#if RELAYS
+class Courier {
+  const TilePlan& plan;
+  const u32 number;
+  PipelineState& state = state_of(0);
+  u32 sent = 0;  // tiles, by either courier
+
+ public:
+  __device__ Courier(const TilePlan& plan, int number) : plan(plan), number(number) {}
+
+  __device__ void run() {
+    Cursor<kHeldStages> held;
+    for (Cursor<kTaskSlots> slot;; held.advance(), slot.advance()) {
+      state.held_ring.full[held.slot()].wait(held.parity());
+      const Task& task = state.tasks[slot.slot()];
+      const Piece piece = task.piece;
+      const int batch = task.batch, heads = task.repeats, first_head = task.unit * heads;
+      if (piece.segment == kNoSegment) return;
+      arrive_after_stores(state.held_ring.empty[held.slot()]);
+      if (piece.begin < piece.end) deliver_window({plan, piece.segment}, piece, batch, first_head, heads);
+    }
+  }
+
+ private:
+  // A word of the window's marks; and, for the rows at this lane's place in it, the squares around the window's keys.
+  struct Turns {
+    u32 listed;
+    MarkedTiles::Word squares;
+  };
+
+  __device__ Turns look_up(const Window& window, int word) const {
+    const int places = plan.query_sums.rows / kTileSize, place = min(word * kWordTiles + lane_in_warp(), places - 1);
+    return {plan.marked.at(window.window, place).listed,
+            plan.squares.word_at(window.pattern() * places + place, window.first_line() / kTileSize)};
+  }
+
+  // Last tile first. Each word is looked up while the one before is delivered.
+  __device__ void deliver_window(const Window& window, const Piece& piece, int batch, int first_head, int heads) {
+    int word = plan.marked.word_of(window.window, piece.end - 1);
+    const int square = window.first_line() / kTileSize % kWordTiles;
+    Turns next = look_up(window, word);
+    for (int left = piece.end - piece.begin; left > 0; word--) {
+      const Turns turns = next;
+      next = look_up(window, max(word - 1, 0));
+      const int own_before = turns.squares.tiles_before(square);
+      const int own_after = turns.squares.tiles_before(square + kBands);
+#pragma unroll 1
+      for (u32 listed = turns.listed; listed && left > 0; left--) {
+        const int lane = kWordTiles - 1 - __clz(listed), row = (word * kWordTiles + lane) * kTileSize;
+        const int before = __shfl_sync(kWholeWarp, own_before, lane), after = __shfl_sync(kWholeWarp, own_after, lane);
+#pragma unroll 1
+        for (int head = first_head; head < first_head + heads; head++, sent++) {
+          if (sent % kCouriers == number && lane_in_warp() == 0)
+            deliver(plan.query_sums.tile_of(batch, head, row), before, after);
+          __syncwarp();
+        }
+        listed ^= 1u << lane;
+      }
+    }
+  }
+
+  // The last band's parcel is ready first.
+  __device__ void deliver(i64 tile, int squares_before, int squares_after) {
+    u32* const progress = plan.query_sums.progress + tile;
+    while (squares_before > 0 && load_acquiring(progress) != squares_before) continue;
+#pragma unroll
+    for (int band = kBands - 1; band >= 0; band--) {
+      state.posts[band].full[number].wait(sent / kCouriers % 2);
+      const u32 from = shared_address(&matrices_of(0).parcels[band]);
+      Parcel* const to = reinterpret_cast<Parcel*>(plan.query_sums.data) + tile * kBands + band;
+      if (squares_before == 0) bulk_store(to, from, sizeof(Parcel));
+      else bulk_add_floats(to, from, sizeof(Parcel));
+      wait_for_bulk_reads();
+      state.posts[band].empty.arrive();
+    }
+    wait_for_bulk_writes();
+    store_releasing(progress, squares_after);  // other blocks see the writes only through its fence
+  }
+};
+#endif

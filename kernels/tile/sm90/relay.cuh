@@ -1,0 +1,89 @@
+// With RELAYS, a fifth product takes the query pass's place: grad_query += score_grads^T K, over both bands' keys.
+//
+// Each band takes half of the channels, and leaves them in a parcel for a courier. The bands stash their score
+// gradients in turn, and after its turn each multiplies the last pair that is whole. So the first band is a tile
+// behind, and neither waits for the other.
+#pragma once
+#include "tile/backward.cuh"
+
+#if RELAYS
+static_assert(kBands == 2 && kKeyDim == kBands * kPanelWidth, "each band takes a panel of the keys");
+
+class QueryRelay {
+  using Sums = float[sums_for(kPanelWidth)];
+
+  Consumer& consumer;
+  int tiles = 0;  // stashed in this task
+
+ public:
+  __device__ explicit QueryRelay(Consumer& consumer) : consumer(consumer) {}
+
+  // During this band's turn.
+  __device__ void stash(const HalfWeights& score_grads, int half) {
+    const CellMatrix& to = matrices_of(0).score_grads[tiles % 2][consumer.band];
+    const u32 row = shared_address(&to) + to.place(own_row(0) / 16 * 16 + lane_in_warp() % 16, lane_in_warp() / 16);
+#pragma unroll
+    for (int step = 0; step < kHalfLines / kDepthStep; step++) {
+      const u32* words = score_grads.words + 4 * step;
+      store_matrices(to.moved(row, 0, (half * kHalfLines + step * kDepthStep) / kVector),
+                     {words[0], words[1], words[2], words[3]});
+    }
+    if (half == kHalves - 1) publish_stores(), tiles++;
+  }
+
+  // While the tile's other products run. It releases their stage.
+  __device__ void finish_tile() {
+    if (!is_behind()) consumer.sync();
+    Sums sums;
+    issue(sums, tiles - 1 - is_behind());  // which means nothing before the first pair is whole
+    wait_for_products<1>();
+    consumer.release_stage();
+    wait_for_products();
+    pin(sums);
+    if (tiles > is_behind()) send(sums);
+  }
+
+  __device__ void finish_task() {
+    if (tiles == 0) return;
+    consumer.take_turn(), consumer.pass_turn();
+    if (!is_behind()) return consumer.release_held();
+    Sums sums;
+    issue(sums, tiles - 1);
+    wait_for_products();
+    pin(sums);
+    consumer.release_held();
+    send(sums);
+  }
+
+ private:
+  __device__ bool is_behind() const { return consumer.band == 0; }
+
+  __device__ void issue(Sums& sums, u32 tile) const {
+    auto& held = matrices_of(0).held[0];
+    const auto& stashes = matrices_of(0).score_grads[tile % 2];
+    const int channel = consumer.band * kPanelWidth;
+    begin_products();
+    issue_transposed<false>(sums, stashes[0], held[0].key_like(), channel);
+    issue_transposed<true>(sums, stashes[1], held[1].key_like(), channel);
+    commit_products();
+  }
+
+  __device__ void send(const Sums& sums) {
+    Post& post = state_of(0).posts[consumer.band];
+    Parcel& parcel = matrices_of(0).parcels[consumer.band];
+    post.empty.wait(consumer.parcels_sent % 2 ^ 1);
+#pragma unroll
+    for (int i = 0; i < sums_for(kPanelWidth); i += 2)
+      parcel.pairs[i / 4][own_row(side_of(i))][lane_in_quad()] = {sums[i], sums[i + 1]};
+    publish_stores();
+    post.full[consumer.parcels_sent++ % kCouriers].arrive();
+  }
+};
+#else
+struct QueryRelay {
+  __device__ explicit QueryRelay(Consumer&) {}
+  __device__ void stash(const HalfWeights&, int) {}
+  __device__ void finish_tile() {}
+  __device__ void finish_task() {}
+};
+#endif
