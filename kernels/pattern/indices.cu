@@ -42,10 +42,16 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   report.send(reports);
 }
 
-// Faulty offsets could lead a later kernel out of bounds, or over every entry once for each row.
+// Faulty offsets could lead a later kernel out of bounds, or over every entry once for each row. It also leaves the
+// reports `joined` into one.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    empty_if_faulty(const Report* reports, i64 report_count, int* offset, i64 count) {
-  bool is_faulty = false;
-  for (int i = threadIdx.x; i < report_count; i += kThreads) is_faulty |= reports[i].faults;
-  if (__syncthreads_or(is_faulty)) for_each(count, [&](u32 i) { offset[i] = 0; });
+    empty_if_faulty(const Report* reports, i64 report_count, i64* joined, int* offset, i64 count) {
+  Report own = {};
+  for (int i = threadIdx.x; i < report_count; i += kThreads) {
+    const auto [longest_row, entries, faults] = reports[i];
+    own = {max(own.longest_row, longest_row), own.entries + entries, own.faults | faults};
+  }
+  const Report all = own.of_block();
+  if (all.faults) for_each(count, [&](u32 i) { offset[i] = 0; });
+  if (blockIdx.x + threadIdx.x == 0) joined[0] = all.longest_row, joined[1] = all.entries, joined[2] = all.faults;
 }

@@ -6,7 +6,7 @@ struct Report {
   int longest_row, entries, faults;
 
   // Every thread calls it, with its own findings.
-  __device__ void send(Report* reports) const {
+  __device__ Report of_block() const {
     __shared__ Report block;
     if (threadIdx.x == 0) block = {0, 0, 0};
     __syncthreads();
@@ -15,6 +15,11 @@ struct Report {
     if (entries) atomicAdd(&block.entries, entries);
     if (faults) block.faults = 1;
     __syncthreads();
+    return block;
+  }
+
+  __device__ void send(Report* reports) const {
+    const Report block = of_block();
     if (threadIdx.x == 0) reports[blockIdx.x] = block;
   }
 };

@@ -10,7 +10,7 @@ constexpr int kThreads = 1024;
 constexpr int kClasses = 5;
 
 struct Totals {
-  int tiles, pieces, splits, longest, flaws;
+  i64 tiles, pieces, splits, longest, flaws;
 };
 
 // Starting a task costs a few tiles.
@@ -106,5 +106,5 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   });
   for (int spare = listed + threadIdx.x; spare < windows + cutting.most_splits; spare += kThreads)
     pieces[spare] = {kNoSegment};
-  if (threadIdx.x == 0) *totals = {int(all_tiles), listed, splits, longest, flaws};
+  if (threadIdx.x == 0) *totals = {i64(all_tiles), listed, splits, longest, flaws};
 }

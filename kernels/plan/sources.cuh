@@ -72,25 +72,27 @@ struct ColumnBatch {
     return steps == distinct;
   }
 
-  // Of `number_of(column)` instead, unless that is negative. In a sorted line, neighbours often share a half.
-  template <typename NumberOf, typename Visit>
-  __device__ void for_each_half(NumberOf number_of, Visit visit) const {
-    int numbers[kSize];
+  // Calls `visit(index, word)` with a bit for each `number_of(column)` that is not negative. In a sorted line,
+  // neighbours often share a word.
+  template <typename Word, typename NumberOf, typename Visit>
+  __device__ void gather(NumberOf number_of, Visit visit) const {
+    constexpr u32 kBits = 8 * sizeof(Word);
+    u32 numbers[kSize];
 #pragma unroll
     for (int i = 0; i < kSize; i++) numbers[i] = number_of(columns[i]);
-    u32 bits = 0;
+    Word word = 0;
 #pragma unroll
     for (int i = 0; i < kSize; i++) {
-      bits |= 1u << (numbers[i] & 31);
-      if (i < kSize - 1 && (numbers[i] ^ numbers[(i + 1) % kSize]) >> 5 == 0) continue;
-      if (numbers[i] >= 0) visit(numbers[i] >> 5, bits);
-      bits = 0;
+      word |= Word(1) << numbers[i] % kBits;
+      if (i < kSize - 1 && (numbers[i] ^ numbers[(i + 1) % kSize]) < kBits) continue;
+      if (int(numbers[i]) >= 0) visit(numbers[i] / kBits, word);
+      word = 0;
     }
   }
 
   template <typename Visit>
   __device__ void for_each_half(Visit visit) const {
-    for_each_half([](int column) { return column; }, visit);
+    gather<u32>([](int column) { return column; }, visit);
   }
 };
 

@@ -13,22 +13,25 @@ struct Candidates {
   Windows ways[kMostCandidates];
 };
 
-// Counts each candidate's sample in turn. One that asks for a grid where there is none counts no items.
+struct Sample {
+  u64 tiles, items;
+};
+
+// Adds up each candidate's sample, from zeros. One that asks for a grid where there is none counts nothing.
 extern "C" __global__ void __launch_bounds__(kMostThreads)
-    count_tiles(const __grid_constant__ SOURCE source, const __grid_constant__ Candidates candidates, Count* counts) {
+    count_tiles(const __grid_constant__ SOURCE source, const __grid_constant__ Candidates candidates, Sample* samples) {
   __shared__ Scratch scratch;
   const Windows* way = candidates.ways;
   i64 number = blockIdx.x;
   for (; number >= way->sample; way++) number -= way->sample;
   const Windows& all = *way;
-  if (all.grid && all.grid->side == 0) {
-    counts[blockIdx.x] = {};
-    return;
-  }
+  if (all.grid && all.grid->side == 0) return;
   Window window(source, all, scratch, (2 * number + 1) * all.total / (2 * all.sample));
   const int items = block_sum<kMostThreads>(window.own_items());
   window.count(all.sample < all.total && all.words > kSweepWords && items <= kFewItems);
-  if (threadIdx.x == 0) counts[blockIdx.x] = {ceil_div(window.columns, kTileSize), items};
+  Sample& sample = samples[way - candidates.ways];
+  if (threadIdx.x == 0)
+    atomicAdd(&sample.tiles, u64(ceil_div(window.columns, kTileSize))), atomicAdd(&sample.items, u64(items));
 }
 
 // The bits of `mask`, moved down over the places that `kept` lacks.
@@ -54,9 +57,7 @@ struct Bits {
 
   __device__ void add(const Window& window, int line, const ColumnBatch& batch) const {
     const auto slot_of = [&](u32 column) { return window.is_swept(column / 64) ? window.slot_of(column) : -1; };
-    batch.for_each_half(slot_of, [&](u32 half, u32 bits) {
-      atomicOr(reinterpret_cast<u32*>(words + line + i64(half / 2) * height) + half % 2, bits);
-    });
+    batch.gather<u64>(slot_of, [&](u32 tile, u64 bits) { atomicOr(words + line + i64(tile) * height, bits); });
   }
 
   template <typename Masks>

@@ -42,9 +42,9 @@ def readings(monkeypatch):
     """Grows by one whenever numbers are fetched from the device."""
     found, read = [], Readback._read
 
-    def counted(self, place):
-        found.extend([place] * (place >= len(self._arrived)))
-        return read(self, place)
+    def counted(self, start, end):
+        found.extend([start] * (end > len(self._arrived)))
+        return read(self, start, end)
 
     monkeypatch.setattr(Readback, "_read", counted)
     return found

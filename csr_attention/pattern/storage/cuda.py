@@ -68,19 +68,19 @@ class Check:
     def __init__(self, offset: Tensor, columns: Tensor, num_keys: int, reports: Tensor) -> None:
         self.offset, self.columns, self.num_keys, self._reports = offset, columns, num_keys, reports
         self.readback = Readback()
-        self._reading = self.readback.add(reports)
         (b, h, slots), rows = columns.shape, offset.shape[2] - 1
         # Patterns within a factor of two. Only in a square one can the keys take the order of the rows.
         self.size_class = offset.device, rows == num_keys, *map(int.bit_length, (b * h, rows, num_keys, slots))
 
     def make_safe(self) -> None:
-        """Other kernels may read the indices after this, even if the check is going to fail."""
+        """Other kernels may read the indices after this, even if the check is going to fail. Call it once at most."""
         device, reports, offset = self.offset.device, self._reports, self.offset
-        routine_for(_empty, device, _empty, device, reports, reports.numel() // 3, offset, offset.numel()).run([])
+        sizes = device, reports, reports.numel() // 3, offset, offset.numel()
+        (self._reports,) = routine_for(_empty, device, _empty, *sizes).run([])
 
     def summary(self) -> tuple[int, int] | None:
         """The number of entries and the longest row, or None if a block met a fault. It waits for the device."""
-        values = self._reading().tolist()
+        values = self.readback.add(self._reports)()
         return None if any(values[2::3]) else (sum(values[1::3]), max(values[::3]))
 
 
@@ -101,7 +101,8 @@ def _copy(kernel: Kernel, device: torch.device, offset: Pointer, columns: Pointe
 
 def _empty(device: torch.device, reports: Pointer, report_count: int, offset: Pointer, count: int) -> Recipe:
     recipe, faults = Recipe(device), {"reports": reports, "report_count": report_count}
-    recipe.launch(EMPTY_IF_FAULTY, EMPTYING_BLOCKS, THREADS, **faults, offset=offset, count=count)
+    joined = recipe.output([3], torch.int64).address
+    recipe.launch(EMPTY_IF_FAULTY, EMPTYING_BLOCKS, THREADS, **faults, joined=joined, offset=offset, count=count)
     return recipe
 
 

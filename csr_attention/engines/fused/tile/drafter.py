@@ -3,13 +3,10 @@
 A question takes some launches and a wait. If it was foreseen, both have been made already: see `precedents.py`.
 """
 
-import dataclasses
-import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from ....pattern.storage.readback import Readback, Reading
@@ -17,13 +14,13 @@ from ....runtime.store import tensors_in
 from . import orders, sources
 from .plan import TILE, CondensedPlan
 from .schedule import REPEATS, UNSORTED, Cutting, Totals
-from .sources import COUNT_INTS, Candidate, Order, Source, Written
+from .sources import Candidate, Order, Source, Written
 
 SAMPLE_BANDS = 128
 SPARE_ROOM, SPARE_TILES = 1.25, 16
 """Beyond the tiles that a plan is expected to have."""
-ENTRIES_TO_A_SPARE_BYTE = 2
-"""A plan keeps its spare room if that is at most an eighth of the CSR, and is otherwise copied."""
+MOST_SPARE_BYTES, MOST_BYTES = 1, 8
+"""For each entry. A plan keeps its spare room within these, and is otherwise copied."""
 
 
 class Cut(NamedTuple):
@@ -48,7 +45,7 @@ class _Draft(NamedTuple):
 
     @property
     def totals(self) -> Totals:
-        return Totals(*self.reading().tolist())
+        return Totals(*self.reading())
 
 
 class Notes:
@@ -89,9 +86,8 @@ class Drafter:
     def tiles_per_item(self, *cuts: Cut) -> list[float]:
         """From a sample of each cut's windows. Going by items, not windows, allows for hubs that it missed."""
         self._notes.asked.samples.append(cuts)
-        starts = [0, *itertools.accumulate(self._sample_sizes(cuts)[:-1])]
-        totals = np.add.reduceat(self._sample(cuts)().reshape(-1, COUNT_INTS), starts, dtype=np.int64).tolist()
-        return [tiles / items if items else 1 for tiles, items, _ in totals]  # a sample of nothing suggests the worst
+        totals = self._sample(cuts)()  # one of nothing suggests the worst
+        return [tiles / items if items else 1 for tiles, items in zip(totals[::2], totals[1::2])]
 
     def has_at_most(self, cut: Cut, tiles: float) -> bool:
         notes = self._notes
@@ -119,27 +115,25 @@ class Drafter:
         return notes.plans[cut]
 
     def _finished(self, cut: Cut, written: Written, totals: Totals) -> CondensedPlan:
-        rows, spare = self._notes.rows, written.bits.shape[0] - totals.tiles
-        columns, bits = written.columns[: totals.tiles], written.bits[: totals.tiles]
-        if spare * (TILE * columns.itemsize + cut.height * bits.itemsize) * ENTRIES_TO_A_SPARE_BYTE > rows.items:
-            columns, bits = columns.clone(), bits.clone()
+        rows, (room, height), tiles = self._notes.rows, written.bits.shape, totals.tiles
+        if room > tiles:
+            columns, bits = written.columns[:tiles], written.bits[:tiles]
+            tile_bytes = TILE * columns.itemsize + height * bits.itemsize
+            if tile_bytes * max((room - tiles) / MOST_SPARE_BYTES, room / MOST_BYTES) > rows.items:
+                columns, bits = columns.clone(), bits.clone()
+            written = written._replace(columns=columns, bits=bits)
         work = totals.work(written.lines.shape[0], written.pieces, written.siblings)
-        written = written._replace(columns=columns, bits=bits)
-        plan = written.plan(work, cut.bands, rows.patterns)
-        return dataclasses.replace(plan, ascends=not totals.flaws & UNSORTED, keeps_order=cut.order == orders.GIVEN)
+        known = {"ascends": not totals.flaws & UNSORTED, "keeps_order": cut.order == orders.GIVEN}
+        return written.plan(work, cut.bands, rows.patterns, **known)
 
     def _sample(self, cuts: tuple[Cut, ...]) -> Reading:
         notes = self._notes
         if cuts not in notes.samples:
-            sizes = self._sample_sizes(cuts)
+            source, lines = self._source(cuts[0].of), SAMPLE_BANDS * cuts[0].height
+            sizes = [min(source.windows(cut.height), lines // cut.height) for cut in cuts]
             candidates = [Candidate(self._order(cut), cut.height, size) for cut, size in zip(cuts, sizes)]
-            notes.samples[cuts] = notes.readback.add(self._source(cuts[0].of).count_tiles(candidates))
+            notes.samples[cuts] = notes.readback.add(source.count_tiles(candidates))
         return notes.samples[cuts]
-
-    def _sample_sizes(self, cuts: tuple[Cut, ...]) -> list[int]:
-        rows, sampled_lines = self._notes.rows, SAMPLE_BANDS * cuts[0].height
-        lines = rows.lines if cuts[0].of is None else rows.columns
-        return [min(rows.patterns * -(-lines // cut.height), sampled_lines // cut.height) for cut in cuts]
 
     def _draft(self, cut: Cut, expected: float) -> _Draft:
         notes = self._notes

@@ -1,6 +1,5 @@
 """The `tile` engine: tensor cores on the tiles of any pattern."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from ....pattern import Pattern
 from ....runtime.gpus import allows_tf32
 from ...interface import Estimate
 from .. import architectures
-from ..architectures import Architecture, architecture_of
+from ..architectures import architecture_of
 from ..engine import FusedEngine
 from ..gather.engine import Gather
 from ..job import Job, heads_per_unit
@@ -27,7 +26,6 @@ MAX_PACK = 32
 """Latent heads, whose windows are never tall, may fill a band."""
 SPLIT_BANDS = 1024
 """Where the host does not see how long the windows are, a launch has room for this many splits of one band."""
-GEOMETRIES_KEPT = 256
 SCALES = (1e-30, 1e30)
 
 QUICK_SECONDS = 100e-6
@@ -130,9 +128,11 @@ class Tiles(NamedTuple):
 
     @staticmethod
     def of(call: Call) -> "Tiles":
-        variant = variant_of(call)
-        geometry = geometry_of(call, variant)
-        return Tiles(call.pattern, variant, geometry, marker if marker.suits(call.pattern, geometry) else condenser)
+        memo = {} if call.options or call.memo is None else call.memo
+        if Tiles not in memo:
+            geometry = geometry_of(call, variant := variant_of(call))
+            memo[Tiles] = variant, geometry, marker if marker.suits(call.pattern, geometry) else condenser
+        return Tiles(call.pattern, *memo[Tiles])
 
     @property
     def of_rows(self) -> float:
@@ -169,15 +169,9 @@ class Tiles(NamedTuple):
 
 
 def geometry_of(call: Call, variant: Variant) -> Geometry:
+    bands = architecture_of(call.query.device).back_end(variant).most_bands(variant)
     (batch, heads, _, _), (b, h, _, _), shared = call.query.shape, call.pattern.shape, heads_per_unit(call)
-    architecture: Any = architecture_of(call.query.device)
-    return _geometry(architecture, variant, shared, batch * heads // (b * h * shared))
-
-
-@functools.lru_cache(GEOMETRIES_KEPT)
-def _geometry(architecture: Architecture, variant: Variant, shared_heads: int, batch_heads: int) -> Geometry:
-    pack = math.gcd(shared_heads, TILE if is_latent(variant) else MAX_PACK)
-    bands = architecture.back_end(variant).most_bands(variant)
+    batch_heads, pack = batch * heads // (b * h * shared), math.gcd(shared, TILE if is_latent(variant) else MAX_PACK)
     return Geometry(pack, *bands, SPLIT_BANDS >> (batch_heads - 1).bit_length())
 
 

@@ -68,8 +68,9 @@ def add_schedule(
     recipe: Recipe, counts: Pointer, windows: int, cutting: Cutting, first_tiles: Pointer = None
 ) -> Recipe:
     """Its outputs are the pieces, their siblings and the `Totals`."""
-    shapes = (windows + cutting.most_splits, 4), (cutting.most_splits, 2), (len(Totals._fields),)
-    pieces, siblings, totals = (recipe.output(shape, torch.int32).address for shape in shapes)
+    pieces = recipe.output([windows + cutting.most_splits, 4], torch.int32).address
+    siblings = recipe.output([cutting.most_splits, 2], torch.int32).address
+    totals = recipe.output([len(Totals._fields)], torch.int64).address
     recipe.launch(
         SCHEDULE, 1, THREADS, counts=counts, windows=windows, cutting=cutting, first_tiles=first_tiles,
         pieces=pieces, siblings=siblings, totals=totals,

@@ -16,9 +16,11 @@ from .plan import TILE, CondensedPlan, Work
 from .schedule import Cutting, add_schedule
 
 MOST_CANDIDATES = 6
-SAMPLE_THREADS, TRANSPOSE_THREADS = 512, 256
-FEWEST_THREADS, MOST_THREADS, BUSY_THREADS, THREAD_ITEMS = 128, 1024, 1 << 18, 128
-"""A window gets few threads, which waste little on its bitmap, unless the GPU would idle or each had more items."""
+TRANSPOSE_THREADS = 256
+FEWEST_THREADS, FEWEST_SAMPLING_THREADS, MOST_THREADS, BUSY_THREADS = 128, 512, 1024, 1 << 18
+THREAD_ENTRIES, THREAD_SLOTS = 48, 4
+"""A window gets few threads, which waste little on its bitmap, unless the GPU would idle, or each thread had more than
+this. Then the windows that run together would not fit in L2."""
 INT_BYTES, COUNT_INTS, SLOT_INTS = 4, 3, 8
 
 
@@ -116,9 +118,9 @@ class Written(NamedTuple):
     siblings: Tensor
     totals: Tensor
 
-    def plan(self, work: Work, bands: int, patterns: int) -> CondensedPlan:
+    def plan(self, work: Work, bands: int, patterns: int, **known: Any) -> CondensedPlan:
         windows, height = self.lines.shape
-        return CondensedPlan(work, bands, height, windows // patterns, *self[:4])
+        return CondensedPlan(work, bands, height, windows // patterns, *self[:4], **known)
 
 
 class Source(NamedTuple):
@@ -135,7 +137,7 @@ class Source(NamedTuple):
         return self.patterns * -(-self.lines // height)
 
     def count_tiles(self, candidates: Sequence[Candidate]) -> Tensor:
-        """Flat `Count`s: the tiles and the items of each candidate's sample of windows, in turn."""
+        """The tiles and the items of each candidate's sample of windows, in turn."""
         return self.run(_count, *candidates)[0]
 
     def write_tiles(self, order: Order, height: int, room: int, cutting: Cutting, *, zeroed: bool = False) -> Written:
@@ -188,11 +190,11 @@ def keys_of(rows: Source, plan: CondensedPlan | Written, bands: int) -> Source:
 def _count(source: Source, *candidates: Candidate) -> Recipe:
     recipe, windows = Recipe(source.device), sum(candidate.sample for candidate in candidates)
     ways = [source.cut(*candidate) for candidate in candidates]
-    recipe.launch(
-        COUNT_TILES[type(source.struct)], windows, SAMPLE_THREADS, source=source.struct,
-        candidates=Candidates((*ways, *ways[:1] * (MOST_CANDIDATES - len(ways)))),
-        counts=recipe.output([windows * COUNT_INTS], torch.int32).address,
-    )  # fmt: skip
+    samples = recipe.output([2 * len(ways)], torch.int64).address
+    clear(recipe, samples, 2 * len(ways) * torch.int64.itemsize)
+    padded = Candidates((*ways, *ways[:1] * (MOST_CANDIDATES - len(ways))))
+    kernel, threads = COUNT_TILES[type(source.struct)], _threads(source, ways[0], FEWEST_SAMPLING_THREADS, busy=0)
+    recipe.launch(kernel, windows, threads, source=source.struct, candidates=padded, samples=samples)
     return recipe
 
 
@@ -207,14 +209,17 @@ def _write(source: Source, order: Order, height: int, room: int, cutting: Cuttin
         bits=recipe.output([room, height], torch.int64, zeroed=zeroed).address,
         room=room,
     )
-    threads = FEWEST_THREADS
-    while threads < MOST_THREADS and (
-        threads < height or 2 * threads * windows <= max(BUSY_THREADS, source.items // THREAD_ITEMS)
-    ):
-        threads *= 2
     every_window = source.cut(order, height, windows)
+    threads = _threads(source, every_window, FEWEST_THREADS, BUSY_THREADS)
     recipe.launch(WRITE_TILES[type(source.struct)], windows, threads, source=source.struct, all=every_window, out=out)
     return add_schedule(recipe, out.counts, windows, cutting, out.first_tiles)
+
+
+def _threads(source: Source, windows: Windows, threads: int, busy: int) -> int:
+    wanted = max(busy, source.items // (THREAD_SLOTS if isinstance(source.struct, SlotSource) else THREAD_ENTRIES))
+    while threads < MOST_THREADS and (threads < windows.height or 2 * threads * windows.total <= wanted):
+        threads *= 2
+    return threads
 
 
 def _sort_slots(rows: Source, tiles: Tiles) -> Recipe:
