@@ -36,6 +36,7 @@ WIDTHS = {
     r"(?!qk_|mamba)(\w+_)?head_dim|d_kv|kv_channels|qk_nope_head_dim|\w+_lora_rank": 16,
     r"qk_rope_head_dim|rotary_dim|linear_num_\w+_heads|mamba_d_state|ssm_state_size": 8,
     r"num_pos_feats": 32,
+    r"quantization_dim": 128,
     r"image_size": IMAGE,
     r"image_embedding_size": IMAGE // 16,
 }

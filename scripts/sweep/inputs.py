@@ -16,8 +16,8 @@ Inputs = dict[str, Tensor]
 BATCH, TOKENS, PADDING, FRAMES = 2, 12, 2, 64
 SAMPLES = 320
 """Of a sound, in each frame of its features."""
-LARGEST_IMAGE = 512
-"""Beyond it, eager attention needs gigabytes."""
+LARGEST_IMAGE, LONGEST_SOUND = 512, 3000
+"""Beyond them, eager attention needs gigabytes."""
 
 
 def text(*, pad_left: bool = False) -> Inputs:
@@ -32,9 +32,11 @@ def candidates(model: PreTrainedModel) -> Iterator[Inputs]:
     media = [inputs for make in (_images, _patches, _sounds, _states) for inputs in make(model, names)]
     words = text() if "input_ids" in names else {}
     for others, tokens in itertools.product([*media, {}], [words, {}] if words else [{}]):
-        given = {name: value for name, value in (tokens | others).items() if name in names}
+        given = {name: value for name, value in (others | tokens).items() if name in names}
+        if not given:
+            continue
         extras = {name: value for name, value in _companions(model.config, given).items() if name in names}
-        for inputs in [] if not given else [given, extras | given] if extras else [given]:
+        for inputs in [given, extras | given] if extras else [given]:
             if "decoder_input_ids" in names:
                 yield inputs | {"decoder_input_ids": text()["input_ids"][:, :7]}
             yield inputs
@@ -123,7 +125,7 @@ def _patches(model: PreTrainedModel, names: Any) -> Iterator[Inputs]:
 def _sounds(model: PreTrainedModel, names: Any) -> Iterator[Inputs]:
     config = model.config
     bins = _setting(config, "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", default=80)
-    frames = 2 * _setting(config, "max_source_positions", default=32)
+    frames = min(2 * _setting(config, "max_source_positions", default=32), LONGEST_SOUND)
     if "feature_lens" in names:
         yield {"input_features": torch.randn(bins, 500), "feature_lens": torch.tensor([320, 180])}
     for name in ("input_features", "audio_mel"):

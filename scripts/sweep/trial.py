@@ -1,5 +1,6 @@
 """One model type with `attn_implementation="csr"`, beside the same weights with eager attention."""
 
+import contextlib
 import copy
 import importlib
 import itertools
@@ -29,7 +30,8 @@ MATCHES, AS_SDPA, REFUSES, UNUSED, NOT_BUILT, DIFFERS, FAILS = OUTCOMES = (
     "fails",
 )
 
-MOST_PARAMETERS, MOST_CLASSES = 130_000_000, 4
+MOST_PARAMETERS, MOST_CLASSES, MOST_DRAWS = 80_000_000, 4, 5
+NUDGE = 1 + torch.finfo(torch.float32).eps
 TOLERANCE = 1e-3
 """Of the largest value, in float32."""
 
@@ -47,6 +49,10 @@ _HEADS = (
 class Result(NamedTuple):
     outcome: str
     note: str
+
+
+class _Unstable(Exception):
+    """On some inputs a deep random model magnifies rounding ten thousand times, and a comparison says nothing."""
 
 
 def model_types() -> list[str]:
@@ -78,33 +84,39 @@ def run(model_type: str) -> Result:
         eager, settings, inputs = _runnable(model_type)
     except Exception as error:
         return Result(NOT_BUILT, _describe(error))
+    try:
+        for seed in range(1, MOST_DRAWS):
+            with contextlib.suppress(_Unstable):
+                return _compared(eager, settings, inputs)
+            torch.manual_seed(seed)
+            inputs = _inputs(eager)
+        return _compared(eager, settings, inputs)
+    except Exception as error:
+        return Result(_outcome_of(error), _describe(error))
 
-    def twin(implementation: str) -> PreTrainedModel:
+
+def _compared(eager: PreTrainedModel, settings: Settings, inputs: Inputs) -> Result:
+    def twin(implementation: str, gain: float = 1.0) -> PreTrainedModel:
         model = _build(type(eager), settings, implementation)
-        model.load_state_dict(eager.state_dict())
+        weights = eager.state_dict().items()
+        model.load_state_dict({name: value * gain if value.is_floating_point() else value for name, value in weights})
         return model
 
     calls, checked, outcome = _counted_calls(), [], MATCHES
-    try:
-        ours = twin("csr")
-        for name, check in _checks(eager, inputs):
-            try:
-                expected = check(eager)
-            except Exception:  # as where a model cannot have a static cache
-                continue
-            if (gap := _error(found := check(ours), expected)) > TOLERANCE:
-                if not (eager._supports_sdpa and _is_like_sdpa(found, check(twin("sdpa")), expected)):
-                    return Result(DIFFERS, f"in {name}, by {gap:.1e}")
-                outcome = AS_SDPA
-            checked.append(name)
-    except Exception as error:
-        return Result(_outcome_of(error), _describe(error))
+    ours = twin("csr")
+    for name, check in _checks(eager, inputs):
+        try:
+            expected = check(eager)
+        except Exception:  # as where a model cannot have a static cache
+            continue
+        if (gap := _error(found := check(ours), expected)) > TOLERANCE:
+            if _error(check(twin("eager", NUDGE)), expected) > TOLERANCE / 10:
+                raise _Unstable(f"rounding its weights changes eager attention's {name}")
+            if not (eager._supports_sdpa and _error(found, check(twin("sdpa"))) <= TOLERANCE):
+                return Result(DIFFERS, f"in {name}, by {gap:.1e}")
+            outcome = AS_SDPA
+        checked.append(name)
     return Result(outcome if next(calls) else UNUSED, f"{type(eager).__name__}: {', '.join(checked)}")
-
-
-def _is_like_sdpa(found: list[Tensor], sdpa: list[Tensor], eager: list[Tensor]) -> bool:
-    """By giving its result, or in a deep model by rounding no worse."""
-    return _error(found, sdpa) <= TOLERANCE or _error(found, eager) <= _error(sdpa, eager) <= 10 * TOLERANCE
 
 
 def _outcome_of(error: Exception) -> str:
@@ -184,7 +196,9 @@ def _forward(model: PreTrainedModel, inputs: Inputs) -> list[Tensor]:
     """The floating tensors among the outputs."""
     torch.manual_seed(0)  # some models draw masks or noise
     found = model(**{name: value.clone() for name, value in inputs.items()})
-    found = found.values() if isinstance(found, dict) else [found] if isinstance(found, Tensor) else found
+    if isinstance(found, dict):  # only eager attention gives its weights
+        found = [value for name, value in found.items() if not name.endswith("attentions")]
+    found = [found] if isinstance(found, Tensor) else found
     return [tensor for tensor in found if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel()]
 
 
