@@ -9,7 +9,7 @@ from steps import waits
 
 from csr_attention import Pattern, explain, patterns, sparse_attention
 from csr_attention.engines.fused.gather import transposes
-from csr_attention.engines.fused.tile import condenser, drafter, precedents
+from csr_attention.engines.fused.tile import condenser, drafter, engine, precedents
 from csr_attention.engines.fused.tile.plan import Geometry
 from csr_attention.pattern.head_start import Precedents
 from csr_attention.pattern.storage.readback import Readback
@@ -131,6 +131,16 @@ def test_a_precedent_lapses_if_nothing_asks():
     planned(csr := indices("band"))
     sizes = [Pattern(*csr).nbytes for _ in range(precedents.PATIENCE + 1)]
     assert sizes[-2] > sizes[-1] == csr[0].nbytes + csr[1].nbytes
+
+
+def test_a_pattern_that_goes_to_gather_keeps_no_drafts(monkeypatch):
+    monkeypatch.setattr(engine, "QUICK_SECONDS", 0)
+    offset, operand = torch.arange(4097, device=CUDA) * 4, torch.empty(1, 8, 4096, 64, device=CUDA, dtype=torch.half)
+    planned(csr := (offset, (torch.randint(1024, (4096, 4)) * 4 + torch.arange(4)).flatten().to(CUDA)))
+    pattern = Pattern(*csr)
+    bare, early = pattern.offset.nbytes + pattern.columns.nbytes, pattern.nbytes
+    assert explain(operand, operand, operand, pattern).engine == "gather"
+    assert early > pattern.nbytes == bare
 
 
 @pytest.mark.parametrize("options", ["", "bias"])

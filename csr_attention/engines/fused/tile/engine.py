@@ -20,6 +20,7 @@ from ..variants import Pass, Variant, variant_of
 from . import condenser, launches, lister, marker
 from .builds import LATENT, WIDE_BYTES, has_bias, is_latent, is_narrow
 from .plan import TILE, CondensedPlan, Geometry, Plan, Planner, Positions
+from .precedents import drop_drafts
 from .relay import relay_for
 
 MAX_PACK = 32
@@ -79,6 +80,7 @@ class Tile(FusedEngine):
             seconds = math.inf
         if seconds < to_beat:
             return Estimate(seconds, "the rows share enough keys for tensor cores to win", fill)
+        drop_drafts(call.pattern)
         return Estimate(seconds, "the rows share too few keys to fill tiles", fill)
 
     def plan_refusal(self, call: Call) -> str | None:

@@ -41,9 +41,19 @@ _asked = Precedents[_Asked](PATIENCE)
 
 def drafter_for(pattern: Pattern) -> Drafter:
     """What it is asked becomes the precedent."""
-    notes = pattern.derived(Notes, lambda: Notes(sources.rows_of(pattern), Readback()))
+    notes = _notes_of(pattern)
     _asked.set(pattern.size_class, _Asked(notes.asked, notes.foreseen, notes.rows.lines, notes.rows.items))
     return Drafter(notes)
+
+
+def drop_drafts(pattern: Pattern) -> None:
+    """For a pattern that goes to another engine, whatever its precedent did."""
+    if Notes in pattern.store and (notes := _notes_of(pattern)).drafts:
+        pattern.derived(drop_drafts, lambda: notes.drafts.clear())  # under the store's lock, as all drafting is
+
+
+def _notes_of(pattern: Pattern) -> Notes:
+    return pattern.derived(Notes, lambda: Notes(sources.rows_of(pattern), Readback()))
 
 
 def _plan_early(check: Check) -> Sequel | None:
