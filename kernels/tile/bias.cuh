@@ -72,16 +72,18 @@ class CellBias {
 
   // Only visible cells load anything.
   __device__ void load() {
+    const u32 with_positions = kIsIndirect ? cells.visible_anew() : 0, with_values = cells.visible_anew();
     u32 positions[kCells];
 #pragma unroll
-    for (int cell = 0; cell < kCells; cell++) positions[cell] = position_of(number_of(cell), cells.is_visible(cell));
+    for (int cell = 0; cell < kCells; cell++)
+      positions[cell] = position_of(number_of(cell), with_positions & Cells::bit_of(cell));
     const View<const float>& bias = cells.own.problem.bias;
     const HeadRows<const float> heads[2] = {{bias, consumer.task().batch, cells.head(0), 0},
                                             {bias, consumer.task().batch, cells.head(1), 0}};
 #pragma unroll
     for (int cell = 0; cell < kCells; cell++) {
       const float* const entry = heads[kPack > 8 ? side_of(cell) : 0][positions[cell]];
-      values[cell] = __uint_as_float(load_bits_if<4>(entry, cells.is_visible(cell), positions[cell]));
+      values[cell] = __uint_as_float(load_bits_if<4>(entry, with_values & Cells::bit_of(cell), positions[cell]));
     }
   }
 

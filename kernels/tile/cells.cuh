@@ -67,6 +67,12 @@ class Cells {
   __device__ u32 is_visible(int cell) const { return visible & bit_of(cell); }
   __device__ void hide_if(int cell, bool is_hidden) { visible &= is_hidden ? ~bit_of(cell) : ~0u; }
 
+  // A copy that ptxas cannot see through. Within a basic block it would test each bit once for all uses, and run out of
+  // predicates. The branch for thin tiles ends the block.
+  __device__ u32 visible_anew() const {
+    return kListsThinTiles ? visible : __shfl_sync(kWholeWarp, visible, lane_in_warp());
+  }
+
   // Sets the cells that are not visible to `value`. Full tiles skip the work.
   __device__ void hide(float (&cells)[kCells], float value) const {
     if (__all_sync(kWholeWarp, visible == ~0u)) return;
