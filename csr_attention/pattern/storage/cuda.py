@@ -1,6 +1,7 @@
 """Kernels on bare CSR indices, for the work that a never-seen pattern needs. See kernels/pattern/."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,9 @@ THREADS, MOST_BLOCKS, EMPTYING_BLOCKS = 1024, 256, 8
 SORT_THREADS, SORT_BATCH, SORT_BLOCKS, DIGIT_BITS = 512, 3072, 264, 8
 
 TYPES = {torch.int32: "int", torch.int64: "i64"}
+
+Transpose = tuple[Tensor, Tensor, Tensor | None]
+"""Its offset, its columns and perhaps its order."""
 
 
 class Csr(NamedTuple):
@@ -106,8 +110,13 @@ def _empty(device: torch.device, reports: Pointer, report_count: int, offset: Po
     return recipe
 
 
-def transposed(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+def transposed(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> Transpose:
     """As `csr.transposed`. Sorting by `torch.sort` would move three times the bytes."""
+    return transposer(offset, columns, keys, with_order)()
+
+
+def transposer(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> Callable[[], Transpose]:
+    """Leaves only the launches of `transposed` to be made."""
     (b, h, slots), bits = columns.shape, max(keys - 1, 1).bit_length()
     rounds, batches = -(-bits // DIGIT_BITS), max(-(-slots // SORT_BATCH), 1)
     shares = min(max(batches, keys // SORT_BATCH), max(SORT_BLOCKS // max(b * h, 1), 1))
@@ -116,8 +125,8 @@ def transposed(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> 
         share=-(-batches // shares) * SORT_BATCH, bits=-(-bits // rounds),
     )  # fmt: skip
     device = offset.device
-    offset, columns, order = routine_for(_sort, device, _sort, device, sorting, b, h, rounds, with_order).run([])
-    return offset, columns, order
+    routine = routine_for(_sort, device, _sort, device, sorting, b, h, rounds, with_order)
+    return lambda: tuple(routine.run([]))
 
 
 def _sort(device: torch.device, sorting: Sorting, b: int, h: int, rounds: int, with_order: bool) -> Recipe:

@@ -3,15 +3,11 @@
 The GPU has nothing to do after a check, so they are sorted while the host prepares the forward.
 """
 
-import functools
-
-from torch import Tensor
-
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
 from ....pattern.head_start import STARTERS, Precedents, Sequel
 from ....pattern.limits import check_total
-from ....pattern.storage.cuda import Check, transposed
+from ....pattern.storage.cuda import Check, Transpose, transposed, transposer
 
 FEWEST_EARLY = 1 << 20
 """Fewer entries are sorted faster than the host can ask for it."""
@@ -19,15 +15,11 @@ FEWEST_EARLY = 1 << 20
 _with_order = Precedents[bool](patience=2)
 
 
-def transpose_of(pattern: Pattern, with_order: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Its offset, its columns and, at least if asked for, its order."""
-    _with_order.set(pattern.size_class, with_order)
-    return _kept(pattern, with_order or ("gather keys", True) in pattern.store)
-
-
-def _kept(pattern: Pattern, with_order: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+def transpose_of(pattern: Pattern, with_order: bool) -> Transpose:
     b, h, _, keys = pattern.shape
     check_total("keys", b * h * (keys + 1))
+    _with_order.set(pattern.size_class, with_order)
+    with_order = with_order or ("gather keys", True) in pattern.store
     return pattern.derived(("gather keys", with_order), lambda: transposed(*pattern.indices(), keys, with_order))
 
 
@@ -35,8 +27,10 @@ def _transpose_early(check: Check) -> Sequel | None:
     b, h, slots = check.columns.shape
     if b * h * slots < FEWEST_EARLY or b * h * (check.num_keys + 1) > MAX_SIZE:
         return None
-    with_order = _with_order.follow(check.size_class)
-    return None if with_order is None else functools.partial(_kept, with_order=with_order)
+    if (with_order := _with_order.follow(check.size_class)) is None:
+        return None
+    transpose = transposer(check.offset, check.columns, check.num_keys, with_order)
+    return lambda pattern: pattern.derived(("gather keys", with_order), transpose)
 
 
 STARTERS.append(_transpose_early)
