@@ -19,7 +19,7 @@ def refuse_in_tables(name: str) -> None:
     def checked(model: PreTrainedModel, *args: Any, **keywords: Any) -> str:
         if (chosen := check(model, *args, **keywords)) == name:
             for table in _tables(type(model)):
-                table.setdefault(name, _refuse)
+                table.setdefault(name, functools.partial(_refuse, name))
         return chosen
 
     PreTrainedModel.get_correct_attn_implementation = checked  # type: ignore[assignment]
@@ -31,9 +31,9 @@ def _tables(model: type) -> list[dict[str, Any]]:
     return [table for table in found if isinstance(table, dict)]
 
 
-def _refuse(config: Any, *args: Any, **keywords: Any) -> NoReturn:
+def _refuse(name: str, config: Any, *args: Any, **keywords: Any) -> NoReturn:
     raise NotImplementedError(
         f"the layers of {type(config).__name__} have attention code of their own, so they cannot attend over a "
         "pattern; load the model with attn_implementation='eager', or only that part, as in "
-        "attn_implementation={'': 'csr', 'vision_config': 'eager'}"
+        f"attn_implementation={{'': {name!r}, 'vision_config': 'eager'}} for a vision encoder"
     )
