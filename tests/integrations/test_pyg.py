@@ -296,7 +296,7 @@ def test_the_usual_layer_is_one_node_on_a_small_graph(target, options, as_on_a_g
         like = layer.lin_key.weight
         nodes, *rest = inputs = [t.to(like).requires_grad_() for t in (x.clone(), *[t.clone() for t in features])]
         out = layer(nodes, edges.to(like.device), *rest)
-        assert ("Whole" in out.grad_fn.name()) == (layer is layers[0])
+        assert ("Rooted" in out.grad_fn.name()) == (layer is layers[0])
         first = torch.autograd.grad(out.relu_().sum(), inputs, create_graph=True)
         results.append(torch.autograd.grad(sum(t.sin().sum() for t in first), [*inputs, like]))
     for found, expected in zip(*results, strict=True):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_geometric.typing import SparseTensor
 
 from ...call.projection import EdgeProjection
-from . import linears, whole
+from . import linears, rooted
 from .fusion import can_fuse
 from .graphs import Reading, check_graph
 from .layer import Graph, Layer, Result, Step, check_features, check_nodes, overload
@@ -77,7 +77,7 @@ class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
         else:
             check_nodes(source, target)
             if source is target and return_attention_weights is None:
-                found = self._as_a_whole(target, edge_index, edge_attr)
+                found = self._by_one_node(target, edge_index, edge_attr)
                 if found is not None:
                     return found
             query, key, value, root = self._project_at_once(source, target) or self._project(source, target)
@@ -93,7 +93,7 @@ class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
             return out, (edge_index, weights)
         return out
 
-    def _as_a_whole(self, nodes: Tensor, graph: Graph, edge_attr: Any) -> Tensor | None:
+    def _by_one_node(self, nodes: Tensor, graph: Graph, edge_attr: Any) -> Tensor | None:
         """The output by a shorter way, for the usual layer while it trains on a small graph."""
         if not (torch.is_grad_enabled() and linears.is_unwatched(nodes) and can_fuse(self, self._original)):
             return None
@@ -110,8 +110,9 @@ class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
         check_graph(graph, reading, nodes.device)
         route: Any = self._route(graph, Step((nodes,), reading, False))
         edges: Any = self._edge_term(route, edge_attr, graph.device)
-        attention = whole.Attention(route.pattern, self.engine, self.heads, self.out_channels)
-        return whole.output(attention, nodes, *parameters, edges, self.dropout if self.training else 0.0)
+        dropout_p = self.dropout if self.training else 0.0
+        attention = rooted.Attention(route.pattern, self.engine, self.heads, self.out_channels, dropout_p)
+        return rooted.output(attention, torch.nn.functional.linear(nodes, *parameters), edges)
 
     def _project(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         query, key, value = self.lin_query(target), self.lin_key(source), self.lin_value(source)
