@@ -33,6 +33,16 @@ def test_matches_pyg(device, route, kind, options, fused):
     assert fused
 
 
+@pytest.mark.parametrize("size", [1, 1000])
+def test_scores_whose_powers_overflow_and_vmap(kind, size):
+    ours, theirs = (layer.double() for layer in pair("cpu", kind=kind))
+    x, edges = (torch.randn(NODES, WIDTH, dtype=torch.float64) * size).requires_grad_(), random_edges()
+    outs = [layer(x, edges) for layer in (ours, theirs)]
+    close(*outs)
+    close(*(torch.autograd.grad(out.sum(), x)[0] for out in outs))
+    close(torch.vmap(lambda nodes: ours(nodes, edges))(x[None])[0], outs[1])
+
+
 @pytest.mark.parametrize("loops", [False, True])
 @pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
 def test_returned_weights(device, route, kind, loops, edge_dim):

@@ -13,6 +13,7 @@ from ...call.layouts import working_dtype
 from ...call.projection import EdgeProjection, matrices_of, with_ones
 from ...functional import sddmm, softmax, spmm
 from ...pattern import Pattern, edge_lists
+from ...runtime.private import transforms_active
 from .graphs import Reading, plain_edges
 from .routes import Attended, ByPattern, Formula, heads_first
 
@@ -24,6 +25,8 @@ MOST_TERMS = 1 << 28
 """A gigabyte of a `product_mod`'s terms. Beyond it, memory counts for more than time."""
 PIECE = 1 << 17
 """So many terms stay in a core's cache."""
+MILD_SCORE = 20
+"""Within it the powers are far from the limits of float32, and a softmax need not subtract each row's peak."""
 
 _ALL = slice(None)
 
@@ -75,11 +78,14 @@ class ByEdges:
             raise
 
     def _softmax(self, scores: Tensor) -> Tensor:
+        index, shape = self._index.expand_as(scores), (self._reading.targets, scores.shape[1], 1)
+        is_mild = self.count and not transforms_active() and scores.detach().abs().max().item() < MILD_SCORE
         scores = scores if self._is_dropped is None else scores.masked_fill(self._is_dropped, -torch.inf)
-        index, plain = self._index.expand_as(scores), scores.detach()
-        peaks = plain.new_full((self._reading.targets, *plain.shape[1:]), torch.finfo(plain.dtype).min)
-        powers = (scores - peaks.scatter_reduce_(0, index, plain, "amax").gather(0, index)).exp()
-        tiny = torch.full_like(peaks, torch.finfo(plain.dtype).tiny ** 0.5)  # for a row that is all hidden
+        if not is_mild:
+            peaks = scores.new_full(shape, torch.finfo(scores.dtype).min)
+            scores = scores - peaks.scatter_reduce_(0, index, scores.detach(), "amax").gather(0, index)
+        powers = scores.exp()
+        tiny = powers.new_full(shape, torch.finfo(powers.dtype).tiny ** 0.5)  # for a row that is all hidden
         return powers / tiny.scatter_add_(0, index, powers).gather(0, index)
 
     def _sums(self, messages: Tensor) -> Tensor:
