@@ -2,8 +2,7 @@
 
 It builds machine code for every generation of GPU. It fails on a compile error, on too much shared memory, on a kernel
 that no variant reaches, and on a hot variant (one without options, at a usual head dimension) that spills registers or
-whose tensor-core products are serialised. On `mma.sync`, wide heads and a scattering pass use every register, and may
-spill a few.
+whose tensor-core products are serialised.
 """
 
 import argparse
@@ -145,7 +144,7 @@ def plain(dim: int, value_dim: int | None = None, dtype: torch.dtype = BF16) -> 
 HOTTEST_STEPS = [
     Step(plain(64)),
     Step(plain(128), MarkedPlan, tall=True),
-    Step(plain(256), MarkedPlan, tall=True),
+    Step(plain(256), MarkedPlan, tall=True, pack=2),
     Step(plain(64, dtype=F32), MarkedPlan, tall=True),
     Step(plain(128), pack=16, scatter=True),
 ]
@@ -187,7 +186,7 @@ def tile_builds() -> Iterator[Build]:
         for step in [*HOT_STEPS, *OTHER_STEPS] if target in (HOPPER, SMALLEST) else HOTTEST_STEPS:
             if architecture.serves(step.variant):
                 kernels = step.kernels(architecture.back_end(step.variant))
-                is_hot = step in HOT_STEPS and (target == HOPPER or (is_narrow(step.variant) and not step.scatter))
+                is_hot = step in HOT_STEPS and (target == HOPPER or step in HOTTEST_STEPS or is_narrow(step.variant))
                 yield from (Build(kernel, target, is_hot=is_hot) for kernel in kernels)
 
 

@@ -22,13 +22,11 @@ __device__ inline void copy_word_async(u32 to, const void* from) {
 
 __device__ inline void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Closes a group of this thread's copies, which may be empty.
+// Closes a group of this thread's copies.
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-template <int kGroupsLeft>
-__device__ inline void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
-}
+// For every closed group. `wait_for_own_copies` is slower, since it must close one first.
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
 // Named barriers, for `threads` threads of the block. Number 0 belongs to __syncthreads.
 __device__ inline void sync_threads(int name, int threads) {

@@ -75,7 +75,7 @@ class Cells {
 
   // Sets the cells that are not visible to `value`. Full tiles skip the work.
   __device__ void hide(float (&cells)[kCells], float value) const {
-    if (__all_sync(kWholeWarp, visible == ~0u)) return;
+    if (tile.is_full || __all_sync(kWholeWarp, visible == ~0u)) return;
 #pragma unroll
     for (int bit = 0; bit < 32; bit++) {  // in the order of the bits, which then load seven predicates at a time
       const int cell = bit / 8 * 4 + bit / 4 % 2 * 16 + bit % 4;

@@ -68,14 +68,14 @@ struct Copier {
     const u32 target;
     const int first_line;
 
-    __device__ void copy_line(int done, int row) const {
+    __device__ void copy_line(int done, int row, bool exists) const {
       const Scalar* source = rows[row] + (kHeads > kLinesAtOnce ? opaque(first_line + done) % kHeads * head_stride : 0);
       // Moving down by fewer than 8 lines changes the swizzle by just those bits.
       const u32 line = (target ^ done % 8 * kVectorBytes) + done * kLineBytes;
 #pragma unroll
       for (int panel = 0; panel < Lines::kPanels; panel++) {
         const bool present = (panel + 1) * kPanelWidth <= kDim || panel * kPanelWidth + own_vector() * kVector < kDim;
-        copy_vector_async(line + panel * Lines::kPanelBytes, source + panel * kPanelWidth, present);
+        copy_vector_async(line + panel * Lines::kPanelBytes, source + panel * kPanelWidth, present && exists);
       }
     }
   };
@@ -92,12 +92,13 @@ struct Copier {
             first_line};
   }
 
+  // Lines that do not `exist` become zeros, and nothing is read.
   template <typename... Transfers>
-  __device__ static void copy(const Indices& indices, const Transfers&... transfers) {
+  __device__ static void copy(const Indices& indices, bool exist, const Transfers&... transfers) {
 #pragma unroll
     for (int round = 0; round < kRounds; round++) {
       const int row = __shfl_sync(kWholeWarp, indices.rows[round / kLineVectors], round, kLineVectors);
-      (transfers.copy_line(round * kLinesAtOnce, row), ...);
+      (transfers.copy_line(round * kLinesAtOnce, row, exist), ...);
     }
   }
 };

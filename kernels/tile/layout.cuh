@@ -66,6 +66,7 @@ struct TilePlan {
   alignas(8) u32 split_count;      // for each batch-head
   SplitBuffers splits;             // [batch-head, split, row of the window], with a counter for each warp's rows
   u32* tasks_drawn;                // 0, before and after
+  u32* progress;                   // 0 before, if the tasks are to keep pace: see sm90/pace.cuh
   Schedule schedule;
   alignas(8) u32 sharing_batches;  // so many batch elements share a bias, and take each head side by side
 
@@ -131,9 +132,10 @@ struct alignas(16) StageMetadata {
 
 // The tile in the current stage, or a part of it.
 struct Tile {
-  int first_slot;  // of the part
-  int repeat;      // which head of the unit, in the key pass
-  bool is_last;    // of the task
+  int first_slot;        // of the part
+  int repeat;            // which head of the unit, in the key pass
+  bool is_last;          // of the task
+  bool is_full = false;  // whether all this warp's cells are already known to be visible
 
   __device__ bool is_first_part() const { return first_slot == 0; }
   __device__ bool is_last_part() const { return first_slot == kTileSize - kStageLines; }

@@ -2,6 +2,11 @@
 #pragma once
 #include "tile/entries.cuh"
 
+// Where a head of each streamed tensor starts.
+struct alignas(16) Origins {
+  const Element *key_like, *value_like;
+};
+
 struct Loader {
   using BandRows = Copier<kTileSize>::Indices;
   using StageRows = Copier<kStageLines>::Indices;
@@ -72,6 +77,9 @@ struct Loader {
     task.repeats = repeats();
   }
 
+  // As much of a started task as its stream needs, given its `Origins`.
+  __device__ void resume(const Task& task) { piece = task.piece, site = {task.batch, task.unit}, key_head = 0; }
+
   // Padding reads row 0; it has no bits, and its results are not stored.
   __device__ BandRows rows_of(int band) const {
     return band_copier.indices_of([&](int row) { return max(window().line(band * kBandLines + row / kPack), 0); });
@@ -83,20 +91,24 @@ struct Loader {
 
   template <int kDim, typename Scalar>
   __device__ void copy_band(Matrix<kDim, kTileSize>& to, const View<Scalar>& from, const BandRows& rows) const {
-    band_copier.copy(rows, band_copier.transfer<kPack>(to, from, site.batch, first_held_head()));
+    band_copier.copy(rows, true, band_copier.transfer<kPack>(to, from, site.batch, first_held_head()));
   }
 
-  __device__ Stream start_stream() const {
+  __device__ Stream start_stream(int part = 0) const {
     const int first = kRelays ? piece.end - 1 : piece.begin * kParts;
-    return {first, 0, piece.begin < piece.end ? find(first) : Found{}};
+    return {first, 0, piece.begin < piece.end ? find(first + part) : Found{}};
   }
 
-  __device__ Step take_step(Stream& stream) const {
+  // Moves on by kSteps, and gives number `part` of them. The others are for other warps.
+  template <int kSteps = 1>
+  __device__ Step take_step(Stream& stream, int part = 0) const {
+    static_assert(kParts % kSteps == 0, "the steps that are taken together belong to one tile");
     if (kRelays) return take_step_back(stream);
-    const int first = piece.begin * kParts, following = stream.step + 1 < piece.end * kParts ? stream.step + 1 : first;
+    const int first = piece.begin * kParts;
+    const int following = stream.step + kSteps < piece.end * kParts ? stream.step + kSteps : first;
     const Found found = {stream.next.columns, kIsMarked ? stream.next.place : tile_at(stream.step)};
-    const Step step = {found, first_slot_at(stream.step), stream.repeat};
-    stream = {following, stream.repeat + (following == first), find_after(found, following)};
+    const Step step = {found, first_slot_at(stream.step + part), stream.repeat};
+    stream = {following, stream.repeat + (following == first), find_after(found, following, part)};
     return step;
   }
 
@@ -108,13 +120,23 @@ struct Loader {
     return kIsKeyPass ? site.unit * grads.heads_per_unit + step.repeat : key_head;
   }
 
+  __device__ const View<const Element>& streamed_key_like() const { return kIsKeyPass ? problem.query : problem.key; }
+  __device__ const View<const Element>& streamed_value_like() const { return kIsKeyPass ? grads.out : problem.value; }
+
+  __device__ Origins origins_of(int head) const {
+    return {streamed_key_like().at(site.batch, head), streamed_value_like().at(site.batch, head)};
+  }
+
   __device__ void copy_lines(StreamedLines& to, const StageRows& columns, int head) const {
-    const auto transfer = [&](auto& matrix, const View<const Element>& from) {
-      return stage_copier.transfer<kColumnPack>(matrix, from, site.batch, head);
-    };
-    const auto first = transfer(to.key_like(), kIsKeyPass ? problem.query : problem.key);
-    if constexpr (kValueIsKey) stage_copier.copy(columns, first);
-    else stage_copier.copy(columns, first, transfer(to.value_like(), kIsKeyPass ? grads.out : problem.value));
+    copy_lines(to, columns, streamed_key_like(), streamed_value_like(), site.batch, head, true);
+  }
+
+  // Of the head that lies `heads_on` past the `origins`.
+  __device__ void copy_lines(StreamedLines& to, const StageRows& columns, const Origins& origins, int heads_on,
+                             bool exist) const {
+    View<const Element> key_like = streamed_key_like(), value_like = streamed_value_like();
+    key_like.data = origins.key_like, value_like.data = origins.value_like;
+    copy_lines(to, columns, key_like, value_like, 0, heads_on, exist);
   }
 
   __device__ void send_entries(StageMetadata& metadata, const TileEntries& entries, int streamed_head) const {
@@ -157,6 +179,16 @@ struct Loader {
   }
 
  private:
+  __device__ void copy_lines(StreamedLines& to, const StageRows& columns, const View<const Element>& key_like,
+                             const View<const Element>& value_like, int batch, int head, bool exist) const {
+    const auto transfer = [&](auto& matrix, const View<const Element>& from) {
+      return stage_copier.transfer<kColumnPack>(matrix, from, batch, head);
+    };
+    const auto first = transfer(to.key_like(), key_like);
+    if constexpr (kValueIsKey) stage_copier.copy(columns, exist, first);
+    else stage_copier.copy(columns, exist, first, transfer(to.value_like(), value_like));
+  }
+
   // A relay's windows all start from their last tile, for every head, so that none waits long for the one before.
   __device__ Step take_step_back(Stream& stream) const {
     const Step step = {stream.next, 0, stream.repeat};
@@ -174,8 +206,8 @@ struct Loader {
     return {columns_at(tile_at(step), first_slot_at(step)), tile_at(step)};
   }
 
-  __device__ Found find_after(const Found& previous, int step) const {
-    if (!kIsMarked || step == piece.begin * kParts) return find(step);
+  __device__ Found find_after(const Found& previous, int step, int part) const {
+    if (!kIsMarked || step == piece.begin * kParts) return find(step + part);
     if (first_slot_at(step) > 0) return previous;
     return {{}, plan.marked.place_of(piece.segment, tile_at(step), previous.place)};
   }

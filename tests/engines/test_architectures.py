@@ -37,3 +37,11 @@ def test_every_head_fits_the_shared_memory(capability):
             for bands in {1, back_end.most_bands(variant)[which == Pass.KEY]}:
                 build = back_end.build(which, variant, Layout(bands=bands))
                 assert build.workers > 0 and build.kernel.shared_bytes <= architecture.shared_bytes, variant
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 6)], ids=str)
+def test_the_key_pass_holds_usual_heads_in_registers(capability):
+    variant = Variant(torch.bfloat16, 128, 128)
+    build = ARCHITECTURES[capability].back_end(variant).build(Pass.KEY, variant, Layout())
+    defines = build.kernel.defines
+    assert (defines["HELD_IN_REGISTERS"], build.workers) == (2, 2) and defines["SENDERS"] > 1

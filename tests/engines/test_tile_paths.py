@@ -223,6 +223,19 @@ def test_the_scatter_backward_ignores_nan_in_a_masked_key(launches):
     assert_scattered(launches, 8)
 
 
+@pytest.mark.parametrize("multiprocessors", [3, None])
+@on_hopper
+def test_the_scatter_backward_keeps_pace_beyond_the_cache(launches, use_multiprocessors, monkeypatch, multiprocessors):
+    cleared, clear = [], launcher.cleared_scratch
+    monkeypatch.setattr(launcher, "cleared_scratch", lambda *args: cleared.append(args) or clear(*args))
+    monkeypatch.setattr(launcher, "UNPACED_SHARE", 0)
+    use_multiprocessors(multiprocessors)
+    counts = (torch.rand(1, 1, 80, 3000).argsort(-1) < 100).to(torch.int8)
+    TARGET.check(make_problem(Variant(BF16, 128, 128), counts, TARGET.device, heads=16, kv_heads=1))
+    assert_scattered(launches, 16)
+    assert cleared
+
+
 def test_more_keys_than_one_sweep_of_the_planner(launches):
     keys = 300_000
     pattern = patterns.top_k(torch.randint(keys, (200, 100), device=TARGET.device), keys)

@@ -44,7 +44,7 @@ struct Operands {
   __device__ void load(const Element* row, int side) {
 #pragma unroll
     for (int step = 0; step * kStepVectors * kVector < kDim; step += 2) {
-      const int channel = (step * kStepVectors + lane_in_quad()) * kVector;
+      const int channel = (step * kStepVectors + opaque(lane_in_quad())) * kVector;
       const uint4 vector = transposed_in_quad(load_vector_if(row + channel, channel < kDim));
       u32 words[4] = {vector.x, vector.y, vector.z, vector.w};
       make_operands(words);

@@ -1,24 +1,27 @@
 // The producer warps of a pipeline: they draw tasks and keep the consumers' buffers full.
 #pragma once
 #include "tile/loader.cuh"
+#include "tile/sm90/pace.cuh"
 #include "tile/sm90/pipeline.cuh"
 
 class Producer : Loader {
   static constexpr int kPreludes = STREAMS_OUTPUTS ? kBands : 0;
 
   const int pipeline;
+  Pace pace;
   Cursor<kStages> stage;
   Cursor<kHeldStages> held;
   Cursor<kTaskSlots> task_slot;
 
  public:
   __device__ Producer(const Problem& problem, const Gradients& grads, const TilePlan& plan, int warp)
-      : Loader(problem, grads, plan, warp), pipeline(warp / kCopyWarps) {}
+      : Loader(problem, grads, plan, warp), pipeline(warp / kCopyWarps), pace(plan) {}
 
   __device__ void run() {
     if (pipeline >= kPipelines) return;
     if (kRelays) run_in_order();
     else run_ahead();
+    pace.end();
     if (is_leader()) task().piece.segment = kNoSegment;
     open_held();
     close_held();
@@ -27,6 +30,7 @@ class Producer : Loader {
 
  private:
   __device__ bool is_leader() const { return copy_thread() == 0; }
+  __device__ bool is_first_warp() const { return uniform(threadIdx.x / kWarpSize) % kCopyWarps == 0; }
   __device__ Task& task() const { return state_of(pipeline).tasks[task_slot.slot()]; }
   __device__ StreamedLines& streamed() const { return matrices_of(pipeline).streamed[stage.slot()]; }
 
@@ -70,6 +74,7 @@ class Producer : Loader {
     for (int message = 0;; message++) {
       if (message == ahead) send_held();
       if (message == messages) break;
+      if (kMayKeepPace && is_first_warp() && message >= kPreludes) pace.keep(message - kPreludes, steps());
       if (message < kPreludes) send_outputs(message);
       else send_step(take_step(stream));
     }

@@ -34,6 +34,7 @@ class TilePlan(NamedTuple):
     split_count: int
     splits: SplitBuffers
     tasks_drawn: Pointer
+    progress: Pointer
     schedule: Schedule
     sharing_batches: int
     bits: Pointer = None

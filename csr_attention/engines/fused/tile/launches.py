@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from ....call.layouts import swaps_heads_and_rows
+from ....call.layouts import VECTOR_BYTES, swaps_heads_and_rows
 from ....runtime import gpus, tensor_maps
 from ....runtime.tensor_maps import TensorMap
 from ...structs import Gradients, KeySums, Problem, Schedule, broadcast_view
@@ -12,9 +12,10 @@ from .. import marks
 from ..architectures import architecture_of
 from ..job import Job
 from ..runs import runs_of
+from ..totals import cleared_scratch
 from ..variants import Pass
 from . import ends
-from .builds import WARPS, Build, Layout, TilePlan, is_latent
+from .builds import WARPS, Build, Layout, TilePlan, is_latent, is_narrow
 from .plan import TILE, CondensedPlan, ListedPlan, MarkedPlan, Plan, Positions, Work
 from .relay import Relay
 
@@ -22,6 +23,10 @@ CACHED_SHARE = 0.38
 """Heads run side by side, so that long windows start early, as long as all that they stream fits in this much of L2."""
 TALL_CACHED_SHARE = 5.7
 """Tall windows stream so little for their work that they can afford misses."""
+SHARING_HEADS = 4
+"""Without producers, a block waits whenever its plan misses L2, so this many heads take it together in any case."""
+UNPACED_SHARE = 1.5
+"""Keeping pace costs a few percent, and pays once what a pass scatters to is this many times L2."""
 FEW_ROUNDS = 16
 """With fewer rounds of tasks than this, a last one that leaves most of the GPU idle is worth cutting finer."""
 SHORTEST_TAIL_SPLIT, MOST_TAIL_SPLITS = 8, 8
@@ -87,6 +92,10 @@ def _prepare(
     whole_tasks = work.piece_count * schedule.batch_heads
     tail, tail_splits = _tail(work, whole_tasks, multiprocessors * build.workers)
     split_bands = (work.split_count * schedule.batch_heads + tail * tail_splits) * plan.bands
+    is_paced = (
+        build.is_persistent and scatter and which == Pass.QUERY and is_narrow(variant) and _outgrows_cache(job, work)
+    )
+    waits_for_plan = isinstance(plan, CondensedPlan) and not (build.is_persistent or scatter or "bias" in job.inputs)
     maps = build.box and _maps(job, which, *build.box)
     return build, TilePlan(
         streamed=maps or (TensorMap(), TensorMap()),
@@ -100,7 +109,8 @@ def _prepare(
         split_count=work.split_count,
         splits=job.split_buffers(which, work.siblings, lines=TILE * split_bands, counters=WARPS * split_bands),
         tasks_drawn=job.recipe.counters(1),
-        schedule=schedule._replace(interleave=_interleave(job, which, plan, schedule)),
+        progress=cleared_scratch(job.recipe, VECTOR_BYTES) if is_paced else None,
+        schedule=schedule._replace(interleave=_interleave(job, which, plan, schedule, SHARING_HEADS * waits_for_plan)),
         sharing_batches=_sharing_batches(job, schedule),
         **_tiles(job, plan, positions),
     )
@@ -133,6 +143,12 @@ def _tail(work: Work, tasks: int, workers: int) -> tuple[int, int]:
     return (last_round, splits) if splits > 1 else (0, 1)
 
 
+def _outgrows_cache(job: Job, work: Work) -> bool:
+    """Whether a head's keys, values and float32 sums do, under windows that are even enough to keep pace."""
+    head_bytes = (job.dtype.itemsize + 4) * job.key.shape[2] * (job.key.shape[3] + job.value.shape[3])
+    return head_bytes > int(UNPACED_SHARE * gpus.describe(job.recipe.device).cache_bytes) and work.even_tiles > 0
+
+
 def _sharing_batches(job: Job, schedule: Schedule) -> int:
     """Batch elements that share a bias run side by side, unless it is the heads that share their memory."""
     is_shared = "bias" in job.inputs and broadcast_view(job.inputs["bias"]).batch_stride == 0
@@ -140,7 +156,7 @@ def _sharing_batches(job: Job, schedule: Schedule) -> int:
     return schedule.batch_heads // schedule.units_per_pattern if is_shared and is_apart else 1
 
 
-def _interleave(job: Job, which: Pass, plan: Plan, schedule: Schedule) -> int:
+def _interleave(job: Job, which: Pass, plan: Plan, schedule: Schedule, wanted: int) -> int:
     streamed, heads = (job.query, job.heads_per_unit) if which == Pass.KEY else (job.key, 1)
     if isinstance(plan, ListedPlan):  # its chunks are sized for one batch-head
         return 1
@@ -150,5 +166,5 @@ def _interleave(job: Job, which: Pass, plan: Plan, schedule: Schedule) -> int:
     if "bias" in job.inputs and which == Pass.KEY and _sharing_batches(job, schedule) == 1:  # it is read out of order
         head_bytes += 4 * job.pattern.num_slots
     budget = gpus.describe(job.recipe.device).cache_bytes * (TALL_CACHED_SHARE if plan.bands > 1 else CACHED_SHARE)
-    most = max(1, min(schedule.batch_heads, int(budget) // (heads * head_bytes)))
+    most = max(1, min(schedule.batch_heads, max(wanted, int(budget) // (heads * head_bytes))))
     return next(count for count in range(most, 0, -1) if schedule.batch_heads % count == 0)

@@ -1,12 +1,13 @@
 """The tile engine's back end for compute capability 8.0 and up: `mma.sync`. See kernels/tile/sm80/consumer.cuh."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..variants import Pass, Variant
 from . import builds
-from .builds import WARP, WARPGROUP, WARPS, WIDE_BYTES, Build, Layout, has_bias, is_narrow, key_roles, panel_bytes
+from .builds import WARP, WARPGROUP, WIDE_BYTES, Build, Layout, has_bias, is_narrow, key_roles, panel_bytes
 from .plan import TILE
 
 CYCLES = {64: (3000, 3500), 128: (4200, 7000), 256: (7000, 14_000), 512: (15_000, 28_000)}
@@ -14,10 +15,14 @@ CYCLES = {64: (3000, 3500), 128: (4200, 7000), 256: (7000, 14_000), 512: (15_000
 
 REGISTERS, MOST_REGISTERS = 65_536, 256
 """Of a multiprocessor, and of a thread."""
-NARROW_REGISTERS, WIDE_REGISTERS, OPTION_REGISTERS = 64, 40, 24
-"""What a thread needs beside its sums, cells and operands; and what the options add."""
+USUAL_REGISTERS, FEWEST_REGISTERS, OPTION_REGISTERS = 64, 40, 24
+"""What a thread takes beside its sums, cells and operands; what wide heads and the thinnest stages make do with; and
+what options or scattering add."""
 WIDE_SPILL = 8
-"""Wide heads get fewer, and this many too few: a small spill was quicker than thinner stages."""
+"""Wide heads may have this many too few: a small spill is quicker than the thinnest rounds."""
+THINNEST = TILE // 4
+ROUNDS = 2
+"""In shared memory at a time. A third gained nothing."""
 BUSY_WARPS = 8
 """With fewer on a multiprocessor, nothing runs while a warp waits."""
 RESERVED_BYTES = 1024
@@ -30,7 +35,7 @@ class Shape(NamedTuple):
     stage_lines: int
     held_in_registers: int  # how many of a band's matrices
     roles: int = 1
-    stages: int = 2
+    senders: int = 1  # the stages in a round
 
 
 class Footprint(NamedTuple):
@@ -82,20 +87,23 @@ def shape_of(which: Pass, variant: Variant, layout: Layout, shared_bytes: int) -
 
 
 def _merit(which: Pass, variant: Variant, layout: Layout, shared_bytes: int, shape: Shape) -> tuple[int, ...]:
-    """A block must fit, should not spill, and then keep enough warps busy with stages that are not the thinnest."""
+    """A block must fit, should not spill, and then keep enough warps busy with rounds that are not the thinnest."""
     needs = footprint(which, variant, layout, shape)
     warps, spilled = needs.blocks(shared_bytes) * needs.threads // WARP, max(needs.registers - MOST_REGISTERS, 0)
     harm = max(spilled - (0 if is_narrow(variant) else WIDE_SPILL), 0)
-    return warps > 0, -harm, min(warps, BUSY_WARPS), shape.stage_lines > TILE // 4, -spilled
+    return warps > 0, -harm, min(warps, BUSY_WARPS), shape.stage_lines * shape.senders > THINNEST, -spilled
 
 
 def _shapes(which: Pass, variant: Variant, layout: Layout) -> Iterator[Shape]:
     """Shared memory's bandwidth bounds the products, so those that read it least come first, and win ties."""
     roles = key_roles(variant) if which == Pass.KEY else 1
     every = 0 if layout.scatter else 1 if which == Pass.FORWARD else 2
-    yield from (Shape(lines, every, roles) for lines in (TILE, TILE // 2))
-    for lines in (TILE, TILE // 2) if layout.scatter else (TILE, TILE // 2, TILE // 4):
-        yield from (Shape(lines, held, roles) for held in range(every, -1, -1))
+    heights = (TILE, TILE // 2) if layout.scatter else (TILE, TILE // 2, THINNEST)
+    has_senders = variant.dtype.itemsize == 2 and which != Pass.FORWARD and not layout.scatter
+    holding_less = itertools.product(heights, reversed(range(every)))
+    for lines, held in [*itertools.product(heights, [every]), *holding_less]:
+        rounds = [each for each in heights if each >= lines] if has_senders else [lines]
+        yield from (Shape(lines, held, roles, round_lines // lines) for round_lines in rounds)
 
 
 def footprint(which: Pass, variant: Variant, layout: Layout, shape: Shape) -> Footprint:
@@ -106,18 +114,20 @@ def footprint(which: Pass, variant: Variant, layout: Layout, shape: Shape) -> Fo
 
     own = max if shape.roles > 1 else sum  # a role has one matrix of each pair
     sums = (dims[1], dims[0], own(dims))[which]
-    passing = max(own([shape.stage_lines] * len(held)), layout.scatter * max(dims))  # cells, or the sums to scatter
+    passing = own([shape.stage_lines] * len(held)) + layout.scatter * max(dims)  # cells, and the sums to scatter
     registers = (sums + passing + own([0, *in_registers]) // 4) * TILE // WARPGROUP
-    registers += NARROW_REGISTERS if is_narrow(variant) else WIDE_REGISTERS
-    registers += OPTION_REGISTERS * bool(variant.features)
+    registers += USUAL_REGISTERS if is_narrow(variant) and shape.stage_lines > THINNEST else FEWEST_REGISTERS
+    registers += OPTION_REGISTERS * bool(variant.features or layout.scatter)
 
-    lines = TILE * layout.bands
+    rows = TILE * layout.bands
+    lines = rows if which == Pass.KEY else rows // layout.pack
     words = shape.stage_lines * (2 * (which == Pass.KEY) + ("dropout" in variant.features))
     metadata = (8 + 17 * has_bias(variant)) * lines + 4 * (TILE + words) + 16
     stash = 2 * TILE * TILE * (1 if which == Pass.KEY else 2) * layout.scatter
     stash += 4 * TILE * shape.stage_lines * (shape.roles > 1)
-    task = 4 * lines + 48
-    shared = shape.stages * (shape.stage_lines * sum(line_bytes) + metadata) + lines * sum(in_shared) + stash + task
+    task = 4 * lines + 64
+    stages = ROUNDS * shape.senders * (shape.stage_lines * sum(line_bytes) + metadata)
+    shared = stages + rows * sum(in_shared) + stash + task
     return Footprint(layout.bands * shape.roles * WARPGROUP, _round_up(registers, 8), _round_up(shared, RESERVED_BYTES))
 
 
@@ -127,7 +137,7 @@ def _build(which: Pass, variant: Variant, layout: Layout, shared_bytes: int) -> 
     needs = footprint(which, variant, layout, shape)
     blocks, lines_at_once = needs.blocks(shared_bytes), 16 * WARP // panel_bytes(variant)
     assert blocks > 0, "every variant that is served has a shape that fits 99 KB"
-    copy_warps = min(needs.threads // WARPGROUP * WARPS, shape.stage_lines // lines_at_once)
+    copy_warps = min(needs.threads // WARP // shape.senders, shape.stage_lines // lines_at_once)
     macros = {**shape._asdict(), "blocks": blocks, "copy_warps": copy_warps, "streams_outputs": False}
     kernel = builds.kernel(which, variant, layout, macros, back_end=80, shared_bytes=needs.shared_bytes)
     return Build(kernel, needs.threads, blocks)
