@@ -4,15 +4,20 @@ The answers then come back with the check's, so a loop that brings a new pattern
 are the answers that it would have got later, so a wrong guess costs more waits, and changes nothing else.
 """
 
+import functools
 from typing import NamedTuple
+
+import torch
 
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
 from ....pattern.head_start import STARTERS, Precedents, Sequel
 from ....pattern.storage.cuda import Check
 from ....pattern.storage.readback import Readback
-from . import sources
+from ....runtime.launch import load_together
+from . import orders, sources
 from .drafter import Cut, Drafter, Notes, Questions
+from .schedule import SCHEDULE
 from .sources import Source
 
 PATIENCE = 16
@@ -42,6 +47,7 @@ _asked = Precedents[_Asked](PATIENCE)
 def drafter_for(pattern: Pattern) -> Drafter:
     """What it is asked becomes the precedent."""
     notes = _notes_of(pattern)
+    _compile_planner(pattern.device, type(notes.rows.struct))
     _asked.set(pattern.size_class, _Asked(notes.asked, notes.foreseen, notes.rows.lines, notes.rows.items))
     return Drafter(notes)
 
@@ -50,6 +56,13 @@ def drop_drafts(pattern: Pattern) -> None:
     """For a pattern that goes to another engine, whatever its precedent did."""
     if Notes in pattern.store and (notes := _notes_of(pattern)).drafts:
         pattern.derived(drop_drafts, lambda: notes.drafts.clear())  # under the store's lock, as all drafting is
+
+
+@functools.cache
+def _compile_planner(device: torch.device, source: type) -> None:
+    """One kernel of each file, side by side. Their launches would compile them one after another."""
+    of_rows = sources.WRITE_TILES[source], orders.MIN_HASH[source], SCHEDULE
+    load_together([*of_rows, sources.WRITE_TILES[sources.SlotSource], sources.COUNT_KEYS], device)
 
 
 def _notes_of(pattern: Pattern) -> Notes:
