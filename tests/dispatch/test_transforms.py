@@ -117,7 +117,7 @@ def test_vmap_alone_runs_once_on_the_engine_that_was_asked_for(target, monkeypat
     engine, batches = ENGINES[explain(query, *others, engine=target.engine).engine], []
     method = "forward" if engine.composite is None else "composite"
     run = getattr(engine, method)
-    monkeypatch.setattr(engine, method, recording)
+    monkeypatch.setitem(vars(engine), method, recording)  # setattr would leave the bound method behind
     func.vmap(lambda query: target.attend(query, *others))(several(query))
     assert batches == [6]
 

@@ -110,6 +110,7 @@ def test_the_last_tasks_are_cut_on_any_gpu(launches):
 
 
 @pytest.mark.parametrize("rows", ["forwards", "backwards"])
+@on_hopper
 def test_bands_of_tall_windows_skip_tiles(launches, rows):
     counts = make_counts("causal", 2112, 2112)
     counts = counts if rows == "forwards" else counts.flip(2, 3)
