@@ -80,7 +80,7 @@ def packed(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 def of_order(order: Tensor, count: int) -> Origin:
     """The origin of a pattern that was sorted straight from `count` edges."""
-    return Origin(order.view(1, 1, order.shape[0]), count, is_order=True)
+    return Origin(order[None, None], count, is_order=True)
 
 
 def implied(order: Tensor | None) -> Origin | None:
