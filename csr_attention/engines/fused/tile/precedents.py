@@ -5,7 +5,7 @@ are the answers that it would have got later, so a wrong guess costs more waits,
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,7 +47,8 @@ _asked = Precedents[_Asked](PATIENCE)
 def drafter_for(pattern: Pattern) -> Drafter:
     """What it is asked becomes the precedent."""
     notes = _notes_of(pattern)
-    _compile_planner(pattern.device, type(notes.rows.struct))
+    source: Any = type(notes.rows.struct)
+    _compile_planner(pattern.device, source)
     _asked.set(pattern.size_class, _Asked(notes.asked, notes.foreseen, notes.rows.lines, notes.rows.items))
     return Drafter(notes)
 
@@ -59,7 +60,7 @@ def drop_drafts(pattern: Pattern) -> None:
 
 
 @functools.cache
-def _compile_planner(device: torch.device, source: type) -> None:
+def _compile_planner(device: torch.device, source: Any) -> None:
     """One kernel of each file, side by side. Their launches would compile them one after another."""
     of_rows = sources.WRITE_TILES[source], orders.MIN_HASH[source], SCHEDULE
     load_together([*of_rows, sources.WRITE_TILES[sources.SlotSource], sources.COUNT_KEYS], device)
