@@ -10,6 +10,7 @@ import torch
 from expressions import random_function
 from problems import F32, F64, Variant, make_counts, make_problem
 from reference import Closure
+from torch.nn import functional
 
 from csr_attention import attention_weights, explain, patterns, sparse_attention
 from csr_attention.call.functions import PRODUCT, SCORE, Program, taped, trace, translated
@@ -50,6 +51,38 @@ def test_a_tape_gives_a_program_like_that_of_symbols(signature):
         assert all(isinstance(each.program, Program) for each in both), text
         inputs = [*torch.randn(len(signature.reals), 50), *torch.randint(9, (len(signature.indices), 50))]
         torch.testing.assert_close(*[each.evaluate(inputs) for each in both], msg=text)
+
+
+def leak_in_place(s, b, h, i, j):
+    functional.leaky_relu(s, 0.25, inplace=True)
+    return s
+
+
+def add_under_another_name(s, b, h, i, j):
+    alias, copy, power = s, s.clone(), s**1
+    alias += i
+    copy *= 2
+    power -= j
+    return s * copy + power
+
+
+SLOPES = torch.tensor([0.5, 0.25, 2.0])
+SLOPE = SLOPES[1]
+AS_IN_TORCH = {
+    "an activation in place": leak_in_place,
+    "an assignment in place": add_under_another_name,
+    "a slope in a tensor": lambda s, b, h, i, j: 3 * functional.leaky_relu(s, SLOPE),
+    "a slope for each head": lambda s, b, h, i, j: 3 * functional.leaky_relu(s, SLOPES[h]),
+}
+
+
+@pytest.mark.parametrize("name", AS_IN_TORCH)
+def test_a_program_computes_what_torch_does(name):
+    function, inputs = AS_IN_TORCH[name], [torch.randn(20), *torch.randint(3, (4, 20))]
+    expected = torch.stack([function(*(x.clone() for x in point)) for point in zip(*inputs)])
+    for traced in (trace(function, SCORE, F32, CPU), translated(taped(function, SCORE, F32, CPU), F32, CPU)):
+        assert isinstance(traced.program, Program)
+        torch.testing.assert_close(traced.evaluate(inputs), expected)
 
 
 def test_other_tensors_and_numbers_give_the_same_program():

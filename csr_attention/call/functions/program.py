@@ -34,6 +34,7 @@ class Signature(NamedTuple):
 
 SCORE = Signature("score_mod", ("score",), ("b", "h", "i", "j"))
 PRODUCT = Signature("product_mod", ("q", "k", "edge"), ("h", "d"))
+SIGNATURES = {signature.name: signature for signature in (SCORE, PRODUCT)}
 
 
 class Node(NamedTuple):
@@ -58,7 +59,6 @@ class Program:
             own = [node.detail] if node.op == "input" else []
             self.sources.append(frozenset(own).union(*(self.sources[arg] for arg in node.args)))
         self.uses = self.sources[-1]
-        self.uses_indices = not self.uses.isdisjoint(signature.indices)
         self.size = sum(bool(node.args) for node in nodes)
         self.active = _active(nodes)
         """The nodes that a gradient of the result reaches."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...runtime.private import is_traced
 from .operations import BOOL, FLOAT, INT
-from .program import PRODUCT, SCORE, Signature, Step, kind_of
+from .program import SIGNATURES, Signature, Step, kind_of
 
 KIND_OF_DTYPE = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, torch.float64), FLOAT),
@@ -23,7 +23,7 @@ _LARGEST_FLOAT32 = _LARGEST[torch.float32]
 _KIND_OF_NUMBER = {int: INT, float: FLOAT}
 _INPUTS: dict[str, list[Step]] = {
     each.name: [("input", (), name, FLOAT if name in each.reals else INT) for name in each.arguments]
-    for each in (SCORE, PRODUCT)
+    for each in SIGNATURES.values()
 }
 
 

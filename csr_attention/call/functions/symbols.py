@@ -6,7 +6,7 @@ import torch
 
 from .operations import BOOL, FLOAT
 from .recorder import Unsupported, Value
-from .vocabulary import METHODS, WORDS, name_of
+from .vocabulary import METHODS, OPERATORS, WORDS, name_of
 
 
 class Symbol(Value):
@@ -22,8 +22,14 @@ class Symbol(Value):
         for operand in args if not kwargs else (*args, *kwargs.values()):
             for each in operand if type(operand) is tuple else (operand,):
                 if isinstance(each, Value):
-                    return WORDS[name_of(function)](each.recorder, *args, **kwargs or {})
+                    result = WORDS[name_of(function)](each.recorder, *args, **kwargs or {})
+                    return args[0].become(result) if kwargs and kwargs.get("inplace") else result
         raise Unsupported
+
+    def become(self, result: Value) -> "Symbol":
+        """A change in place, which every name for this symbol sees."""
+        self.number = result.number
+        return self
 
     @property
     def dtype(self) -> torch.dtype:
@@ -38,6 +44,12 @@ def _method(word: Any) -> Any:
     return lambda self, *args, **kwargs: word(self.recorder, self, *args, **kwargs)
 
 
+def _assignment(word: Any) -> Any:
+    return lambda self, other: self.become(word(self.recorder, self, other))
+
+
+for _name, _op in OPERATORS.items():
+    setattr(Symbol, f"__i{_name}__", _assignment(WORDS[_op]))
 for _name in METHODS:
     setattr(Symbol, _name.removeprefix("Tensor."), _method(WORDS[_name]))
 for _name, _op in {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div"}.items():  # the commonest, more directly

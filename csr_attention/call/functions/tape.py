@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 class Tape:
     """It answers what engines ask of a `Program`, with what is safe to assume."""
 
-    can_hide = uses_indices = True
+    can_hide = True
 
     def __init__(self, signature: Signature, entries: Sequence[Entry], result: Term, obstacle: str | None) -> None:
         self.signature, self.entries, self.result, self.obstacle = signature, entries, result, obstacle

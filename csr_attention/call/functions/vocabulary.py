@@ -51,12 +51,17 @@ def _divide(r: Recorder, x: Any, other: Any, *, rounding_mode: str | None = None
     return r.apply({None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}[rounding_mode], x, other)
 
 
+def _copy(r: Recorder, x: Any) -> Any:
+    """A cast to its own kind, which costs the program nothing. A change in place then leaves `x` alone."""
+    return r.apply(r.kind(x), x)
+
+
 def _power(r: Recorder, x: Any, exponent: Any) -> Any:
     if type(exponent) is float and exponent == 0.5:
         return r.apply("sqrt", x)
     if type(exponent) is not int or not 1 <= abs(exponent) <= LARGEST_EXPONENT:
         return r.apply("pow", x, exponent)
-    product = x
+    product = _copy(r, x) if exponent == 1 else x
     for _ in range(abs(exponent) - 1):
         product = r.apply("mul", product, x)
     return product if exponent > 0 else r.apply("reciprocal", product)
@@ -70,6 +75,12 @@ def _clamp(r: Recorder, x: Any, min: Any = None, max: Any = None) -> Any:
 def _hardtanh(r: Recorder, x: Any, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Any:
     inner = r.apply("where", r.apply("ge", x, max_val), max_val, x)
     return r.apply("where", r.apply("le", x, min_val), min_val, inner)
+
+
+def _leaky_relu(r: Recorder, x: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Any:
+    if isinstance(negative_slope, (Value, torch.Tensor)):  # the operation takes only a Python number
+        return r.apply("where", r.apply("gt", x, ZERO), x, r.apply("mul", x, negative_slope))
+    return r.apply("leaky_relu", x, negative_slope + 0.0)
 
 
 def _elu(r: Recorder, x: Any, alpha: Any = 1.0, inplace: bool = False) -> Any:
@@ -144,7 +155,7 @@ WORDS: dict[str, Word] = {
     "isfinite": lambda r, x: r.apply("lt", r.apply("abs", x), math.inf),
     "relu": lambda r, x, inplace=False: r.apply("relu", x),
     "relu6": lambda r, x, inplace=False: _hardtanh(r, x, ZERO, Constant(6)),
-    "leaky_relu": lambda r, x, negative_slope=0.01, inplace=False: r.apply("leaky_relu", x, negative_slope + 0.0),
+    "leaky_relu": _leaky_relu,
     "hardtanh": _hardtanh,
     "elu": _elu,
     "gelu": _gelu,
@@ -157,7 +168,7 @@ WORDS: dict[str, Word] = {
     **{name: _direct(FLOAT) for name in ("float", "double", "half", "bfloat16")},
     **{name: _direct(INT) for name in ("int", "long")},
     "bool": _direct(BOOL),
-    "clone": lambda r, x: x,
+    "clone": _copy,
     "full_like": _full_like,
     "zeros_like": lambda r, x, **kwargs: _full_like(r, x, ZERO, **kwargs),
     "ones_like": lambda r, x, **kwargs: _full_like(r, x, ONE, **kwargs),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...call.functions import PRODUCT, SCORE, Function, tape_of, translated
+from ...call.functions import SIGNATURES, Function, tape_of, translated
 from ...call.functions.program import PROGRAMS_KEPT
 from ...call.options import DIFFERENTIABLE, PER_ENTRY, TWINS, is_twin, with_obstacle
 from ...call.projection import EdgeProjection
@@ -16,7 +16,6 @@ from ...call.projection import EdgeProjection
 PACKED = tuple(name for name in DIFFERENTIABLE if name not in PER_ENTRY)
 INTEGER, REAL, VARYING = range(3)
 """How a number travels. A float that changes becomes a tensor, or each of its values would need a graph."""
-_SIGNATURES = {signature.name: signature for signature in (SCORE, PRODUCT)}
 
 
 def pack(options: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -71,12 +70,10 @@ def unpacked(
     numbers: Any = iter(integers), iter(reals), map(float, remaining)
     for name, count, details in lines:
         own = [next(remaining) for _ in range(count)]
-        if name in _SIGNATURES:
+        if name in SIGNATURES:
             tape, kinds, learnt = details
             given = tuple([next(numbers[kind]) for kind in kinds])
-            options[name] = translated(
-                Function(tape_of(_SIGNATURES[name], tape), (*own,), given, learnt), dtype, device
-            )
+            options[name] = translated(Function(tape_of(SIGNATURES[name], tape), (*own,), given, learnt), dtype, device)
         else:
             options[name] = own[0] if count == 1 else EdgeProjection(*own)
     options.update({name: options[TWINS[name]] for name in twins})
