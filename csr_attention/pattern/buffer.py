@@ -78,6 +78,6 @@ def _to_bytes(pattern: Pattern) -> Tensor:
 def _from_bytes(state: Tensor) -> Pattern:
     try:
         with torch.device("cpu"):
-            return Pattern._of_file(*saved.read(Archive(state.numpy().tobytes())))
+            return Pattern._of(*saved.read(Archive(state.numpy().tobytes())))
     except ValueError as error:
         raise ValueError(f"the state of a PatternBuffer cannot be read: {error}") from None

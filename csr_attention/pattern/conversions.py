@@ -106,10 +106,8 @@ def to_block_layout(storage: Storage, block_size: Any, unit: str = "blocks") -> 
     check_memory(unit, math.prod(shape), device, 1)
     if isinstance(storage, Runs) and (height, width) != (1, 1):
         return to_block_layout(rectangles.reduced(storage, (height, width)), 1)
-    layout, step = (
-        torch.zeros(shape, dtype=torch.bool, device=device),
-        max(CHUNK // max(b * h * storage.summary.longest_row, 1), 1),
-    )
+    layout = torch.zeros(shape, dtype=torch.bool, device=device)
+    step = max(CHUNK // max(b * h * storage.summary.longest_row, 1), 1)
     for first in range(0, m, step):
         entries = ragged(storage.entries(range(first, first + step)))
         rows, count = entries.rows(), entries.shape[2]

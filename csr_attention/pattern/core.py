@@ -1,5 +1,6 @@
 """The `Pattern` class: each operation is a few lines here, on top of the module that does the work."""
 
+import dataclasses
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -242,14 +243,7 @@ class Pattern(Movable):
         """
         options = files.Options(num_queries, num_keys, first_index, drop_zeros, source, target, symmetric)
         with unseen():
-            return cls._of_file(*files.load(path, options))
-
-    @classmethod
-    def _of_file(cls, offset: Tensor, columns: Tensor, keys: int, found: Lineage | Runs | Tensor | None) -> "Pattern":
-        if isinstance(found, Runs):
-            return cls._of(found)
-        order, origin = found if isinstance(found, Lineage) else (found, origins.implied(found))
-        return cls._of(Entries(offset, columns, keys), order, origin)
+            return cls._of(*files.load(path, options))
 
     @index_work
     def picture(self, *, size: int = 32, batch: int = 0, head: int = 0) -> str:
@@ -266,7 +260,8 @@ class Pattern(Movable):
     @index_work
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(runs := self._storage, Runs):
-            return _restore_runs, (*runs.tensors(), runs.height, *self.shape[2:], self.num_slots, runs.is_transpose)
+            sizes = runs.height, *self.shape[2:], self.num_slots
+            return _restore_runs, (*runs.tensors(), *sizes, runs.is_transpose, runs.is_band)
         arguments, origin = (self.offset, self.columns, self.shape[3], self._order), self._find_origin()
         if Lineage(self._order, origin).is_implied:
             return _restore, arguments
@@ -294,11 +289,14 @@ def _restore(
 
 @index_work
 def _restore_runs(
-    offset: Tensor, starts: Tensor, stops: Tensor, height: int, rows: int, keys: int, slots: int, is_transpose: bool
-) -> Pattern:
+    offset: Tensor, starts: Tensor, stops: Tensor, height: int, rows: int, keys: int, slots: int, is_transpose: bool,
+    is_band: bool = False,
+) -> Pattern:  # fmt: skip
+    """`is_band` only steers the choice of plan, so it needs no check."""
     if offset.is_meta:
         return Pattern._on_meta(offset, rows, keys, slots, is_transpose)
-    return Pattern._of(with_slots(checked_runs(offset, starts, stops, height, rows, keys, is_transpose), slots))
+    runs = with_slots(checked_runs(offset, starts, stops, height, rows, keys, is_transpose), slots)
+    return Pattern._of(dataclasses.replace(runs, is_band=bool(is_band)))
 
 
 torch.serialization.add_safe_globals([_restore, _restore_runs])  # for `torch.load(weights_only=True)`

@@ -135,7 +135,7 @@ def _scipy_indices(matrix: Any, limit: int) -> Ragged:
 def to_scipy(entries: Ragged, values: Tensor) -> Any:
     """`values` is `[nnz]`."""
     check_single(entries, "a SciPy array")
-    offset, columns = (t.flatten().cpu().int().numpy() for t in entries.to_csr())
+    offset, columns = (t.flatten().cpu().numpy() for t in entries.to_csr())
     values = values.float() if values.dtype in (torch.float16, torch.bfloat16) else values  # SciPy has neither
     sparse = require("scipy.sparse", "Pattern.to_scipy")
     return sparse.csr_array((values.numpy(force=True), columns, offset), shape=entries.shape[2:], copy=True)

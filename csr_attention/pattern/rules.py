@@ -1,6 +1,5 @@
 """Patterns from FlexAttention's `mask_mod` functions and block masks."""
 
-import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +13,7 @@ from .checks import check_below
 from .dependence import depends_on
 from .limits import check_total
 from .operations import Built, ragged
-from .scans import prefix_sums
+from .scans import chunks_of
 from .storage import intervals, rectangles
 from .storage.intervals import Intervals, drained
 from .storage.protocol import Storage
@@ -38,9 +37,7 @@ def everywhere(rule: Rule, b: int, h: int, position: Tensor, num_keys: int) -> I
 
 def within(rule: Rule, b: int, h: int, position: Tensor, head: Storage) -> Iterator[Runs]:
     """Asks `rule` about the entries of `head`, whose rows ascend, a few rows at a time."""
-    chunk = prefix_sums(head.row_lengths().flatten())[:-1] // max(conversions.CHUNK // 8, 1)
-    cuts = (chunk.diff().nonzero()[:, 0] + 1).tolist()
-    for first, stop in itertools.pairwise([0, *cuts, len(position)]):
+    for first, stop in chunks_of(head.row_lengths().flatten(), max(conversions.CHUNK // 8, 1)):
         entries = ragged(head.entries(range(first, stop)))
         if len(entries.columns):
             rows = position[first:stop][entries.rows()]

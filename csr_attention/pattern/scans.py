@@ -6,6 +6,7 @@ have an element for each row or entry. Sorting, searching and `nonzero` hold up 
 """
 
 import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -36,6 +37,12 @@ def prefix_sums(values: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
         return sums.view(*leading, size + 1)
     rows = sums.unfold(0, size + 1, size) if values.numel() else sums.new_zeros(0, size + 1)
     return (rows - rows[:, :1]).contiguous().view(*leading, size + 1)
+
+
+def chunks_of(work: Tensor, size: int) -> Iterator[tuple[int, int]]:
+    """Each start and stop in the 1-D `work` between which it adds up to about `size`, or is a single item."""
+    cuts = (prefix_sums(work)[:-1] // size).diff().nonzero()[:, 0] + 1
+    return itertools.pairwise([0, *cuts.tolist(), len(work)])
 
 
 def repeated(counts: Tensor, total: int) -> Tensor:

@@ -11,6 +11,7 @@ from pattern_samples import as_lists
 
 from csr_attention import Pattern, patterns
 from csr_attention.distributed import split_pattern
+from csr_attention.pattern.storage import intervals, runs
 
 OPERATIONS = {
     "union": lambda a, b: a | b,
@@ -47,6 +48,19 @@ def test_runs_give_what_entries_give(name, device):
         assert as_lists(OPERATIONS[name](a, as_entries(b))) == as_lists(expected)
 
 
+@pytest.mark.parametrize("name", ["union", "intersection", "difference"])
+def test_the_cpu_combines_and_counts_a_chunk_at_a_time(name, monkeypatch):
+    monkeypatch.setattr(intervals, "CPU_CHUNK", 2)
+    monkeypatch.setattr(runs, "CPU_CHUNK", 2)
+    random.seed(name)
+    for _ in range(25):
+        a, b = (random_ranges(13, 18, heads=random.choice([(1, 1), (1, 2), (2, 4)]))[0] for _ in range(2))
+        found, expected = OPERATIONS[name](a, b), OPERATIONS[name](as_entries(a), as_entries(b))
+        assert_well_formed(found)
+        assert as_lists(found) == as_lists(expected)
+        assert (found.outline, found.num_slots) == (expected.outline, expected.num_slots)
+
+
 def test_runs_look_as_entries_do(device):
     random.seed(1)
     for _ in range(25):
@@ -55,10 +69,8 @@ def test_runs_look_as_entries_do(device):
         assert pattern.picture(size=5, head=1) == entries.picture(size=5, head=1)
         assert torch.equal(pattern.to_dense().cpu(), mask)
         assert torch.equal(pattern.to_block_layout((3, 4)), entries.to_block_layout((3, 4)))
-        keys = mask[:, :, rows.start : rows.stop].nonzero()[:, 3].tolist()
         for storage in (pattern.storage, entries.storage):
             assert torch.equal(storage.row_lengths().cpu(), mask.sum(3))
-            assert storage.key_span(rows) == range(min(keys, default=0), max(keys, default=-1) + 1)
             assert as_lists(Pattern._of(storage.entries(rows))) == as_lists(entries[rows.start : rows.stop])
 
 

@@ -72,10 +72,9 @@ def test_empty_tables(device, sample, empty):
 @each_builder
 def test_copies_keep_the_entries_and_the_slots(device, sample, tmp_path):
     pattern = sample.build(sample.table(device))
-    for other in (pickle.loads(pickle.dumps(pattern)), copy.deepcopy(pattern), pattern.to("cpu")):
+    pattern.save(path := tmp_path / "pattern.npz")
+    for other in (pickle.loads(pickle.dumps(pattern)), copy.deepcopy(pattern), pattern.to("cpu"), Pattern.load(path)):
         assert other.equal(pattern) and other.num_slots == pattern.num_slots
-    pattern.save(tmp_path / "pattern.npz")
-    assert Pattern.load(tmp_path / "pattern.npz").equal(pattern)
 
 
 @each_builder

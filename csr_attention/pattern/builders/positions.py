@@ -81,11 +81,6 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def visible_keys(position: Tensor, num_keys: int, causal: bool) -> Tensor:
-    """How many leading keys each query may see."""
-    return (position + 1).clamp(0, num_keys) if causal else torch.full_like(position, num_keys)
-
-
 def between(first: Tensor, last: Tensor, num_keys: int, step: int = 1) -> Ragged:
     """Each row lists those of `first, first + step, ...` up to `last` that are keys."""
     first = torch.where(first < 0, first % step, first)

@@ -46,10 +46,8 @@ def from_rule(
             raise TypeError(f"within must be a Pattern, got {type(within).__name__}")
         batch = within.shape[0] if batch is None and within.shape[0] > 1 else batch
         heads = within.shape[1] if heads is _ONE_HEAD and within.shape[1] > 1 else heads
-        num_keys, device = (
-            within.shape[3] if num_keys is None else num_keys,
-            within.device if device is None else device,
-        )
+        num_keys = within.shape[3] if num_keys is None else num_keys
+        device = within.device if device is None else device
     where = place(n, num_keys, 0 if query_start is None else query_start, device)
     unstated = {"batch=": batch is None and len(where.starts) == 1, "heads=": heads is _ONE_HEAD}
     shape = b, h, m, keys = where.batch_size(batch), int(check_positive("heads", heads)), where.n, where.num_keys
@@ -69,9 +67,8 @@ def from_rule(
 
     pattern = Pattern._of(rules.collected(pieces(), shape, where.device))
     if any(unstated.values()) and (pair := (0, 0) if asked is None else _first_pair(asked)):
-        rules.warn_of_unstated_sizes(
-            mask_mod, position[0, pair[0]], position.new_full((), pair[1]), unstated, "pass {}"
-        )
+        query, key = position[0, pair[0]], position.new_full((), pair[1])
+        rules.warn_of_unstated_sizes(mask_mod, query, key, unstated, "pass {}")
     return pattern
 
 
@@ -86,5 +83,5 @@ def _first_pair(asked: Storage) -> tuple[int, int] | None:
     """A row and a key of the first head that the rule may be asked about."""
     head = operations.one_head(asked, 0, 0)
     row = int(head.line_lengths().argmax()) * head.height
-    keys = head.key_span(range(row, row + 1))
-    return (row, keys[0]) if keys else None
+    keys = head.entries(range(row, row + 1)).columns.flatten()
+    return (row, int(keys[0])) if len(keys) else None

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import Pattern
 from ..checks import check_count, check_positive
 from ..limits import check_rows, check_total, index_work
-from .positions import Device, Start, place, visible_keys
+from .positions import Device, Start, place
 from .tables import TABLE_BYTES, table_pattern
 
 _CHUNK = 1 << 20
@@ -46,7 +46,8 @@ def random(
     batch_index, head_index = (torch.arange(size, device=position.device) for size in (len(position), heads))
     for index in (batch_index[:, None, None], head_index[:, None], position):
         row_seed = _mix(_mix(row_seed) + index)
-    choices = visible_keys(position, num_keys, causal).expand_as(row_seed)
+    visible = (position + 1).clamp(0, num_keys) if causal else torch.full_like(position, num_keys)
+    choices = visible.expand_as(row_seed)
     table = torch.empty(row_seed.numel(), k, dtype=torch.int32, device=position.device)
     step = max(_CHUNK // max(k, 1), 1)
     for rows, seeds, sizes in zip(*(t.split(step) for t in (table, row_seed.flatten(), choices.flatten()))):

@@ -13,7 +13,7 @@ from ..scans import prefix_sums
 from ..storage.intervals import Intervals, union
 from ..storage.runs import RUN_BYTES, Runs, Sizes
 from .diagonals import ALL, diagonals
-from .positions import Device, Start, place, sent, visible_keys
+from .positions import Device, Start, place, sent
 
 Tokens = int | Sequence[int] | Tensor
 
@@ -105,19 +105,24 @@ def global_tokens(
     `tokens` lists their positions, or is a count of leading tokens.
     """
     where = place(n, num_keys, query_start, device)
-    firsts, lasts = _runs_of(tokens, where.num_keys, where.device)
-    check_total("runs", where.rows * len(firsts), where.device, RUN_BYTES)
-    position = where.positions()
-    begun, ended = (torch.searchsorted(ends, position, right=True, out_int32=True) for ends in (firsts, lasts))
-    is_global, visible = (begun > ended)[..., None], visible_keys(position, where.num_keys, causal).int()[..., None]
-    # A global token's first run is all that it may see, which leaves its others empty.
-    whole = visible * (torch.arange(len(firsts), device=where.device) > 0)
-    starts = torch.where(is_global, whole, torch.minimum(firsts.int(), visible))
-    stops = torch.where(is_global, visible, torch.minimum(lasts.int(), visible))
-    return Pattern._of(Runs.of_table(starts, stops, 1, where.n, where.num_keys).without_empty())
+    runs, keys = torch.stack(_runs_of(tokens, where.num_keys), 1).int(), where.num_keys
+    check_total("runs", where.rows * len(runs), where.device, RUN_BYTES)
+    has_empty = len(runs) > 1 or (causal and bool((runs[:, 0] > min(where.starts)).any()))
+    whole = torch.full_like(runs, keys)
+    whole[:1, 0] = 0  # a global token's first run is every key, which leaves its others empty
+    runs, whole = sent(torch.stack([runs, whole]), where.device)
+
+    position = where.positions()[..., None]
+    is_global = torch.searchsorted(runs.flatten(), position, right=True, out_int32=True).bitwise_and_(1).bool()
+    starts, stops = (torch.where(is_global, whole[:, end], runs[:, end]) for end in (0, 1))
+    if causal:
+        visible = position.add_(1).clamp_(0, keys).int()
+        starts, stops = starts.clamp_(max=visible), stops.clamp_(max=visible)
+    table = Runs.of_table(starts, stops, 1, where.n, keys)
+    return Pattern._of(table.without_empty() if has_empty else table)
 
 
-def _runs_of(tokens: Tokens, num_keys: int, device: torch.device) -> Intervals:
+def _runs_of(tokens: Tokens, num_keys: int) -> Intervals:
     chosen = check_integers("tokens", tokens).to("cpu", torch.int64)
     if chosen.dim() > 1:
         raise ValueError(f"tokens must be a count or a 1-D list of positions, got shape {list(chosen.shape)}")
@@ -126,4 +131,4 @@ def _runs_of(tokens: Tokens, num_keys: int, device: torch.device) -> Intervals:
     else:
         check_below("tokens", chosen, num_keys, "the number of keys")
         runs = Intervals(chosen, chosen + 1)
-    return Intervals(*(sent(ends, device) for ends in union(runs)))
+    return union(runs)

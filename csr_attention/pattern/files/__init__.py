@@ -11,12 +11,13 @@ from pathlib import Path
 import torch
 
 from ..conversions import to_edge_index
+from ..storage.entries import Entries
 from ..storage.ragged import Ragged
 from . import edge_list, matrix_market, npz
 from .edges import Edges
 from .options import Options
 from .room import check_room
-from .saved import Indices, save
+from .saved import Loaded, save
 from .text import decoded
 
 __all__ = ["Options", "load", "save"]
@@ -25,22 +26,22 @@ _COPIES = 4
 """Of a file's content, held at once while it is read."""
 
 
-def load(path: str | os.PathLike[str], options: Options) -> Indices:
-    """Checked indices, on the CPU. What is wrong with the content is a `ValueError` that starts with the path."""
+def load(path: str | os.PathLike[str], options: Options) -> Loaded:
+    """What is wrong with the content is a `ValueError` that starts with the path."""
     try:
         with torch.device("cpu"):
-            indices = _to_indices(_read(Path(path), options), options)
-        for name, size in (("num_queries", indices[0].shape[2] - 1), ("num_keys", indices[2])):
+            loaded = _with_options(_read(Path(path), options), options)
+        for name, size in zip(("num_queries", "num_keys"), loaded.storage.shape[2:]):
             if getattr(options, name) not in (None, size):
                 raise ValueError(f"{name}={getattr(options, name)} was passed, but the file has {size}")
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     for doubt in options.doubts:
         warnings.warn(f"{path}: {doubt}", stacklevel=3)
-    return indices
+    return loaded
 
 
-def _read(path: Path, options: Options) -> Indices | Ragged | Edges:
+def _read(path: Path, options: Options) -> Loaded | Ragged | Edges:
     check_room("the file", _COPIES * path.stat().st_size)
     data = _unzipped(path.read_bytes())
     if not data:
@@ -55,30 +56,30 @@ def _read(path: Path, options: Options) -> Indices | Ragged | Edges:
     return edge_list.read(text, options)
 
 
-def _to_indices(found: Indices | Ragged | Edges, options: Options) -> Indices:
+def _with_options(found: Loaded | Ragged | Edges, options: Options) -> Loaded:
     """Honours or refuses the options that the readers have left."""
     if isinstance(found, Edges):
-        return found.to_indices(options)
+        return found.sorted(options)
     if options.first_index:
         raise ValueError("first_index applies to edge lists only; this format fixes where its indices start")
     if options.ends != (None, None):
         raise ValueError(
             "source= and target= apply to edge lists only; here a row is a query, and pattern.transpose() reverses that"
         )
-    if not isinstance(found, Ragged):
+    if isinstance(found, Loaded):
         if options.symmetric:
             raise ValueError("symmetric=True applies to edges and matrices; use pattern | pattern.transpose()")
         if options.drop_zeros:
             options.doubts.append("drop_zeros left out nothing, since this format holds indices and no values")
         return found
     if not options.symmetric:
-        return *found.to_csr(), found.num_keys, None
+        return Loaded(Entries(*found.to_csr(), found.num_keys))
     _, _, rows, keys = found.shape
     if rows != keys:
         raise ValueError(f"symmetric=True needs a square matrix, but this one is {rows} by {keys}")
     sources, targets = to_edge_index(found).numpy()
     edges = Edges(sources, targets, num_nodes=rows)
-    return *edges.to_indices(dataclasses.replace(options, drop_zeros=False))[:3], None
+    return Loaded(edges.sorted(dataclasses.replace(options, drop_zeros=False)).storage)
 
 
 def _unzipped(data: bytes) -> bytes:

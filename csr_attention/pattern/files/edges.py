@@ -8,8 +8,9 @@ import torch
 
 from ..checks import MAX_SIZE
 from ..edge_lists import checked_entries
+from ..origin import implied
 from .options import Options
-from .saved import Indices
+from .saved import Loaded
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Edges:
     is_bipartite: bool = False
     num_nodes: int | None = None
 
-    def to_indices(self, options: Options) -> Indices:
+    def sorted(self, options: Options) -> Loaded:
         if options.drop_zeros:
             raise ValueError("drop_zeros applies to matrices, but these are edges, whose weights are not read")
         if options.num_queries is None and options.num_keys is not None and not self.is_bipartite:
@@ -41,14 +42,15 @@ class Edges:
         self._refuse(nodes >= [[n], [m]], f"does not fit num_queries={m} targets and num_keys={n} sources")
         is_blamed = self.num_nodes is None and nodes.size and not options.allows(m, n, nodes.shape[1])
         options.check_claim(self.place(int(nodes.max(0).argmax())) if is_blamed else "it", m, n, nodes.shape[1])
-        origin = torch.arange(nodes.shape[1])
+        given = torch.arange(nodes.shape[1])
         if _first_given(options.symmetric, self.is_symmetric):
             if m != n or self.is_bipartite:
                 raise ValueError(f"symmetric=True needs one set of nodes, but there are {m} queries and {n} keys")
             lone = np.flatnonzero(~np.isin(nodes[0] * n + nodes[1], nodes[1] * n + nodes[0]))
-            nodes, origin = np.hstack([nodes, nodes[::-1, lone]]), torch.cat([origin, torch.from_numpy(lone)])
+            nodes, given = np.hstack([nodes, nodes[::-1, lone]]), torch.cat([given, torch.from_numpy(lone)])
         entries, order, _ = checked_entries(torch.from_numpy(nodes), m, n)
-        return entries.offset, entries.columns, n, origin[order]
+        order = given[order]
+        return Loaded(entries, order, implied(order))
 
     def _refuse(self, is_wrong: np.ndarray, reason: str) -> None:
         if is_wrong.any():

@@ -15,13 +15,14 @@ from .options import BYTES_PER_ENTRY, READABLE, Options, named_ends
 _SCIPY_INDICES = ("indices", "indptr", "row", "col", "coords", "offsets")
 
 
-def read(data: bytes, options: Options) -> saved.Indices | Ragged | Edges:
+def read(data: bytes, options: Options) -> saved.Loaded | Ragged | Edges:
     archive = Archive(data)
     if saved.VERSION_KEY in archive.names:
         return saved.read(archive)
     has_names = any(isinstance(end, str) for end in options.ends)
     if archive.names & {"offset", "columns"} and not has_names:
-        return saved.read_bare(archive, archive.number("num_keys") if "num_keys" in archive.names else options.num_keys)
+        num_keys = archive.number("num_keys") if "num_keys" in archive.names else options.num_keys
+        return saved.Loaded(saved.read_bare(archive, num_keys))
     if {"format", "shape", "data"} <= archive.names:
         return _read_scipy(archive, data, options)
     if not archive.names:

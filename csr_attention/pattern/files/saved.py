@@ -4,28 +4,31 @@ import os
 import shutil
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from .. import origin as origins
 from ..checks import check_layout, check_size, check_values, listed
-from ..origin import Lineage
+from ..origin import Lineage, Origin
+from ..storage.entries import Entries
 from ..storage.protocol import Storage
 from ..storage.runs import Runs
-from ..storage.stored import checked_runs
+from ..storage.stored import checked_runs, with_slots
 from .archive import Archive
 
 VERSION_KEY = "csr_attention_version"
 _NEW_IN_VERSION_2 = {"places", "starts"}
 _NO_ORIGIN = "order_is_of_a_transpose"
 
-Indices = tuple[Tensor, Tensor, int, Lineage | Runs | Tensor | None]
-"""`offset`, `columns`, `num_keys`, and what was stored beside them, or the order of an edge list.
 
-Runs come last too; the two tensors then give only the shapes.
-"""
+class Loaded(NamedTuple):
+    """Checked indices on the CPU, as `Pattern._of` takes them."""
+
+    storage: Entries | Runs
+    order: Tensor | None = None
+    origin: Origin | None = None
 
 
 def arrays_of(storage: Storage, lineage: Lineage) -> dict[str, Any]:
@@ -33,7 +36,8 @@ def arrays_of(storage: Storage, lineage: Lineage) -> dict[str, Any]:
     fields: dict[str, Any] = {"num_keys": storage.shape[3], "order": lineage.order, "offset": storage.offset}
     if isinstance(storage, Runs):
         fields |= {"starts": storage.starts, "stops": storage.stops, "height": storage.height}
-        fields |= {"num_queries": storage.num_rows, _NO_ORIGIN: 1 if storage.is_transpose else None}
+        fields |= {"num_queries": storage.num_rows, "num_slots": storage.num_slots}
+        fields[_NO_ORIGIN] = 1 if storage.is_transpose else None
     else:
         fields["columns"] = storage.entries().columns
     if not lineage.is_implied:
@@ -65,7 +69,7 @@ def save(path: str | os.PathLike[str], storage: Storage, lineage: Lineage) -> No
         draft.unlink(missing_ok=True)
 
 
-def read(archive: Archive) -> Indices:
+def read(archive: Archive) -> Loaded:
     """Reads an archive that holds `VERSION_KEY`."""
     version = archive.number(VERSION_KEY)
     if version != (2 if archive.names & _NEW_IN_VERSION_2 else 1):
@@ -74,31 +78,27 @@ def read(archive: Archive) -> Indices:
             "which this release cannot read; upgrade csr_attention"
         )
     if "starts" in archive.names:
-        return _read_runs(archive)
-    offset, columns, num_keys, _ = read_bare(archive, archive.number("num_keys"))
-    order = origins.checked_order(archive.integers("order") if "order" in archive.names else None, columns)
+        offset, starts, stops = map(archive.integers, ("offset", "starts", "stops"))
+        height, m, n = map(archive.number, ("height", "num_queries", "num_keys"))
+        runs = checked_runs(offset, starts, stops, height, m, n, _NO_ORIGIN in archive.names)
+        return Loaded(with_slots(runs, archive.number("num_slots")) if "num_slots" in archive.names else runs)
+    entries = read_bare(archive, archive.number("num_keys"))
+    is_entry = listed(entries.offset, entries.columns)
+    order = origins.checked_order(archive.integers("order") if "order" in archive.names else None, entries.columns)
     if "places" in archive.names:
-        origin = origins.checked(archive.integers("places"), archive.number("num_edges"), listed(offset, columns))
-    elif _NO_ORIGIN in archive.names or not listed(offset, columns).all():
+        origin = origins.checked(archive.integers("places"), archive.number("num_edges"), is_entry)
+    elif _NO_ORIGIN in archive.names or not is_entry.all():
         origin = None
     else:
         origin = origins.implied(order)
-    return offset, columns, num_keys, Lineage(order, origin)
+    return Loaded(entries, order, origin)
 
 
-def _read_runs(archive: Archive) -> Indices:
-    offset, starts, stops = (archive.integers(name) for name in ("offset", "starts", "stops"))
-    height, m, n = (archive.number(name) for name in ("height", "num_queries", "num_keys"))
-    found = checked_runs(offset, starts, stops, height, m, n, _NO_ORIGIN in archive.names)
-    return offset.new_empty(0, 0, m + 1), offset.new_empty(0, 0, found.num_slots), n, found
-
-
-def read_bare(archive: Archive, num_keys: int | None) -> Indices:
+def read_bare(archive: Archive, num_keys: int | None) -> Entries:
     """Reads `offset` and `columns` alone. Without `num_keys` the pattern is square."""
     offset, columns = check_layout(archive.integers("offset"), archive.integers("columns"))
     num_keys = offset.shape[2] - 1 if num_keys is None else num_keys
     if num_keys < 0:
         raise ValueError(f"num_keys is {num_keys}, but must be at least 0")
     check_size(offset, columns, num_keys)
-    columns, _ = check_values(offset, columns, num_keys)
-    return offset, columns, num_keys, None
+    return Entries(offset, check_values(offset, columns, num_keys)[0], num_keys)

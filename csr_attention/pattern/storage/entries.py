@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.gpus import runs_kernels
-from ..checks import Summary, listed
+from ..checks import Summary
 from ..limits import check_total
 from . import csr, cuda
 
@@ -66,13 +66,6 @@ class Entries:
         slot = torch.arange(int(offset[..., -1].max()) if offset.numel() else 0, device=offset.device)
         is_entry = slot < offset[..., -1:]
         return Entries(offset, self.columns.gather(2, (slot + bounds[..., :1]) * is_entry) * is_entry, self.num_keys)
-
-    def key_span(self, rows: range) -> range:
-        part = self.entries(rows)
-        if part.columns.numel() == 0:
-            return range(0)
-        first, last = torch.stack(part.columns[listed(part.offset, part.columns)].aminmax()).tolist()
-        return range(first, last + 1)
 
     def transposed(self, *, with_order: bool) -> tuple["Entries", Tensor | None]:
         """Each key's rows, ascending, and if asked for, the `order` of `Pattern`. It does not wait for the device."""

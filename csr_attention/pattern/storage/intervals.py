@@ -10,10 +10,10 @@ from torch.nn.functional import pad
 
 from ..limits import check_rows, check_total
 from .ragged import Ragged
-from .runs import RUN_BYTES, Runs
+from .runs import CPU_CHUNK, RUN_BYTES, Runs
 
-CPU_CHUNK, GPU_CHUNK = 1 << 16, 1 << 25
-"""About how many runs are combined at a time."""
+GPU_CHUNK = 1 << 25
+"""About how many runs a GPU combines at a time."""
 
 
 class Intervals(NamedTuple):
@@ -77,22 +77,23 @@ def combined(operation: Operation, parts: Sequence[Runs], b: int, h: int) -> Run
     height = common_height(parts)
     lines = -(-m // height)
     total = check_rows(b * h * lines, device)
-    most = sum(check_runs(part, b * h, height) for part in parts)
+    most = sum(check_runs(part, b * h, height) for part in parts)  # no result has more runs than its parts
     step = max((CPU_CHUNK if device.type == "cpu" else GPU_CHUNK) * total // max(most, total, 1), 1)
 
     counts = torch.empty(total, dtype=torch.int32, device=device)
-    starts, stops, found = [counts[:0]], [counts[:0]], 0
+    starts, stops, found = counts.new_empty(most), counts.new_empty(most), 0
     for first in range(0, total, step):
         index = torch.arange(first, min(first + step, total), device=device)[None, None]
         batch, head, row = index // (h * lines), index // lines % h, index % lines * height
         picks = (part.lines(batch % part.shape[0], head * part.shape[1] // h, row // part.height) for part in parts)
-        result = operation(*(Intervals.of_lines(*pick) for pick in picks)).to_lines((1, 1, index.numel(), n))
-        found = check_total("runs", found + len(result[0].columns), device, RUN_BYTES)
-        counts[first : first + step] = result[0].lengths[0, 0]
-        starts.append(result[0].columns)
-        stops.append(result[1].columns)
-    first_keys, last_keys = (Ragged(counts.view(b, h, lines), drained(pieces), n) for pieces in (starts, stops))
-    return Runs.of_lines(first_keys, last_keys, height, m)
+        begins, ends = operation(*(Intervals.of_lines(*pick) for pick in picks)).to_lines((1, 1, index.numel(), n))
+        before, found = found, check_total("runs", found + len(begins.columns), device, RUN_BYTES)
+        counts[first : first + step] = begins.lengths[0, 0]
+        starts[before:found], stops[before:found] = begins.columns, ends.columns
+    starts = starts[:found].clone()  # one at a time, which frees each one's room for the next
+    stops = stops[:found].clone()
+    counts = counts.view(b, h, lines)
+    return Runs.of_lines(Ragged(counts, starts, n), Ragged(counts, stops, n), height, m)
 
 
 def drained(pieces: list[Tensor]) -> Tensor:
@@ -110,11 +111,12 @@ def common_height(parts: Sequence[Runs], *cuts: int) -> int:
 
 
 def check_runs(part: Runs, heads: int, height: int) -> int:
-    """About how many runs `part` has when spread over `heads` heads and lines of `height`; refuses too many."""
-    copies = heads * -(-part.num_rows // height) / max(part.offset[..., 1:].numel(), 1)
-    if part.starts.numel() * copies > GPU_CHUNK:
-        check_total("runs", int(int(part.offset[..., -1].sum()) * copies), part.offset.device, RUN_BYTES)
-    return int(part.starts.numel() * copies)
+    """A bound on the runs of `part`, once spread over `heads` heads and lines of `height`. It refuses too many."""
+    b, h, rows, _ = part.shape
+    copies = heads // max(b * h, 1) * -(-min(part.height, rows) // height)
+    if part.starts.numel() * copies <= GPU_CHUNK:
+        return part.starts.numel() * copies
+    return check_total("runs", int(part.offset[..., -1].sum()) * copies, part.offset.device, RUN_BYTES)
 
 
 def of_entries(entries: Ragged, *, is_ascending: bool) -> Runs:

@@ -4,7 +4,6 @@ A run of the left one picks consecutive lines of the right one. Those are united
 as in a segment tree, so a wide run picks few items, and the product of two windows costs `n log(width)`.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from torch.nn.functional import pad
 
 from ..checks import MAX_SIZE
 from ..limits import check_rows, check_total
-from ..scans import prefix_sums, repeated
+from ..scans import chunks_of, prefix_sums, repeated
 from . import intervals
 from .intervals import Intervals, drained
 from .ragged import Ragged
@@ -91,7 +90,7 @@ def _picks(left: Runs, tree: Tree, b: int, h: int, chunk: int) -> Iterator[Picks
     """For some consecutive lines of the result at a time."""
     device, lines = left.offset.device, left.num_lines
     runs = left.offset.diff().expand(b, -1, -1).repeat_interleave(h // left.shape[1], 1).flatten()
-    for begin, end in _cuts(runs * len(tree.offsets) + 1, chunk):
+    for begin, end in chunks_of(runs * len(tree.offsets) + 1, chunk):
         index = torch.arange(begin, end, device=device)
         batch, head = index // (h * lines), index // lines % h
         starts, stops = left.lines(batch[None, None] % left.shape[0], head * left.shape[1] // h, index % lines)
@@ -113,14 +112,9 @@ def _picks(left: Runs, tree: Tree, b: int, h: int, chunk: int) -> Iterator[Picks
 def _parts(picks: Picks, chunk: int) -> Iterator[Picks]:
     """Each takes about `chunk` runs from the tree, or is one line."""
     bounds = torch.searchsorted(picks.line, torch.arange(picks.lines + 1, device=picks.line.device))
-    for begin, end in _cuts(prefix_sums(picks.size)[bounds].diff(), chunk):
+    for begin, end in chunks_of(prefix_sums(picks.size)[bounds].diff(), chunk):
         own = slice(int(bounds[begin]), int(bounds[end]))
         yield Picks(picks.line[own] - begin, picks.first[own], picks.size[own], end - begin)
-
-
-def _cuts(work: Tensor, chunk: int) -> Iterator[tuple[int, int]]:
-    places = (prefix_sums(work)[:-1] // chunk).diff().nonzero()[:, 0] + 1
-    return itertools.pairwise([0, *places.tolist(), len(work)])
 
 
 def _united(picks: Picks, tree: Tree, keys: int) -> tuple[Ragged, Ragged]:

@@ -48,6 +48,3 @@ class Storage(Protocol):
 
     def entries(self, rows: range | None = None) -> "Entries":
         """These consecutive rows, or all, in CSR and in the order of `Pattern.columns`."""
-
-    def key_span(self, rows: range) -> range:
-        """From the first to the last key that these consecutive rows list in any head. It waits for the device."""

@@ -56,9 +56,10 @@ class Ragged(NamedTuple):
         return self.rearranged(lengths, lambda values: values.index_select(0, index))
 
     def to_csr(self) -> tuple[Tensor, Tensor]:
-        """3-D `offset` and `columns`, the shorter heads padded with zeros."""
+        """3-D int32 `offset` and `columns`, the shorter heads padded with zeros."""
         b, h = self.shape[:2]
-        offset = prefix_sums(self.lengths)
+        check_total("entries", len(self.columns))
+        offset = prefix_sums(self.lengths, torch.int32)
         totals = offset[..., -1].flatten().tolist() if b * h != 1 else [len(self.columns)]
         slots = max(totals, default=0)
         check_total("entries", b * h * slots, offset.device)

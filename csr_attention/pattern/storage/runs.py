@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import typing
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,9 @@ from .ragged import Ragged
 from .stretches import as_positions, head_numbers, index_of_rows, stretches_by_head
 
 RUN_BYTES = 8
+
+CPU_CHUNK = 1 << 16
+"""About how many lines or runs the CPU works on at a time. Its allocator would hold on to larger temporaries."""
 
 _WIDE_RUN = 16
 """From this length on, it is quicker to copy a line's runs to each of its rows than its entries."""
@@ -51,8 +55,8 @@ class Runs:
 
     @classmethod
     def of_lines(cls, starts: Ragged, stops: Ragged, height: int, num_rows: int) -> "Runs":
-        offset, first = starts.to_csr()
-        return cls(offset.int(), first, stops.to_csr()[1], height, num_rows, starts.num_keys)
+        last = stops.to_csr()[1]
+        return cls(*starts.to_csr(), last, height, num_rows, starts.num_keys)
 
     @classmethod
     def of_table(cls, starts: Tensor, stops: Tensor, height: int, num_rows: int, num_keys: int, **known: Any) -> "Runs":
@@ -118,14 +122,27 @@ class Runs:
         return typing.cast(Sizes, self.known_sizes)
 
     def _counted(self) -> Sizes:
-        lengths = self.line_lengths()
-        if lengths.numel() == 0:
+        if self.offset[..., 1:].numel() == 0:
             return Sizes(Summary(0, 0), 0)
-        totals = lengths.sum(2)
+        sums, peaks = [], []
+        for lengths in map(Runs.line_lengths, self._chunks()):
+            sums.append(lengths.sum(2))
+            peaks.append(lengths.max())
+        totals, peak = functools.reduce(torch.add, sums), functools.reduce(torch.maximum, peaks)
         if self.height > 1:
             totals = totals * self.height - lengths[..., -1].long() * (self.num_lines * self.height - self.num_rows)
-        nnz, longest, slots = torch.stack([totals.sum(), lengths.max().long(), totals.max()]).tolist()
+        nnz, longest, slots = torch.stack([totals.sum(), peak.long(), totals.max()]).tolist()
         return Sizes(Summary(nnz, longest), slots)
+
+    def _chunks(self) -> Iterator["Runs"]:
+        """Views of consecutive lines, for their lengths alone."""
+        if not self.offset.is_cpu or self.num_lines <= CPU_CHUNK:
+            yield self
+            return
+        for first in range(0, self.num_lines, CPU_CHUNK):
+            offset = self.offset[..., first : first + CPU_CHUNK + 1]
+            low, high = map(int, offset.aminmax())
+            yield self.with_tensors(offset - low, self.starts[..., low:high], self.stops[..., low:high])
 
     @functools.cached_property
     def width(self) -> int:
@@ -150,6 +167,14 @@ class Runs:
         """The same runs, in copies of their tensors."""
         return dataclasses.replace(self, offset=offset, starts=starts, stops=stops)
 
+    def some_heads(self, pick: Callable[[Tensor], Tensor]) -> "Runs":
+        """Copies of those that `pick` takes from a tensor. `E` stays as it is, so per-entry tensors still line up."""
+        part = self.with_tensors(*(pick(t).clone() for t in self.tensors()))
+        part = dataclasses.replace(part, known_sizes=None, is_transpose=False)
+        if self.bounds is None:
+            return dataclasses.replace(part, known_sizes=part.sizes._replace(num_slots=self.num_slots))
+        return dataclasses.replace(part, bounds=self.bounds._replace(nnz=math.prod(part.shape[:2]) * self.num_slots))
+
     def line_lengths(self) -> Tensor:
         # The sums may wrap, but no difference between a line's ends does.
         before = prefix_sums(self.stops - self.starts, torch.int32)
@@ -157,13 +182,6 @@ class Runs:
 
     def row_lengths(self) -> Tensor:
         return self._for_each_row(self.line_lengths())
-
-    def key_span(self, rows: range) -> range:
-        part = self._rows(rows)
-        if part.starts.numel() == 0:
-            return range(0)
-        first = part.starts.masked_fill(part.stops == 0, self.num_keys).min()
-        return range(*torch.stack([first, part.stops.max()]).tolist())
 
     def entries(self, rows: range | None = None) -> Entries:
         """Once the sizes are known, or bounded, spelling out the whole does not wait for the device."""

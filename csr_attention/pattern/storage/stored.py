@@ -15,11 +15,8 @@ def checked_runs(
     offset: Any, starts: Any, stops: Any, height: Any, num_rows: Any, num_keys: Any, is_transpose: bool = False
 ) -> Runs:
     """Returns copies. Sizes are checked first, and then every value."""
-    height, m, n = (
-        check_positive("height", height),
-        check_count("num_queries", num_rows),
-        check_count("num_keys", num_keys),
-    )
+    height = check_positive("height", height)
+    m, n = check_count("num_queries", num_rows), check_count("num_keys", num_keys)
     if not all(isinstance(t, Tensor) and t.dim() == 3 for t in (offset, starts, stops)) or not (
         starts.shape == stops.shape and offset.shape == (*starts.shape[:2], -(-m // height) + 1)
     ):
