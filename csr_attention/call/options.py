@@ -4,7 +4,7 @@ An engine lists the names that it serves, and refuses a call with any other.
 """
 
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..pattern import Pattern
 from ..pattern.checks import MAX_SIZE
 from ..pattern.storage.csr import per_head
 from . import checks, dropout
-from .functions import PRODUCT, SCORE, Function, Signature, taped, trace
+from .functions import PRODUCT, SCORE, SIGNATURES, Function, Signature, taped, trace
 from .layouts import working_dtype
 from .projection import EdgeProjection
 
@@ -23,7 +23,7 @@ PROJECTED = "_projection"
 """An edge term that is an `EdgeProjection` goes by its keyword and this, so that engines declare the two apart."""
 UNCOMPILED = "uncompiled_function"
 """Not a keyword. A call has it if kernels cannot hold one of its functions, and its value says why."""
-FUNCTIONS = (SCORE.name, PRODUCT.name)
+FUNCTIONS = tuple(SIGNATURES)
 EDGE_PAIRS = (("edge_key", "edge_value"), ("edge_key" + PROJECTED, "edge_value" + PROJECTED))
 PROJECTIONS = EDGE_PAIRS[1]
 TWINS = {of_value: of_key for of_key, of_value in EDGE_PAIRS}
@@ -169,10 +169,8 @@ class Bias(Option):
         self._check_shape(value, context, meaning)
 
     def convert(self, value: Tensor, context: Context) -> Tensor:
-        bias = (value[None, None] if value.dim() == 1 else per_head(value, context.heads)).to(
-            working_dtype(context.dtype)
-        )
-        entries = context.entries
+        bias = value[None, None] if value.dim() == 1 else per_head(value, context.heads)
+        bias, entries = bias.to(working_dtype(context.dtype)), context.entries
         return bias if bias.shape[2] == entries else bias.expand(-1, -1, entries)  # an idle view costs a node
 
     def signature(self, value: Any, context: Context) -> object:
@@ -353,6 +351,12 @@ def _twins(options: Mapping[str, Any], context: Context) -> Collection[str]:
 def is_twin(name: str, options: Mapping[str, Any]) -> bool:
     """Whether it is the value's edge term, and also the key's. It is then passed once, and gets one gradient."""
     return name in TWINS and name in options and TWINS[name] in options and options[TWINS[name]] is options[name]
+
+
+def mapped(change: Callable[[str, Any], Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """`change(name, value)` of each option. Twins are changed once, and stay one."""
+    changed = {name: change(name, value) for name, value in options.items() if not is_twin(name, options)}
+    return {name: changed[name if name in changed else TWINS[name]] for name in options}
 
 
 def tensors_of(options: Mapping[str, Any]) -> dict[str, Tensor]:

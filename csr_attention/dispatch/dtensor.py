@@ -13,11 +13,11 @@ from torch import Tensor
 from ..call import checks
 from ..call.core import DENSE, Call
 from ..call.dropout import forked
-from ..call.functions import PRODUCT, SCORE, renumbered
+from ..call.functions import SIGNATURES, renumbered
 from ..call.layouts import is_node_major, working_dtype
-from ..call.options import FUNCTIONS, OPTIONS, TWINS, is_twin
+from ..call.options import FUNCTIONS, OPTIONS, mapped
 from ..call.projection import EdgeProjection
-from ..pattern import Pattern
+from ..pattern import Pattern, Runs
 from .prepared import check_call
 
 _DIMS = {
@@ -75,11 +75,7 @@ class Block:
         """As `prepared.check_call`, on this block's share of each argument."""
         given = {"query": query, "key": key, "value": value, "offset": offset, "columns": columns}
         local = {name: self._local(name, argument) for name, argument in given.items()}
-        own: dict[str, Any] = {}
-        for name, option in options.items():
-            is_known = is_twin(name, options) and TWINS[name] in own
-            own[name] = own[TWINS[name]] if is_known else self._local_option(name, option)
-        call = check_call(**local, scale=scale, options=own)
+        call = check_call(**local, scale=scale, options=mapped(self._local_option, options))
         functions = {
             name: function.with_tensors([self._gathered(name, tensor) for tensor in function.tensors])
             for name, function in call.options.items()
@@ -93,8 +89,7 @@ class Block:
 
     def _local_option(self, name: str, option: Any) -> Any:
         if name in FUNCTIONS and callable(option):
-            signature = SCORE if name == SCORE.name else PRODUCT
-            return renumbered(option, signature, b=lambda b: b + self.starts[0], h=lambda h: h + self.starts[1])
+            return renumbered(option, SIGNATURES[name], b=lambda b: b + self.starts[0], h=lambda h: h + self.starts[1])
         if isinstance(option, EdgeProjection):
             features, *others = option.tensors
             if isinstance(features, Tensor) and features.dim() == 3:
@@ -192,14 +187,19 @@ class Block:
         if all(size == 1 or shards == 1 for size, shards in zip(pattern.shape, self.shards)):
             return pattern
 
-        def cut() -> Pattern:
-            # Slots stay where they are, padding included, so per-entry arguments still line up.
+        # Slots stay where they are, padding included, so per-entry arguments still line up.
+        def as_entries() -> Pattern:
             offset, columns = self._local("offset", pattern.offset), self._local("columns", pattern.columns)
             return Pattern(offset, columns, pattern.shape[3])
 
+        def as_stored() -> Pattern:
+            if not isinstance(runs := pattern.storage, Runs):
+                return as_entries()
+            return Pattern._of(runs.some_heads(lambda tensor: self._local("offset", tensor)))
+
         if torch.compiler.is_compiling():
-            return cut()
-        return pattern.derived(("block", *self.sizes, *self.starts, *self.stops), cut)
+            return as_entries()
+        return pattern.derived(("block", *self.sizes, *self.starts, *self.stops), as_stored)
 
 
 def _check_operand(name: str, tensor: Any, query: Any) -> None:

@@ -14,7 +14,7 @@ from ..call.core import Call
 from ..call.dropout import forked
 from ..call.functions import SCORE, renumbered, trace
 from ..call.layouts import working_dtype
-from ..call.options import PER_ENTRY, PROJECTIONS, TWINS, in_use, is_twin, with_obstacle
+from ..call.options import PER_ENTRY, PROJECTIONS, in_use, mapped, with_obstacle
 from ..call.projection import EdgeProjection
 from ..dispatch import autograd
 from ..dispatch.fallback import choose
@@ -205,14 +205,13 @@ def _halo_call(call: Call, sharded: ShardedPattern, fetched: Mapping[str, Tensor
 
 def _part_call(call: Call, part: Part, *, stream: int) -> Call:
     batch, heads, _, _ = call.query.shape
-    picked: dict[str, Any] = {}
-    for name, values in _among(call, (*PER_ENTRY, *PROJECTIONS)).items():
-        if is_twin(name, call.options):
-            picked[name] = picked[TWINS[name]]
-        elif isinstance(values, EdgeProjection):
-            picked[name] = replace(values, features=part.pick(values.features[:, None], batch, 1)[:, 0])
-        else:
-            picked[name] = part.pick(values, batch, heads)
+
+    def pick(name: str, values: Any) -> Any:
+        if isinstance(values, EdgeProjection):
+            return replace(values, features=part.pick(values.features[:, None], batch, 1)[:, 0])
+        return part.pick(values, batch, heads)
+
+    picked = mapped(pick, _among(call, (*PER_ENTRY, *PROJECTIONS)))
     return call.having(pattern=part.pattern, dropout_p=forked(call.dropout, 2 * dist.get_rank() + stream), **picked)
 
 

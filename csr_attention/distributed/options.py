@@ -8,17 +8,7 @@ import torch
 from torch import Tensor
 
 from ..call.core import Call
-from ..call.options import (
-    OPTIONS,
-    PER_ENTRY,
-    PROJECTED,
-    PROJECTIONS,
-    TWINS,
-    Context,
-    check_options,
-    convert_options,
-    is_twin,
-)
+from ..call.options import OPTIONS, PER_ENTRY, PROJECTED, PROJECTIONS, Context, checked_options
 from ..call.projection import spelled_out
 from ..runtime.cache import Cache
 from ..runtime.private import unobserved, version_of
@@ -29,26 +19,22 @@ PER_PAIR = tuple(name for name, option in OPTIONS.items() if {"rows", "keys"} <=
 """Each rank gives its own rows, and the keys of all ranks. These are the last two dimensions."""
 PER_KEY = tuple(name for name, option in OPTIONS.items() if "keys" in option.dims and name not in PER_PAIR)
 """Each rank gives its own keys, in the last dimension, and they travel with the keys."""
-COMMON = tuple(name for name in OPTIONS if name not in (*PER_ENTRY, *PROJECTIONS, *PER_PAIR, *PER_KEY))
+_PER_ROW = (*PER_PAIR, *PER_ENTRY, *PROJECTIONS)
+COMMON = tuple(name for name in OPTIONS if name not in (*_PER_ROW, *PER_KEY))
 """These describe the whole call, so the ranks must agree on them."""
 
 _contents: Cache[tuple[Tensor, Any]] = Cache(16)
 
 
 def with_options(call: Call, given: Mapping[str, Any], sharded: ShardedPattern) -> Call:
-    """Checks each option against the rows and keys that it spans."""
-    batch, heads, _, dim = call.query.shape
+    """Checks each option against the rows and keys that it spans. `score_mod` is left to be traced for each part."""
+    (batch, heads, own_rows, dim), (_, _, own_keys, value_dim) = call.query.shape, call.value.shape
+    spans = {PER_KEY: (own_rows, own_keys), _PER_ROW: (own_rows, sharded.shape[3]), COMMON: sharded.shape[2:]}
     converted: dict[str, Any] = {}
-    for name, value in given.items():
-        rows = sharded.shape[2] if name in COMMON else len(sharded.rows)
-        keys = len(sharded.keys) if name in PER_KEY else sharded.shape[3]
-        sizes = (batch, heads, rows, keys, dim, call.value.shape[3])
-        context = Context(*sizes, sharded.outline, call.query.dtype, sharded.device, given)
-        check_options({name: value}, context)
-        if name != "score_mod":  # which is traced for each part, with that part's numbers
-            converted.update(convert_options({name: value}, context))
-        if is_twin(name, given) and dim == call.value.shape[3]:
-            converted[name] = converted[TWINS[name]]
+    for names, (rows, keys) in spans.items():
+        sizes = batch, heads, rows, keys, dim, value_dim
+        options = {name: value for name, value in given.items() if name in names and name != "score_mod"}
+        converted |= checked_options(options, Context(*sizes, sharded.outline, call.query.dtype, sharded.device, given))
     for name in PROJECTIONS if sharded.shape[1] > 1 else ():  # each head's parts would need features of their own
         if name in converted:
             converted[name.removesuffix(PROJECTED)] = spelled_out(converted.pop(name), heads)

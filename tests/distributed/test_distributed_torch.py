@@ -10,6 +10,7 @@ import pytest
 import reference
 import torch
 import torch.distributed as dist
+from compact_samples import is_compact
 from problems import BF16, F64, Variant, make_counts, make_problem
 from sharding import shard, share
 from torch.distributed.device_mesh import DeviceMesh
@@ -80,6 +81,24 @@ LAYOUTS = {
 def test_dtensors_match_dense_float64(ranks, layout):
     for given in ("plain", "dtensors", "pattern", "broadcast"):
         ranks.run(_agrees, *LAYOUTS[layout], given=given)
+
+
+def _compact(placements, batch, heads, kv_heads, pattern_heads, *, check):
+    torch.manual_seed(0)
+    table = torch.randint(-1, 3, (*pattern_heads, 3, 2))
+    pattern, alike = (patterns.blocks(table, 8, num_keys=24, check=check) for _ in range(2))
+    sizes = (heads, 24, 4), (kv_heads, 24, 4), (kv_heads, 24, 4), (heads, pattern.num_slots)
+    *qkv, bias = inputs = [torch.randn(batch, *size, dtype=F64, requires_grad=True) for size in sizes]
+    out = sparse_attention(*(spread(x, placements) for x in qkv), pattern, bias=bias, engine="chunked").full_tensor()
+    expected = reference.attention(*qkv, alike, bias=bias)[0]
+    assert_close(*[(each, torch.autograd.grad(each.square().sum(), inputs)) for each in (out, expected)])
+    assert is_compact(pattern)
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_each_rank_takes_its_heads_of_a_compact_pattern_without_spelling_it_out(ranks, check):
+    for layout in LAYOUTS.values():
+        ranks.run(_compact, *layout, check=check)
 
 
 def _collectives():
