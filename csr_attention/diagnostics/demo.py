@@ -33,7 +33,7 @@ def run(pattern: Pattern, *, heads: int, dim: int, dtype: torch.dtype, engine: s
     _say("engine", f"{explanation.engine} ({explanation.reason})")
 
     sparse = partial(sparse_attention, offset=pattern, engine=engine)
-    reference = SampledReference(query, key, value, pattern.offset, pattern.columns)
+    reference = SampledReference(query, key, value, pattern)
     errors = reference.errors(_step(sparse, qkv, reference.grad_out()))
     is_right = max(errors.values()) <= TOLERANCE[dtype]
     listing = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..pattern import Pattern
+
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
 """Three machine epsilons in half precision. In the wider types the rounding of long sums dominates."""
 
@@ -12,12 +14,12 @@ TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 3e-3, tor
 class SampledReference:
     """The exact output of a few rows, and the exact gradients when `grad_out` is zero on all the others.
 
-    The sample holds the first, last and longest rows, and random ones. `offset` and `columns` are 3-D.
+    The sample holds the first, last and longest rows, and random ones. Only those are spelled out.
     """
 
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, offset: Tensor, columns: Tensor, *, rows: int = 64):
-        self.rows = _sample(offset, rows)
-        self.keys, counts = _listed_keys(offset, columns, self.rows)
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, *, rows: int = 64) -> None:
+        self.rows = _sample(pattern, rows)
+        self.keys, counts = _listed_keys(pattern[self.rows])
         inputs = [t.detach()[:, :, index].double() for t, index in zip((query, key, value), self._indices[1:])]
         out = _dense_attention(*(t.requires_grad_() for t in inputs), counts=counts)
         self._grad_rows = torch.randn_like(out).to(query.dtype)
@@ -51,21 +53,19 @@ def _largest(tensor: Tensor) -> float:
     return tensor.abs().max().double().nan_to_num(torch.inf, torch.inf).item() if tensor.numel() else 0.0
 
 
-def _sample(offset: Tensor, count: int) -> Tensor:
-    rows = offset.shape[2] - 1
-    longest = int(offset.diff().argmax()) % rows
+def _sample(pattern: Pattern, count: int) -> Tensor:
+    rows = pattern.shape[2]
+    longest = int(pattern.storage.row_lengths().argmax()) % rows
     random = torch.randperm(rows, generator=torch.Generator().manual_seed(0))[:count].tolist()
-    return torch.tensor(sorted({0, rows - 1, longest, *random}), device=offset.device)
+    return torch.tensor(sorted({0, rows - 1, longest, *random}), device=pattern.device)
 
 
-def _listed_keys(offset: Tensor, columns: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The keys that `rows` list, and how often each row lists each: `[K]` and `[b, h, R, K]`."""
-    starts, lengths = offset[..., rows].long(), offset.diff()[..., rows]
-    is_entry = torch.arange(int(lengths.max()), device=rows.device) < lengths[..., None]
-    b, h, row, place = is_entry.nonzero(as_tuple=True)
-    keys, key = columns[b, h, starts[b, h, row] + place].long().unique(return_inverse=True)
-    counts = torch.zeros(*lengths.shape, len(keys), dtype=torch.float64, device=rows.device)
-    return keys, counts.index_put_((b, h, row, key), counts.new_ones(()), accumulate=True)
+def _listed_keys(pattern: Pattern) -> tuple[Tensor, Tensor]:
+    """The keys that it lists, and how often each row lists each: `[K]` and `[b, h, M, K]`."""
+    b, h, _ = slots = pattern.listed.nonzero(as_tuple=True)
+    keys, key = pattern.columns[slots].long().unique(return_inverse=True)
+    counts = torch.zeros(*pattern.shape[:3], len(keys), dtype=torch.float64, device=pattern.device)
+    return keys, counts.index_put_((b, h, pattern.rows[slots].long(), key), counts.new_ones(()), accumulate=True)
 
 
 def _dense_attention(query: Tensor, key: Tensor, value: Tensor, *, counts: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
+from compact_samples import is_compact
 
 import csr_attention.__main__ as command
 from csr_attention import Pattern, patterns, sparse_attention
@@ -41,6 +42,13 @@ def test_a_file_gets_statistics_engine_error_time_and_memory(file, device, capsy
     assert re.search(r"^error: +out \S+, dq \S+, dk \S+, dv \S+ .*3 rows", out, re.M)
     for name in ("sparse_attention", "dense, masked"):
         assert re.search(rf"^{name}( +[\d,.]+){{3}}$", out, re.M)
+
+
+def test_a_compact_pattern_is_not_spelled_out(monkeypatch):
+    pattern = patterns.window(600, 99)
+    monkeypatch.setattr(Pattern, "load", lambda path: pattern)
+    assert command.main(["window.npz", "--device", "cpu", "--engine", "chunked", "--heads", "1", "--dim", "8"]) == 0
+    assert is_compact(pattern)
 
 
 def test_the_default_is_a_long_document(device, capsys):

@@ -20,7 +20,7 @@ def problem(device):
     pattern = Pattern(offset, torch.randint(50, (2, 3, int(offset.max()))), 500).to(device)
     shapes = [(2, 6, 40, 8), (2, 2, 500, 8), (2, 2, 500, 4)]
     qkv = [torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True) for shape in shapes]
-    return qkv, pattern, SampledReference(*qkv, pattern.offset, pattern.columns, rows=8)
+    return qkv, pattern, SampledReference(*qkv, pattern, rows=8)
 
 
 def test_right_results_have_no_error(problem):
@@ -41,7 +41,7 @@ def test_the_sample_holds_the_longest_row():
     lengths[0, 1, 3210] = 9
     offset = torch.nn.functional.pad(lengths.cumsum(2), (1, 0))
     x = torch.randn(1, 2, 5000, 1)
-    reference = SampledReference(x, x, x, offset, torch.zeros(1, 2, 5008, dtype=torch.int64), rows=0)
+    reference = SampledReference(x, x, x, Pattern(offset, torch.zeros(1, 2, 5008, dtype=torch.int64)), rows=0)
     assert reference.rows.tolist() == [0, 3210, 4999]
 
 
