@@ -27,13 +27,13 @@ def from_edge_index(cls: type[Made], edge_index: Any, rows: int, keys: int | Non
     return cls._of(*checked_entries(edge_index, rows, keys, loops))
 
 
-def asserted(cls: type[Made], edge_index: Tensor, rows: int, keys: int, loops: int | None) -> Made:
-    """The same without a wait, and so not measured: the device asserts that the ends exist. Call it `unobserved`."""
+def quickly(cls: type[Made], edge_index: Tensor, rows: int, keys: int, loops: int | None) -> Made:
+    """The same, but not measured, so that it waits only to see that the ends exist. Call it `unobserved`."""
     edge_index, rows, keys = check_edges(edge_index, rows, keys, loops or 0)
+    _confirm_ends(edge_index := edge_index.as_subclass(Tensor), rows, keys)
     if few_edges.suits(edge_index, rows, keys, loops):
-        offset, columns, places, order = few_edges.of_edges(edge_index, rows, keys, loops, asserts=True)
+        offset, columns, places, order = few_edges.of_edges(edge_index, rows, keys, loops, is_sound=True)
     else:
-        _assert_ends(edge_index := edge_index.as_subclass(Tensor), rows, keys)
         offset, columns, places, order = _sorted(edge_index, rows, keys, loops)
     pattern, count = cls.__new__(cls), order.shape[0]
     pattern._order, pattern._origin = order, _origin(places, order)
@@ -65,9 +65,15 @@ def _sorted(edge_index: Tensor, rows: int, keys: int, loops: int | None) -> list
     return [offset, columns, None, order]
 
 
-def _assert_ends(edge_index: Tensor, rows: int, keys: int) -> None:
-    for ends, size in [(edge_index, rows)] if rows == keys else zip(edge_index, (keys, rows)):
-        assert_when_run((ends.clamp(0, size - 1) == ends).all(), "edge_index names a node that does not exist")
+def _confirm_ends(edge_index: Tensor, rows: int, keys: int) -> None:
+    """As `check_ends`, in one transfer. A capture cannot wait, so its graph asserts them."""
+    if edge_index.is_cuda and torch.cuda.is_current_stream_capturing():
+        for ends, size in zip(edge_index, (keys, rows)):
+            assert_when_run((ends.clamp(0, size - 1) == ends).all(), "edge_index names a node that does not exist")
+    elif edge_index.numel():
+        firsts, (last_source, last_target) = torch.stack(edge_index.aminmax(dim=1)).tolist()
+        if min(firsts) < 0 or last_source >= keys or last_target >= rows:
+            check_ends(edge_index, rows, keys)
 
 
 def check_ends(edge_index: Tensor, rows: int, keys: int) -> None:

@@ -18,15 +18,14 @@ struct EdgeList {
   alignas(8) u32 rows;
   alignas(8) u32 keys;
   alignas(8) bool drops_loops;
-  alignas(8) bool asserts_ends;  // or else an edge with an end out of range is padding
 
   __device__ u32 padding() const { return rows * keys; }
 
+  // An edge with an end out of range is padding.
   __device__ u32 cell(int place) const {
     if (place >= count) return (place - count) * (keys + 1);
     const u64 source = ends[place * edge_stride], target = ends[place * edge_stride + end_stride];
     const bool exists = source < keys && target < rows;
-    if (asserts_ends) assert(exists && "edge_index names a node that does not exist");
     return exists && !(drops_loops && source == target) ? target * keys + source : padding();
   }
 };

@@ -314,21 +314,25 @@ def test_one_node_drops_the_entries_that_the_public_call_drops(as_on_a_gpu):
 
 
 @kinds
-def test_a_conversion_that_does_not_wait_still_refuses_a_missing_node(kind, builds, monkeypatch):
+def test_a_conversion_that_does_not_measure_still_refuses_a_missing_node(kind, builds, monkeypatch):
     monkeypatch.setattr(graphs, "runs_kernels", lambda device: True)
     ours, theirs = pair("cpu", kind=kind, edge_dim=EDGE_DIM)
     x, edges = torch.randn(NODES, WIDTH), random_edges()
     assert_same_step(ours, theirs, [x], edges, with_weights=True)
-    with pytest.raises(RuntimeError, match="edge_index names a node that does not exist"):
+    with pytest.raises(ValueError, match=r"edge_index\[[01]\] .* holds"):
         ours(x, edges + 1, torch.randn(EDGES, EDGE_DIM))
 
 
 @kinds
 @pytest.mark.gpu
-def test_a_step_on_a_new_graph_does_not_wait(kind):
+def test_a_step_on_a_new_graph_waits_once_and_outlives_a_bad_one(kind):
     layer, x = pair("cuda", kind=kind, edge_dim=EDGE_DIM, dropout=0.1)[0], torch.randn(NODES, WIDTH, device="cuda")
     features, first, second = torch.randn(EDGES, EDGE_DIM, device="cuda"), random_edges().cuda(), random_edges().cuda()
     layer(x, first, features).sum().backward()
+    for wrong in (second + NODES, second - NODES):
+        with pytest.raises(ValueError, match=r"edge_index\[0\] \(the sources\) holds"):
+            layer(x, wrong, features)
     with waits() as found:
-        layer(x, second, features).sum().backward()
-    assert found == []
+        for _ in range(2):
+            layer(x, second, features).sum().backward()
+    assert len(found) == 1

@@ -47,8 +47,7 @@ class Additive(Layer):
             check_features(edge_attr, route.count - (loops or 0), self.lin_edge.weight.shape[1], graph.device)
             edge_attr = edge_attr if loops is None else self._with_loop_features(route, graph, edge_attr, loops)
             features = route.take(edge_attr)
-        dropout_p = self.dropout if self.training else 0.0
-        formula = partial(Formula, self.heads, dropout_p, "dropped" if step.with_weights else None)
+        formula = partial(Formula, self.heads, self._dropout_p(), "dropped" if step.with_weights else None)
         out, weights = self._attend(route, features, step, formula)
         if weights is None or loops is None:
             return out, graph, weights

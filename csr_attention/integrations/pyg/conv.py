@@ -110,8 +110,7 @@ class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
         check_graph(graph, reading, nodes.device)
         route: Any = self._route(graph, Step((nodes,), reading, False))
         edges: Any = self._edge_term(route, edge_attr, graph.device)
-        dropout_p = self.dropout if self.training else 0.0
-        attention = rooted.Attention(route.pattern, self.engine, self.heads, self.out_channels, dropout_p)
+        attention = rooted.Attention(route.pattern, self.engine, self.heads, self.out_channels, self._dropout_p())
         return rooted.output(attention, torch.nn.functional.linear(nodes, *parameters), edges)
 
     def _project(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -123,7 +122,7 @@ class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
         """The same, where there is a quicker way."""
         maps = [self.lin_query, self.lin_key, self.lin_value, *([self.lin_skip] if self.root_weight else [])]
         found = linears.applied(maps, target) if source is target else None
-        return found and (*found, None)[:4]
+        return found if found is None or self.root_weight else (*found, None)
 
     def _pass_messages(
         self, graph: Graph, edge_attr: Tensor | None, query: Tensor, key: Tensor, value: Tensor
@@ -144,7 +143,7 @@ class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
             edge_attr = graph.values()
         formula = Formula(
             self.heads,
-            self.dropout if self.training else 0.0,
+            self._dropout_p(),
             "undropped" if step.with_weights else None,
             scale=self.out_channels**-0.5,
             edges=self._edge_term(route, edge_attr, graph.device),

@@ -61,7 +61,7 @@ class ByEdges:
         return rows
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, formula: Formula) -> Attended:
-        heads, dropout_p, wanted = formula[:3]
+        heads, dropout_p, wanted = formula.heads, formula.dropout_p, formula.weights
         q, k = self._at(query, self._targets, heads), self._at(key, self._sources, heads)
         v = k if value is key else self._at(value, self._sources, heads)
         edges = _edge_terms(formula, k)
@@ -110,7 +110,7 @@ class ByStages(ByPattern):
             suits = fits and self.pattern.nnz > 0
         if not suits:
             return super().attend(query, key, value, formula)
-        (heads, dropout_p, wanted), pattern, dtype = formula[:3], self.pattern, working_dtype(value.dtype)
+        heads, wanted, pattern, dtype = formula.heads, formula.weights, self.pattern, working_dtype(value.dtype)
         with torch.autocast("cpu", enabled=False):
             if formula.product_mod is None:
                 q, k = heads_first(query.to(dtype), heads), heads_first(key.to(dtype), heads)
@@ -120,7 +120,7 @@ class ByStages(ByPattern):
             else:
                 scores = torch.cat(list(self._spelled_scores(query, key, formula))).permute(2, 1, 0)
             weights = softmax(scores, pattern)
-            dropped = functional.dropout(weights, dropout_p)
+            dropped = functional.dropout(weights, formula.dropout_p)
             out = spmm(dropped, pattern, heads_first(value.to(dtype), heads))
             if formula.edges_in_values:
                 out = out + spmm(dropped, incidence, features) @ matrices.mT
@@ -161,7 +161,7 @@ def _edge_terms(formula: Formula, like: Tensor, piece: slice | None = None) -> T
 
 def _scores(q: Tensor, k: Tensor, edges: Tensor | None, formula: Formula) -> Tensor:
     """`[E, H, 1]`."""
-    _, _, _, scale, bias, _, _, product_mod, score_mod = formula
+    scale, bias, product_mod, score_mod = formula.scale, formula.bias, formula.product_mod, formula.score_mod
     terms = q * (k if edges is None else k + edges) if product_mod is None else product_mod(q, k, edges, _ALL, _ALL)
     dtype = working_dtype(terms.dtype)
     scores = terms.to(dtype) if terms.shape[2] == 1 else terms.sum(2, keepdim=True, dtype=dtype)

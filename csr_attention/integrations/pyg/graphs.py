@@ -17,7 +17,7 @@ from ...runtime.gpus import runs_kernels
 from ...runtime.private import is_traced, same_for_all_examples, unobserved
 
 MANY_EDGES = 1 << 20
-"""A graph with more is worth one wait for the GPU, since only a measured one shows whether tensor cores would pay."""
+"""A graph with more is worth measuring, since only that shows whether tensor cores would pay."""
 
 
 class Reading(NamedTuple):
@@ -88,8 +88,8 @@ def _remembered(graph: Tensor, reading: Reading, compare: bool) -> Pattern:
         if entry and entry.reading == reading and entry.stamp.matches(edges, compare=compare):
             return entry.pattern
         targets, sources, flipped, loops = reading
-        waits = not runs_kernels(edges.device) or edges.numel() > 2 * MANY_EDGES
-        convert = edge_lists.from_edge_index if waits else edge_lists.asserted
+        measures = not runs_kernels(edges.device) or edges.numel() > 2 * MANY_EDGES
+        convert = edge_lists.from_edge_index if measures else edge_lists.quickly
         pattern = convert(Pattern, edges.flip(0) if flipped else edges, targets, sources, loops)
         forget = _entries.discard  # bound now, since module globals may be gone when a tensor dies at exit
         owner = weakref.ref(graph, lambda _: forget(key))

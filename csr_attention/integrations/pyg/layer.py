@@ -110,6 +110,9 @@ class Layer(MessagePassing):
     ) -> tuple[Tensor, Any, Tensor | None]:
         raise NotImplementedError
 
+    def _dropout_p(self) -> float:
+        return self.dropout if self.training else 0.0
+
     def _joined_heads(self, out: Tensor) -> Tensor:
         return out.reshape(-1, self.heads * self.out_channels) if self.concat else out.mean(-2).flatten(0, -2)
 

@@ -24,7 +24,6 @@ class EdgeList(NamedTuple):
     rows: int
     keys: int
     drops_loops: bool
-    asserts_ends: bool
 
 
 SORT_EDGES = Kernel("pattern/edges.cu", "sort_edges", {}, (EdgeList,))
@@ -35,17 +34,18 @@ def suits(edge_index: Tensor, rows: int, keys: int, loops: int | None = None) ->
     return is_short and 0 < rows <= MOST_NODES and 0 < keys <= MOST_NODES and runs_kernels(edge_index.device)
 
 
-def of_edges(edge_index: Tensor, rows: int, keys: int, loops: int | None = None, *, asserts: bool = False) -> list[Any]:
-    """As `edges.of_edges`, with the `loops` of `from_edge_index`. If nothing can be padding, `places` is None.
+def of_edges(
+    edge_index: Tensor, rows: int, keys: int, loops: int | None = None, *, is_sound: bool = False
+) -> list[Any]:
+    """As `edges.of_edges`, with the `loops` of `from_edge_index`.
 
-    If it `asserts`, the device refuses an edge out of range.
+    If nothing can be padding, because no loops are dropped and the list `is_sound`, `places` is None.
     """
     ends, device, count = edge_index.long(), edge_index.device, edge_index.shape[1]
 
-    def declare(edges: EdgeList) -> Recipe:
+    def declare(edges: EdgeList, has_places: bool) -> Recipe:
         recipe, slots = Recipe(device), edges.slots
         offset, columns = (recipe.output((1, 1, size), torch.int32).address for size in (edges.rows + 1, slots))
-        has_places = edges.drops_loops or not edges.asserts_ends
         places = recipe.output((1, 1, slots), torch.int32).address if has_places else None
         recipe.skip_outputs(not has_places)
         recipe.launch(
@@ -55,5 +55,5 @@ def of_edges(edge_index: Tensor, rows: int, keys: int, loops: int | None = None,
         return recipe
 
     end_stride, edge_stride = ends.stride()
-    edges = EdgeList(ends, end_stride, edge_stride, count, count + (loops or 0), rows, keys, loops is not None, asserts)
-    return routine_for(SORT_EDGES, device, declare, edges).run([])
+    edges = EdgeList(ends, end_stride, edge_stride, count, count + (loops or 0), rows, keys, loops is not None)
+    return routine_for(SORT_EDGES, device, declare, edges, edges.drops_loops or not is_sound).run([])
