@@ -1,5 +1,6 @@
 """A step's time and memory, as a training loop meets them."""
 
+import gc
 import itertools
 import os
 import statistics
@@ -45,6 +46,7 @@ class Memory:
 def memory(device: str) -> Iterator[Memory]:
     """Filled in when the block ends."""
     used = Memory()
+    gc.collect()  # or what an earlier step left to the collector could be freed within the block, and hide its peak
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

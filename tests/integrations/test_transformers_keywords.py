@@ -24,6 +24,14 @@ def test_sinks_under_either_name(device, name):
     )
 
 
+def test_a_window_without_a_mask_is_refused_only_in_a_causal_layer():
+    """DiffusionGemma's decoder names one, and sees all of its cache and canvas."""
+    model, query = sparse("llama", "cpu"), torch.randn(2, 4, LENGTH, 16)
+    close(attend(model, query, sliding_window=2, is_causal=False), (query @ query.mT / 4).softmax(3) @ query)
+    with pytest.raises(NotImplementedError, match="no mask that places them"):
+        attend(model, query, sliding_window=2)
+
+
 @pytest.mark.parametrize(
     "keywords", [{"alibi_slopes": torch.ones(4)}, {"gates": (torch.ones(1), None)}, {"score_mod": abs}], ids=list
 )

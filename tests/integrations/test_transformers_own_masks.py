@@ -1,6 +1,8 @@
 """`register()` with no pattern: small random models against their own eager attention."""
 
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -52,6 +54,21 @@ def patterns_used(monkeypatch):
 def test_logits_and_gradients(device, kind, padding):
     inputs = tokens(padding)
     assert_same_step(own(kind, device), build(kind, "eager"), inputs, where=inputs["attention_mask"])
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "modernbert", "deepseek"])
+def test_a_step_leaves_nothing_to_the_garbage_collector(kind, patterns_used):
+    model, inputs = own(kind), tokens()
+    model(**inputs)
+    gc.disable()
+    try:
+        embedded = model.get_input_embeddings()(inputs["input_ids"])
+        model(inputs_embeds=embedded, use_cache=False)[0].sum().backward()
+        held = [weakref.ref(embedded)] + [weakref.ref(patterns_used[-1])] * (kind in SPARSE)
+        del embedded, patterns_used[:]
+        assert [each() for each in held] == [None] * len(held)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart"])
@@ -164,6 +181,17 @@ def test_other_mask_functions(create, rule):
 
     ids = tokens()["input_ids"]
     close(logits(own("mistral")), logits(build("mistral", "eager")))
+
+
+@pytest.mark.parametrize("rule", ["window", "even"])
+def test_chosen_blocks_under_other_mask_functions(rule):
+    model, query, blocks = own("minimax"), torch.randn(3, 4, LENGTH, 16), torch.randint(-1, 6, (3, 1, LENGTH, 3))
+    mask = masking_utils.create_causal_mask(model.config, query[:, 0], None, None, **RULES[rule])
+    attend = transformers.AttentionInterface()[model.config._attn_implementation]
+    out, _ = attend(model.model.layers[0].self_attn, query, query, query, mask, block_indices=blocks)
+    i, j = torch.arange(LENGTH)[:, None], torch.arange(LENGTH)
+    keep = (blocks[..., None] == j // 2).any(3) & (j <= i) & RULES[rule]["and_mask_function"](0, 0, i, j)
+    close(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(*[query.double()] * 3, keep))
 
 
 @pytest.mark.parametrize("make_pattern", [None, full])

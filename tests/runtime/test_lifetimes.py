@@ -1,4 +1,4 @@
-"""What the GPU has yet to read stays alive: under a captured graph, and on another stream."""
+"""What the GPU has yet to read stays alive, under a captured graph and on another stream; and nothing else does."""
 
 import gc
 import weakref
@@ -25,6 +25,22 @@ def capture(target, problem):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         return graph, step(target, problem)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("options", ["", SCORE_OPTIONS], ids=["plain", "options"])
+def test_a_dropped_pattern_frees_its_plans_without_the_garbage_collector(target, options):
+    """The first of a size declares the recipes, and the later ones follow its precedent."""
+    problem = target.problem(make_counts("band", 200, 200), options, heads=2)
+    gc.disable()
+    try:
+        for _ in range(3):
+            step(target, own := planned(problem))
+            held = [weakref.ref(tensor) for tensor in own.arguments["offset"].tensors()]
+            del own
+            assert [each() is None for each in held] == [True] * len(held)
+    finally:
+        gc.enable()
 
 
 @fused

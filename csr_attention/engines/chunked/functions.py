@@ -42,10 +42,12 @@ class Applied:
             leaves = [*reals, *(leaf for _, _, leaf in self._leaves)]
             found = torch.autograd.grad(self._result, leaves, grad.expand_as(self._result), allow_unused=True)
         for (place, indices, _), share in zip(self._leaves, found[len(reals) :]):
+            if share is None:
+                continue
             total = grads[f"{self._name}.{place}"]
-            if share is not None and indices is None:
+            if indices is None:
                 total.add_(share)
-            elif share is not None and indices is not None:
+            else:
                 reads.add_reads(total, indices, share)
         return found[: len(reals)]
 

@@ -5,7 +5,7 @@ each chunk and row, and each panel's keys as runs, but nothing for each entry.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -136,18 +136,23 @@ def _parts(survey: Survey, band: range, costs: Costs) -> list[_Part]:
     def shift(height: int) -> Shift | None:
         return survey.shift(band[: max(survey.num_rows - height - band.start, 0)], height)
 
-    def cheapest(first: int, stop: int) -> list[_Part]:
+    def as_one(first: int, stop: int) -> list[_Part]:
+        """These strips as a table, and as a panel unless that is too small to pay."""
         rows = range(strips[first].start, strips[stop - 1].stop)
-        entries = int(lengths[rows.start - band.start : rows.stop - band.start].sum())
-        ways = [[_Part(rows, costs.table_seconds(entries))]]
-        if ways[0][0].seconds > costs.rates.chunk_seconds:
-            used = np.flatnonzero(is_listed[first:stop].any(0))
-            ways += [[_as_panel(rows, starts[used], widths[used], shift(len(rows)), costs)]]
-            if stop - first > 1:
-                ways += [cheapest(first, (first + stop) // 2) + cheapest((first + stop) // 2, stop)]
-        return min(ways, key=lambda parts: sum(part.seconds for part in parts))
+        table = _Part(rows, costs.table_seconds(int(lengths[rows.start - band.start : rows.stop - band.start].sum())))
+        if table.seconds <= costs.rates.chunk_seconds:
+            return [table]
+        used = np.flatnonzero(is_listed[first:stop].any(0))
+        return [table, _as_panel(rows, starts[used], widths[used], shift(len(rows)), costs)]
 
-    return cheapest(0, len(strips))
+    return _cheapest(as_one, 0, len(strips))
+
+
+def _cheapest(as_one: Callable[[int, int], list[_Part]], first: int, stop: int) -> list[_Part]:
+    ways, middle = [[part] for part in as_one(first, stop)], (first + stop) // 2
+    if len(ways) > 1 and middle > first:
+        ways.append(_cheapest(as_one, first, middle) + _cheapest(as_one, middle, stop))
+    return min(ways, key=lambda parts: sum(part.seconds for part in parts))
 
 
 def _as_panel(rows: range, starts: Integers, lengths: Integers, shift: Shift | None, costs: Costs) -> _Part:

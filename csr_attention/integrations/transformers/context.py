@@ -81,7 +81,7 @@ class PatternCache:
             layers = self._passes.get(key, self._new_pass)
             if context.layer not in layers:
                 built = self._build(context)
-                twins = (old for old in _distinct(layers) if built is not None and _are_equal(old, built))
+                twins = (old for old in _distinct(layers) if built is not None and old.equal(built))
                 layers[context.layer] = next(twins, built)
             return layers[context.layer]
 
@@ -116,7 +116,3 @@ def _slots(pattern: Pattern) -> int:
 
 def _distinct(layers: dict[int | None, Pattern | None]) -> set[Pattern]:
     return {pattern for pattern in layers.values() if pattern is not None}
-
-
-def _are_equal(a: Pattern, b: Pattern) -> bool:
-    return a.nnz == b.nnz and a.equal(b)

@@ -56,7 +56,7 @@ class Layer:
 
     def sight(self) -> Sight:
         """By the model's own mask and choice."""
-        if self._is_lone_query and (found := self._of_lone_query()):
+        if found := self._of_lone_query():
             return found
         rule = self.mask.rule if self._is_lone_query else self._packed(self.mask.rule.settled())
         if self.chooses:
@@ -65,7 +65,7 @@ class Layer:
 
     def traced_sight(self) -> Sight | None:
         """As `sight`, reading no values. None for a mask function that must be asked about every pair."""
-        if self._is_lone_query and (found := self._of_lone_query()):
+        if found := self._of_lone_query():
             return found
         if not self.mask.rule.reach.is_range:
             return None
@@ -95,6 +95,8 @@ class Layer:
         return chosen._replace(pattern=sight.with_keys(found.pattern, keys) & chosen.pattern)
 
     def _of_lone_query(self) -> Sight | None:
+        if not self._is_lone_query:
+            return None
         rule, step = self.mask.rule, self.mask.step
         if self.chooses:
             return self._chosen(rule, check=False) if rule.reach.is_range else None
@@ -158,9 +160,12 @@ def _broadcast(mask: Mask, rows: int, keys: int) -> Mask:
 
 
 def _is_causal_unasked(module: nn.Module, rows: int, keys: int, keywords: dict[str, Any]) -> bool:
-    """For a model that makes no mask. Like transformers, it takes an unmarked layer to be causal."""
+    """For a model that makes no mask. Like transformers, it takes an unmarked layer to be causal.
+
+    One that is not sees all the keys that it is given, whatever window it names for flash attention.
+    """
     causal = getattr(module, "is_causal", True) if keywords.get("is_causal") is None else keywords["is_causal"]
-    if keywords.get("sliding_window") is not None or (causal and rows not in (1, keys)):
+    if causal and (keywords.get("sliding_window") is not None or rows not in (1, keys)):
         raise NotImplementedError(
             f"{type(module).__name__} has a sliding window or cached keys but no mask that places them; "
             "pass an attention_mask, or use attn_implementation='eager'"

@@ -1,6 +1,7 @@
 """The mask function that transformers calls, and what it hands the layers in place of a `[B, 1, M, N]` mask."""
 
-import inspect
+import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -170,7 +171,7 @@ def _mask(
 
 def _models_marks() -> dict[str, Any]:
     """Of the model that asks for a mask. Some, such as ModernBERT, hand their `position_ids` to nothing of ours."""
-    frame = inspect.currentframe()
+    frame: FrameType | None = sys._getframe(1)  # not its own, whose locals would then hold every caller's in a cycle
     while frame is not None and not isinstance(frame.f_locals.get("self"), torch.nn.Module):
         frame = frame.f_back
     arguments = {} if frame is None else frame.f_locals

@@ -109,9 +109,10 @@ def _check_key_bounds(
 ) -> None:
     """Each bound among the keys must begin a document of the queries too."""
     if is_traced(bounds) or rule.query_start == 0:
-        agree = (rule.query_start == 0) & (is_first | ~_at_bounds(bounds, is_real)).all()
+        at_bounds = _at_bounds(bounds, is_real)
+        agree = (rule.query_start == 0) & (is_first | ~at_bounds).all()
         if query_bounds is not None:
-            agree = agree & (_at_bounds(bounds, is_real) == _at_bounds(query_bounds, is_real)).all()
+            agree = agree & (at_bounds == _at_bounds(query_bounds, is_real)).all()
     else:
         inner = bounds[(bounds > 0) & (bounds < rule.query_start + rule.num_queries)]
         agree = torch.isin(inner, rule.positions()[is_first.all(0)]).all()

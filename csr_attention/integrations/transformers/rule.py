@@ -91,6 +91,10 @@ class MaskRule:
         position = self.positions()[None]
         return Spans(position - self.reach.back, position + (self.reach.ahead + 1))
 
+    def held_spans(self, device: torch.device) -> Spans:
+        """The same, among the keys that the cache holds."""
+        return Spans(*[(ends - self.key_start).clamp(0, self.num_keys).to(device) for ends in self.spans()])
+
     def searched(self) -> "MaskRule":
         """With the spans of a rule that `is_range`, found by asking its function about a few keys of each query."""
         position, keys = self.positions(), self.key_start + self.num_keys
@@ -106,8 +110,7 @@ class MaskRule:
         firsts = torch.where(is_first, position, 0).cummax(1).values
         following = torch.nn.functional.pad(torch.where(is_first, position, ALL)[:, 1:], (0, 1), value=ALL)
         narrowed = Spans(starts.maximum(firsts), stops.minimum(following.flip(1).cummin(1).values.flip(1)))
-        reach = Reach(self.reach.back, self.reach.ahead, False, self.reach.is_range)
-        return replace(self, reach=reach, narrowed=narrowed, document_starts=firsts)
+        return replace(self, reach=self.reach._replace(is_band=False), narrowed=narrowed, document_starts=firsts)
 
     def allows(self, rows: Tensor, keys: Tensor, batch: Tensor | None = None) -> Tensor:
         """The rule, but for padding, at rows and positions of keys that broadcast with `[B, 1, 1]`, or with `batch`."""

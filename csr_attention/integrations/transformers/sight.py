@@ -12,9 +12,7 @@ from ...runtime.cache import Cache
 from .reach import ALL
 from .rule import MaskRule
 
-BANDS_KEPT = 16
-
-_bands: Cache[Pattern] = Cache(BANDS_KEPT)
+_bands: Cache[Pattern] = Cache(16)
 
 
 class Sight(NamedTuple):
@@ -60,7 +58,7 @@ def _band(rule: MaskRule, device: torch.device) -> Pattern:
 
 
 def _of_spans(rule: MaskRule, device: torch.device, *, check: bool) -> Pattern:
-    starts, stops = ((ends - rule.key_start).clamp(0, rule.num_keys).to(device) for ends in rule.spans())
+    starts, stops = rule.held_spans(device)
     return patterns.ranges(starts[:, None, :, None], stops[:, None, :, None], rule.num_keys, check=check)
 
 
@@ -101,7 +99,7 @@ def of_blocks(rule: MaskRule, indices: Tensor, module: nn.Module, *, check: bool
     if not rule.reach.is_range:
         allowed, padding, _ = by_rule(rule, indices.device)
         return Sight(patterns.blocks(indices, (1, width), num_keys=rule.num_keys) & allowed, padding)
-    first, last = ((ends - rule.key_start).clamp(0, rule.num_keys).to(indices.device) for ends in rule.spans())
+    first, last = rule.held_spans(indices.device)
     starts = (indices * width).maximum(first[:, None, :, None])
     stops = ((indices + 1) * width).minimum(last[:, None, :, None])
     return Sight(patterns.ranges(starts, stops, rule.num_keys, check=check), padding)
