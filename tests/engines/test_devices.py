@@ -114,6 +114,17 @@ def test_the_cpus_stages_head_by_head(monkeypatch, dtype):
     assert torch.equal(target.attend(**problem.arguments), target.run(problem)["out"])
 
 
+def test_a_pattern_outlasts_inference_mode_head_by_head(monkeypatch):
+    monkeypatch.setattr(staged.by_head, "FEWEST_ENTRIES", 1)
+    problem, target = (
+        make_problem(Variant(F64), make_counts("repeats", 40, 70), "cpu", heads=2),
+        Target("cpu", "staged"),
+    )
+    with torch.inference_mode():
+        target.attend(**problem.arguments | {name: problem.arguments[name].clone() for name in ("query", "key")})
+    target.check(problem)
+
+
 WITHOUT_GPU_PACKAGES = """
 import sys, torch
 sys.modules.update(dict.fromkeys(["cupy", "cupy_backends", "cuda.bindings", "cuda.pathfinder", "triton"]))

@@ -20,7 +20,8 @@ with warnings.catch_warnings():
 
 @torch.autocast("cpu", enabled=False)
 def sddmm(values: Tensor, matrix: Matrix, a: Tensor, b: Tensor) -> None:
-    sampled = _csr(matrix.offset, matrix.columns, values.zero_(), row_count(b))
+    # In inference mode `out=` counts as a write to the indices, which may be a pattern's own; `.data` counts apart.
+    sampled = _csr(matrix.offset.data, matrix.columns.data, values.zero_(), row_count(b))
     torch.sparse.sampled_addmm(sampled, a.flatten(0, -2), b.flatten(0, -2).T, beta=0.0, out=sampled)
     values.view(-1).copy_(sampled.values())  # free while the product works in place
 
