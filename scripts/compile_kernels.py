@@ -29,7 +29,7 @@ from csr_attention.engines.fused.architectures import ARCHITECTURES, Architectur
 from csr_attention.engines.fused.gather import engine as gather
 from csr_attention.engines.fused.gather import lines, shapes
 from csr_attention.engines.fused.tile import ends, lister, orders, positions, schedule, sources
-from csr_attention.engines.fused.tile.builds import LATENT, BackEnd, Layout, is_narrow
+from csr_attention.engines.fused.tile.builds import LATENT, BackEnd, Layout
 from csr_attention.engines.fused.tile.plan import CondensedPlan, ListedPlan, MarkedPlan, Plan
 from csr_attention.engines.fused.variants import Pass, Variant, variant_of
 from csr_attention.engines.staged import row_products, warp_softmax
@@ -145,6 +145,7 @@ HOTTEST_STEPS = [
     Step(plain(64)),
     Step(plain(128), MarkedPlan, tall=True),
     Step(plain(256), MarkedPlan, tall=True, pack=2),
+    Step(plain(192, 128), tall=True),
     Step(plain(64, dtype=F32), MarkedPlan, tall=True),
     Step(plain(128), pack=16, scatter=True),
 ]
@@ -152,7 +153,6 @@ HOT_STEPS = [
     *HOTTEST_STEPS,
     *(Step(plain(dim, dtype=F16), tall=tall) for dim in HOT_DIMS for tall in (False, True)),
     *(Step(plain(dim), MarkedPlan, tall=dim == 64) for dim in (64, 128)),
-    Step(plain(192, 128), tall=True),
     Step(plain(*LATENT), pack=64, scatter=True, value_is_key=True),
     Step(plain(128), ListedPlan, pack=16),
     Step(with_options(BF16, 128, 128, score_mod=SCORE_MODS["alibi"]), MarkedPlan, tall=True),
@@ -186,8 +186,7 @@ def tile_builds() -> Iterator[Build]:
         for step in [*HOT_STEPS, *OTHER_STEPS] if target in (HOPPER, SMALLEST) else HOTTEST_STEPS:
             if architecture.serves(step.variant):
                 kernels = step.kernels(architecture.back_end(step.variant))
-                is_hot = step in HOT_STEPS and (target == HOPPER or step in HOTTEST_STEPS or is_narrow(step.variant))
-                yield from (Build(kernel, target, is_hot=is_hot) for kernel in kernels)
+                yield from (Build(kernel, target, is_hot=step in HOT_STEPS) for kernel in kernels)
 
 
 def gather_kernels(variants: Iterable[Variant], reading: lines.Reading = "Entries") -> list[Kernel]:

@@ -118,6 +118,12 @@ def _reason(estimates: dict[str, Estimate], refusals: dict[str, str]) -> str:
         refusers[refusal].append(name)
     notes = [f"{' and '.join(names)} cannot serve the call: {refusal}" for refusal, names in refusers.items()]
     notes += [estimate.remark for name, estimate in estimates.items() if estimate.remark and name not in refusals]
-    times = [f"{name} {seconds * 1e3:.3g} ms" for name, (seconds, *_) in estimates.items() if seconds < math.inf]
+    times = [
+        f"{name} {_rounded(seconds * 1e3):,g} ms" for name, (seconds, *_) in estimates.items() if seconds < math.inf
+    ]
     reason = "; ".join(notes) or "it is estimated to be the quickest"
     return f"{reason} (estimated step: {', '.join(times)})" if len(times) > 1 else reason
+
+
+def _rounded(estimate: float) -> float:
+    return float(f"{estimate:.3g}")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..runtime.recipe import TensorSpec
-from ..runtime.structs import Number, Pointer, View
+from ..runtime.structs import Divisor, Number, Pointer, View
 
 
 class Masks(NamedTuple):
@@ -48,7 +48,7 @@ class Problem(NamedTuple):
     masks: Masks
     dropout: Dropout
     heads: int
-    heads_per_key: int
+    heads_per_key: Divisor
     scale: Number
     sink_logits: Pointer
     sink_stride: int
@@ -89,10 +89,13 @@ class KeySums(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    pattern_heads: int
-    units_per_pattern: int
+    pattern_heads: Divisor
+    units_per_pattern: Divisor
     batch_heads: int
-    interleave: int = 1
+    interleave: Divisor = Divisor.of(1)
+
+    def interleaving(self, batch_heads: int) -> "Schedule":
+        return self._replace(interleave=Divisor.of(batch_heads))
 
 
 class SplitBuffers(NamedTuple):

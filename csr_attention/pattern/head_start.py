@@ -12,10 +12,10 @@ from .storage.cuda import Check
 
 Value = TypeVar("Value")
 
-Sequel = Callable[[Any], Any]
+FollowUp = Callable[[Any], Any]
 """Is given the pattern, as soon as the check has passed."""
 
-STARTERS: list[Callable[[Check], Sequel | None]] = []
+STARTERS: list[Callable[[Check], FollowUp | None]] = []
 """Engines add theirs. They run before the check is read, and what they add to its `readback` comes with it."""
 
 SIZE_CLASSES_KEPT = 256
@@ -51,12 +51,12 @@ class HeadStart:
 
     def __init__(self) -> None:
         self._size_class: Hashable = None
-        self._sequels: list[Sequel | None] = []
+        self._follow_ups: list[FollowUp | None] = []
 
     def take(self, check: Check) -> None:
-        self._size_class, self._sequels = check.size_class, [starter(check) for starter in STARTERS]
+        self._size_class, self._follow_ups = check.size_class, [starter(check) for starter in STARTERS]
 
     def hand_to(self, pattern: Any) -> None:
         pattern.size_class = self._size_class
-        for sequel in filter(None, self._sequels):
-            sequel(pattern)
+        for follow_up in filter(None, self._follow_ups):
+            follow_up(pattern)

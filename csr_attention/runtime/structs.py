@@ -42,6 +42,21 @@ class View(NamedTuple):
     row_stride: int = 0
 
 
+class Divisor(NamedTuple):
+    """See kernels/common/base.cuh. It is exact for any 32-bit dividend."""
+
+    value: int
+    shift: int
+    fraction: int
+
+    @staticmethod
+    def of(value: int) -> "Divisor":
+        if value <= 1:
+            return Divisor(value, 0, 0)
+        shift = (value - 1).bit_length()
+        return Divisor(value, shift, -((value - (1 << shift) << 32) // value))
+
+
 @functools.lru_cache(maxsize=64)
 def float_bits(value: float) -> int:
     return int.from_bytes(array.array("f", (value,)), "little")

@@ -11,6 +11,7 @@ using i64 = long long;
 #define QUOTE(name) QUOTE_EXPANDED(name)
 
 constexpr int kWarpSize = 32;
+constexpr int kTileSize = 64;
 constexpr u32 kWholeWarp = 0xffffffffu;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLowestFloat = -3.4028234663852886e38f;
@@ -24,6 +25,16 @@ __device__ inline int lane_in_warp() { return threadIdx.x % kWarpSize; }
 // Rows of floats move four at a time.
 constexpr int kQuad = 4;
 __device__ constexpr int in_quads(int count) { return ceil_div(count, kQuad) * kQuad; }
+
+// A number that the host has inverted. Dividing by it takes a few instructions, and by any other some twenty.
+struct Divisor {
+  alignas(8) u32 value;
+  alignas(8) u32 shift;     // the least for which 2^shift >= value
+  alignas(8) u32 fraction;  // 2^shift / value - 1, in units of 2^-32 and rounded up
+
+  __device__ friend u32 operator/(u32 x, const Divisor& by) { return (u64(x) + __umulhi(x, by.fraction)) >> by.shift; }
+  __device__ friend u32 operator%(u32 x, const Divisor& by) { return x - x / by * by.value; }
+};
 
 // A [batch, head, row, ...] tensor with strides in elements. An absent tensor has null data.
 template <typename Scalar>

@@ -170,7 +170,7 @@ struct Fragment : Spread<kDim, kWidth> {
   // Reads what `store` wrote as float, perhaps on another multiprocessor and so bypassing L1.
   __device__ static Fragment load_floats(const float* row) {
     Fragment fragment;
-    const float* own = opaque(row + Layout::start(0));  // or every channel's offset would hold registers  // or the compiler keeps a register for each offset
+    const float* own = opaque(row + Layout::start(0));  // or every channel's offset would hold registers
     if constexpr (Layout::kIsScalar) {
       fragment.values[0] = __ldcg(own);
     } else {

@@ -57,7 +57,7 @@ struct Problem {
   Masks masks;
   Dropout dropout;
   alignas(8) int heads;
-  alignas(8) int heads_per_key;
+  Divisor heads_per_key;
   alignas(8) float scale;
   const float* sink_logits;  // [head]
   i64 sink_stride;

@@ -11,22 +11,21 @@ struct Site {
 };
 
 struct Schedule {
-  alignas(8) u32 pattern_heads;
-  alignas(8) u32 units_per_pattern;
+  Divisor pattern_heads, units_per_pattern;
   alignas(8) u32 batch_heads;
-  alignas(8) u32 interleave;  // this many batch-heads take each item together, and so share its trips to memory
+  Divisor interleave;  // this many batch-heads take each item together, and so share its trips to memory
 
   // Splits a task number into one of `items` and a batch-head.
-  __device__ void locate(u32 task, u32 items, u32& item, u32& batch_head) const {
+  __device__ void locate(u32 task, const Divisor& items, u32& item, u32& batch_head) const {
     const u32 group = task / interleave;
     item = group % items;
-    batch_head = group / items * interleave + task % interleave;
+    batch_head = group / items * interleave.value + task % interleave;
   }
 
   // Either the pattern or the batch-head tells the batch element, and the other's term is zero.
   __device__ Site site(u32 pattern, u32 batch_head, int line) const {
     return {int(pattern / pattern_heads + batch_head / units_per_pattern),
-            int(pattern % pattern_heads * units_per_pattern + batch_head % units_per_pattern), line};
+            int(pattern % pattern_heads * units_per_pattern.value + batch_head % units_per_pattern), line};
   }
 };
 

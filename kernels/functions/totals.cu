@@ -1,9 +1,8 @@
 // Before and after a backward's passes: the gradients that are sums over many rows.
+#include "common/grid.cuh"
 #include "common/row_stats.cuh"
 #include "common/softmax_state.cuh"
 #include "functions/totals.cuh"
-
-constexpr int kThreads = 256;
 
 struct Clearing {
   uint4* vectors;
@@ -29,8 +28,6 @@ struct SinkTerms {
   i64 count;  // of one head's rows, over the batch
   Total total;
 };
-
-__device__ inline i64 thread_in_grid() { return i64(blockIdx.x) * kThreads + threadIdx.x; }
 
 __device__ inline double float_sum(const Rounding& job, i64 index) {
   double sum = 0;

@@ -2,7 +2,6 @@
 #pragma once
 #include "common/pieces.cuh"
 #include "common/runs.cuh"
-#include "plan/counts.cuh"
 #include "plan/marks.cuh"
 
 constexpr u32 kSortedLines = 4096;

@@ -3,7 +3,7 @@
 // Compile as that pass, and with OF_VALUE: whether it is the value's term, and not also the key's.
 #include "common/edges.cuh"
 #include "common/product.cuh"
-#include "gather/grid.cuh"
+#include "common/grid.cuh"
 
 constexpr bool kOfKey = !OF_VALUE, kOfValue = OF_VALUE || kSharesEdges;
 constexpr int kDim = kOfKey ? kKeyDim : kValueDim, kCount = kOfKey ? kKeyFeatures : kValueFeatures;

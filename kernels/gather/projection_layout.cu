@@ -2,7 +2,7 @@
 //
 // Compile with ELEMENT, DIM (padded) and COUNT (of the features, with one for a bias).
 #include "common/access.cuh"
-#include "gather/grid.cuh"
+#include "common/grid.cuh"
 
 using Element = ELEMENT;
 constexpr int kDim = DIM, kCount = COUNT, kQuads = ceil_div(kCount, kQuad);

@@ -17,8 +17,9 @@ struct Walk {
   const Cuts* cuts;
   const Piece* pieces;
   alignas(8) u32 most_splits;
-  const short* by_length;  // may be null: within each kSortedLines segments, their order
-  SplitBuffers splits;     // [split, batch-head]
+  Divisor split_groups, line_groups;  // of kTogether, for each batch-head. There may be none
+  const short* by_length;             // may be null: within each kSortedLines segments, their order
+  SplitBuffers splits;                // [split, batch-head]
   Schedule schedule;
 
   __device__ Siblings siblings_of(u32 split) const {
@@ -38,18 +39,17 @@ struct Task {
     const Schedule& schedule = walk.schedule;
     const i64 group = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / (kLanes * kTogether);
     const u32 segments = walk.lines.patterns * walk.lines.count;
-    const auto groups_of = [](u32 items) { return (items + kTogether - 1) / kTogether; };
-    const i64 split_groups = i64(groups_of(walk.most_splits)) * schedule.batch_heads;
+    const i64 split_groups = i64(walk.split_groups.value) * schedule.batch_heads;
     u32 item;
-    const auto locate = [&](u32 task, u32 items) {
-      schedule.locate(task, groups_of(items), item, batch_head);
+    const auto locate = [&](u32 task, const Divisor& groups, u32 items) {
+      schedule.locate(task, groups, item, batch_head);
       item = item * kTogether + threadIdx.x / kLanes % kTogether;
       return kTogether == 1 || item < items;
     };
     if (group < split_groups) {
-      if (locate(group, walk.most_splits)) take_split(walk, item);
-    } else if (!walk.parts && group - split_groups < i64(groups_of(segments)) * schedule.batch_heads) {
-      if (locate(group - split_groups, segments))
+      if (locate(group, walk.split_groups, walk.most_splits)) take_split(walk, item);
+    } else if (group - split_groups < i64(walk.line_groups.value) * schedule.batch_heads) {
+      if (locate(group - split_groups, walk.line_groups, segments))
         take_line(walk, walk.by_length ? item / kSortedLines * kSortedLines + walk.by_length[item] : item);
     }
     pattern = piece.segment / walk.lines.count;

@@ -2,15 +2,14 @@
 #pragma once
 #include "common/base.cuh"
 
-constexpr int kTileSize = 64;
 constexpr int kMostBands = 3;
 
 // Flaws: some line's columns fail to ascend; some line lists a column twice.
 constexpr int kUnsorted = 1, kRepeats = 2;
 
-// One window's tiles, and its entries (or slots of the source plan).
+// One window's tiles; in a marked plan, how many of those are partial; and in a condensed one, its flaws.
 struct Count {
-  int tiles, items, flaws;
+  int tiles, partial, flaws;
 };
 
 // Lines that form a row-major grid, to be walked in vertical strips. A side of 0 says that there is none.

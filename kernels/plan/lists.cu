@@ -6,7 +6,6 @@
 #include "common/pieces.cuh"
 #include "common/runs.cuh"
 #include "common/scan.cuh"
-#include "plan/counts.cuh"
 
 constexpr int kThreads = 1024;
 

@@ -10,7 +10,7 @@ constexpr int kWordKeys = kWordTiles * kTileSize;
 
 // Where the results go. Either array may be null, and both start as zeros.
 struct Marking {
-  Count* counts;  // [window]; its items are the partial tiles
+  Count* counts;  // [window]
   Marks* marks;   // [window, words]
   alignas(8) u32 patterns;
   alignas(8) u32 windows_per_pattern;
@@ -20,7 +20,7 @@ struct Marking {
     if (!found.listed) return;
     const u32 window = pattern * windows_per_pattern + own_window;
     if (counts) atomicAdd(&counts[window].tiles, __popc(found.listed));
-    if (counts && found.partial()) atomicAdd(&counts[window].items, __popc(found.partial()));
+    if (counts && found.partial()) atomicAdd(&counts[window].partial, __popc(found.partial()));
     if (marks) marks[window * words + word] = found;
   }
 };

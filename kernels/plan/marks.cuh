@@ -81,11 +81,11 @@ struct MarkedTiles {
 __device__ inline void find_bits(u64* bits, const Runs& runs, int pattern, int first_line, int place, u32 i,
                                  bool is_transposed) {
   if (!is_transposed) {
-    bits[i] = RowRuns(runs, pattern, first_line + i).word(64 * place);
+    bits[i] = RowRuns(runs, pattern, first_line + i).word(kTileSize * place);
     return;
   }
-  const u32 slot = i % 64, band_start = i - slot;
-  const u64 keys = RowRuns(runs, pattern, 64 * place + slot).word(first_line + band_start);
+  const u32 slot = i % kTileSize, band_start = i - slot;
+  const u64 keys = RowRuns(runs, pattern, kTileSize * place + slot).word(first_line + band_start);
   u32* half = reinterpret_cast<u32*>(bits + band_start + slot % kWarpSize) + slot / kWarpSize;
   half[0] = transpose_square(keys), half[2 * kWarpSize] = transpose_square(keys >> 32);
 }

@@ -1,9 +1,7 @@
 // Fills in a condensed plan's `Positions`.
+#include "common/grid.cuh"
 #include "common/scan.cuh"
-#include "plan/counts.cuh"
 #include "plan/positions.cuh"
-
-constexpr int kThreads = 256;
 
 struct PlanBits {
   const int* first_tiles;  // [windows + 1]
@@ -27,8 +25,6 @@ struct SortedRows {
     return range[0] + count_below(columns + pattern * entries + range[0], range[1] - range[0], key);
   }
 };
-
-__device__ inline i64 warp_in_grid() { return (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize; }
 
 // For a transposed plan that keeps the order of the keys. A warp takes kWordKeys lines of a tile.
 extern "C" __global__ void __launch_bounds__(kThreads)

@@ -15,8 +15,8 @@ struct alignas(8) ColumnWord {
 struct ThinTile {
   static constexpr int kSpare = -1, kThick = -2;
 
-  int positions[kThinEntries];  // line by line
-  unsigned char starts[64];     // of each line's
+  int positions[kThinEntries];      // line by line
+  unsigned char starts[kTileSize];  // of each line's
 };
 
 struct Positions {
@@ -27,7 +27,7 @@ struct Positions {
 
   // Of a listed cell, which has `rank` others before it in its line of the tile.
   __device__ int of_cell(i64 tile, int height, int line, int slot, int rank) const {
-    if (by_column) return by_column[(tile * height + line) / kWordKeys * 64 + slot].position_at(line);
+    if (by_column) return by_column[(tile * height + line) / kWordKeys * kTileSize + slot].position_at(line);
     const u32 number = first[tile * height + line] + rank;
     return entries ? entries[number] : number;
   }

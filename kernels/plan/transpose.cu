@@ -3,11 +3,10 @@
 // `count_keys` counts each key's slots, `sum_counts` sums the counts up, and `place_slots` deals the slots out. Their
 // order within a key is left to chance, and no result depends on it.
 #include "common/bits.cuh"
+#include "common/grid.cuh"
 #include "common/scan.cuh"
 #include "plan/chain.cuh"
 #include "plan/counts.cuh"
-
-constexpr int kThreads = 256;
 
 struct Tiles {
   const int* first_tiles;  // [windows + 1]
@@ -30,7 +29,7 @@ struct OwnTile {
 
   __device__ explicit OwnTile(const Tiles& all)
       : all(all),
-        number((i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize),
+        number(warp_in_grid()),
         exists(number < all.first_tiles[all.windows] && all.first_tiles[all.windows] <= all.room),
         window(exists ? segment_of(all.first_tiles, all.windows, number) : 0) {}
 
@@ -86,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 // The median of the numbers of each key's slots, found bit by bit. Keys without any get the largest.
 extern "C" __global__ void __launch_bounds__(kThreads)
     find_middles(const int* starts, const KeySlot* slots, i64 keys, i64 bits, int* middles) {
-  const i64 key = i64(blockIdx.x) * kThreads + threadIdx.x;
+  const i64 key = thread_in_grid();
   if (key >= keys) return;
   const int begin = starts[key], end = starts[key + 1];
   int middle = 0;

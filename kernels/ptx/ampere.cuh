@@ -30,9 +30,8 @@ __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_group 0;"
 
 // Named barriers, for `threads` threads of the block. Number 0 belongs to __syncthreads.
 //
-// The two roles of a key pass wait at different instructions, which synccheck allows only of the unaligned form. Both
-// forms become the same machine instruction, and on 8.0 that one would cost a spill.
-#if PASS == KEY_PASS && ROLES > 1 && __CUDA_ARCH__ != 800
+// The two roles of a key pass wait at different instructions, which synccheck allows only of the unaligned form.
+#if PASS == KEY_PASS && ROLES > 1
 #define BARRIER "barrier"
 #else
 #define BARRIER "bar"
@@ -46,9 +45,10 @@ __device__ inline void arrive_at(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// All the threads must vote at the same instruction.
 __device__ inline bool sync_threads_any(int name, int threads, bool vote) {
   int any;
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; " BARRIER ".red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p;}"
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p;}"
                : "=r"(any)
                : "r"(name), "r"(threads), "r"(int(vote))
                : "memory");

@@ -41,12 +41,17 @@ __device__ inline void multiply_shared(float (&sums)[kSums], u64 left, u64 right
   }
 }
 
-// sums += left x right, with `left` in four registers and the depth running across the lines of `right`.
-template <int kSums>
+// The same with `left` in four registers.
+template <bool kAccumulate, bool kAcrossLines, int kSums>
 __device__ inline void multiply_registers(float* sums, const u32* left, u64 right) {
-  MULTIPLY("+f", "{%8, %9, %10, %11}, %12, 1, 1, 1, 1;", "{%16, %17, %18, %19}, %20, 1, 1, 1, 1;",
-           "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;", "r"(left[0]),
-           "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));
+#define LEFT_RIGHT "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "n"(int(kAcrossLines))
+  if constexpr (kAccumulate) {
+    MULTIPLY("+f", "{%8, %9, %10, %11}, %12, 1, 1, 1, %13;", "{%16, %17, %18, %19}, %20, 1, 1, 1, %21;",
+             "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;", "{%64, %65, %66, %67}, %68, 1, 1, 1, %69;", LEFT_RIGHT);
+  } else {
+    MULTIPLY("=f", "{%8, %9, %10, %11}, %12, 0, 1, 1, %13;", "{%16, %17, %18, %19}, %20, 0, 1, 1, %21;",
+             "{%32, %33, %34, %35}, %36, 0, 1, 1, %37;", "{%64, %65, %66, %67}, %68, 0, 1, 1, %69;", LEFT_RIGHT);
+  }
 }
 
 // Products run asynchronously: begin, issue some, commit them as a batch, and wait before touching their registers.

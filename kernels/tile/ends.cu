@@ -1,10 +1,10 @@
 // Before and after a key pass with SCATTER or RELAYS, which does without a query pass. A subwarp takes one row of one
 // head.
+#include "common/grid.cuh"
 #include "common/rows.cuh"
 #include "common/runs.cuh"
 #include "tile/query_sums.cuh"
 
-constexpr int kThreads = 256;
 static_assert(kLanes >= 4, "rows come in eights, which must fill whole warps");
 
 struct Rows {
@@ -19,7 +19,7 @@ struct OwnRow {
   bool exists;
 
   __device__ OwnRow(const Rows& all, const QuerySums& sums) {
-    const i64 subwarp = (i64(blockIdx.x) * kThreads + threadIdx.x) / kLanes;
+    const i64 subwarp = thread_in_grid() / kLanes;
     const u32 number = all.first + subwarp / QuerySums::kHeads, unit = number / sums.rows;
     exists = number < all.first + all.count, pattern = unit / all.schedule.batch_heads;
     site = all.schedule.site(pattern, unit % all.schedule.batch_heads, min(number % sums.rows, all.runs.rows - 1));

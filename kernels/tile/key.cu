@@ -96,7 +96,8 @@ __device__ inline void find_gradients(const Problem& problem, const Gradients& g
   relay.finish_task();
 
   const auto make_row = [&](const Site& site) { return KeyGradientRow(problem, grads, site); };
-  if (needs_repair(consumer, is_finite(checksum(keys) + checksum(values)))) {
+  const bool is_sound = is_finite(checksum(keys) + checksum(values));
+  if (needs_repair(consumer, kRoles > 1 ? in_both_roles<kOfKeys>(consumer, is_sound) : is_sound)) {
     if (kScatter) redo_rows(plan, consumer, make_row, [&](const KeyGradientRow& row, int) { row.add_to(key_sums); });
     else if (kOfValues) repair_rows(plan, consumer, make_row);
   } else if constexpr (kScatter) {
@@ -115,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
              const __grid_constant__ TilePlan plan, const __grid_constant__ KeySums key_sums) {
   run_block(problem, grads, plan, [&](Consumer& consumer) {
     if constexpr (kRoles == 1) find_gradients<true, true>(problem, grads, plan, key_sums, consumer);
-    else if (consumer.role == 0) find_gradients<false, true>(problem, grads, plan, key_sums, consumer);
-    else find_gradients<true, false>(problem, grads, plan, key_sums, consumer);
+    else if (consumer.role > 0) find_gradients<true, false>(problem, grads, plan, key_sums, consumer);
+    else find_gradients<false, true>(problem, grads, plan, key_sums, consumer);
   });
 }

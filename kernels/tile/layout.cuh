@@ -19,7 +19,6 @@
 #include "ptx/hopper.cuh"
 #include "tile/query_sums.cuh"
 
-constexpr int kTileSize = 64;
 constexpr int kBands = BANDS, kRoles = ROLES, kStageLines = STAGE_LINES, kParts = kTileSize / kStageLines;
 constexpr int kCopyWarps = COPY_WARPS, kCopyThreads = kCopyWarps * kWarpSize;  // those that load a task's lines
 constexpr bool kIsQueryPass = PASS == QUERY_PASS, kIsKeyPass = PASS == KEY_PASS, kScatter = SCATTER;
@@ -58,15 +57,14 @@ struct TilePlan {
   TensorMap streamed[2];  // present if `has_maps`
   alignas(8) bool has_maps;
   const Piece* pieces;  // a segment is a window, and the range is of tiles
-  alignas(8) u32 piece_count;
-  alignas(8) u32 windows_per_pattern;
+  Divisor piece_count, windows_per_pattern;
   alignas(8) u32 task_count;
   alignas(8) u32 first_tail_task;  // in a plan without splits, the pieces from here on are cut as they are drawn,
   alignas(8) u32 tail_splits;      // into this many tasks each, so that the last round keeps the whole GPU busy
   alignas(8) u32 split_count;      // for each batch-head
   SplitBuffers splits;             // [batch-head, split, row of the window], with a counter for each warp's rows
   u32* tasks_drawn;                // 0, before and after
-  u32* progress;                   // 0 before, if the tasks are to keep pace: see sm90/pace.cuh
+  u32* pace;                       // 0 before, if the tasks are to keep pace: see sm90/pace.cuh
   Schedule schedule;
   alignas(8) u32 sharing_batches;  // so many batch elements share a bias, and take each head side by side
 

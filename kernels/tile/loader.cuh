@@ -64,7 +64,7 @@ struct Loader {
       piece = {piece.segment, begin, end, int(tail_task)};
     }
     if (const u32 batches = plan.sharing_batches; kHasBias)
-      batch_head = batch_head % batches * plan.schedule.units_per_pattern + batch_head / batches;
+      batch_head = batch_head % batches * plan.schedule.units_per_pattern.value + batch_head / batches;
     site = plan.schedule.site(piece.segment / plan.windows_per_pattern, batch_head, 0);
     key_head = site.unit * heads_per_unit() / problem.heads_per_key;
     if (kIsMarked && kHasMasks && problem.masks.is_causal)
@@ -90,8 +90,13 @@ struct Loader {
   __device__ int first_held_head() const { return kIsKeyPass ? key_head : head_of(site.unit, 0); }
 
   template <int kDim, typename Scalar>
+  __device__ auto band_transfer(Matrix<kDim, kTileSize>& to, const View<Scalar>& from) const {
+    return band_copier.transfer<kPack>(to, from, site.batch, first_held_head());
+  }
+
+  template <int kDim, typename Scalar>
   __device__ void copy_band(Matrix<kDim, kTileSize>& to, const View<Scalar>& from, const BandRows& rows) const {
-    band_copier.copy(rows, true, band_copier.transfer<kPack>(to, from, site.batch, first_held_head()));
+    band_copier.copy(rows, true, band_transfer(to, from));
   }
 
   __device__ Stream start_stream(int part = 0) const {

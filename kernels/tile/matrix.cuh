@@ -26,6 +26,18 @@ struct alignas(1024) Matrix {
   }
 };
 
+// This lane's row of four matrices that cover 16 lines of two vectors: the lines change first, or the vectors.
+template <typename Lines>
+__device__ inline u32 down_first(const Lines& lines, int first_line = 0) {
+  return shared_address(&lines) + lines.place(first_line + lane_in_warp() % 16, lane_in_warp() / 16);
+}
+
+template <typename Lines>
+__device__ inline u32 along_first(const Lines& lines, int first_vector = 0) {
+  const int line = lane_in_warp() / 16 * 8 + lane_in_warp() % 8;
+  return shared_address(&lines) + lines.place(line, first_vector + lane_in_warp() / 8 % 2);
+}
+
 // The two matrices of a band or a stage: queries or keys, and output gradients or values. Without `kHasBoth`, the
 // second is the first channels of the first.
 template <int kLines, bool kHasBoth>

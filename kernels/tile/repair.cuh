@@ -5,9 +5,10 @@
 #pragma once
 #include "tile/back_end.cuh"
 
-// Whether this warp's rows must be redone, given what each thread has found. Roles decide together.
+// Whether this warp's rows must be redone, given what each thread has found. Roles that share its channels decide
+// together.
 __device__ inline bool needs_repair(const Consumer& consumer, bool is_sound) {
-  return kRoles > 1 ? uniform(consumer.sync_any(!is_sound)) : __any_sync(kWholeWarp, !is_sound);
+  return kShares > 1 ? uniform(consumer.sync_any(!is_sound)) : __any_sync(kWholeWarp, !is_sound);
 }
 
 // Each adds a line's entries in one tile. The whole warp calls them.

@@ -10,6 +10,15 @@ __device__ inline float4& handed_over(const Consumer& consumer, int cell) {
   return consumer.handover().cells[cell / 4][threadIdx.x % kWarpgroupSize];
 }
 
+// After the last tile: whether the same thread of each role votes so.
+template <int kRole>
+__device__ inline bool in_both_roles(const Consumer& consumer, bool vote) {
+  meet_other_role();
+  handed_over(consumer, 4 * kRole).x = vote;
+  meet_other_role();
+  return vote && handed_over(consumer, 4 * (1 - kRole)).x;
+}
+
 // sums += cells x lines
 template <int kSums, typename Lines>
 __device__ inline void issue_weighted(float (&sums)[kSums], const float (&cells)[kCells], const Lines& lines) {

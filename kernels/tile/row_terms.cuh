@@ -57,7 +57,8 @@ struct OwnTerms {
     const Site site = consumer.site(row);
 #if STREAMS_OUTPUTS
     const RowStats stats = {consumer.metadata().stats[0][row], consumer.metadata().stats[1][row]};
-    const auto grad_out = row_in(consumer.held_value_like(), row), out = row_in(consumer.streamed().value_like(), row);
+    const auto grad_out = row_in(consumer.held_lines().value_like(), row);
+    const auto out = row_in(consumer.streamed().value_like(), row);
 #else
     const RowStats stats = *problem.stats.at(site.batch, site.unit, max(site.line, 0));
     const auto grad_out = row_in<kValueDim>(grads.out, site);

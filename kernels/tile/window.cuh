@@ -12,7 +12,7 @@ struct Window {
 
   // -1 is padding.
   __device__ int line(int i) const {
-    if (kIsCondensed) return __ldg(plan.lines + i64(window) * kWindowLines + i);
+    if (kIsCondensed) return __ldca(plan.lines + i64(window) * kWindowLines + i);  // `__ldg` may sink past a wait
     return u32(first_line()) + i < (kIsKeyPass ? plan.runs.keys : plan.runs.rows) ? first_line() + i : -1;
   }
 

@@ -1,5 +1,6 @@
 """The backward in five products. It is for large problems, so its thresholds are lowered here."""
 
+import pickle
 import random
 
 import pytest
@@ -13,7 +14,7 @@ from csr_attention.engines.fused.tile import launches, relay
 pytestmark = [pytest.mark.gpu, pytest.mark.tiles, pytest.mark.hopper]
 
 TARGET = Target("cuda", "tile")
-DIM = 128
+DIM, EVEN = 128, relay.EVEN
 PATTERNS = {
     "causal": lambda: patterns.causal(1333),
     "window": lambda: patterns.window(2200, 1000, 200),
@@ -31,6 +32,7 @@ def relays(monkeypatch):
     monkeypatch.setattr(launches, "add_relay", lambda *args: found.append(args[2]) or add_relay(*args))
     for threshold in ("SHORTEST_ROW", "LEAST_ROUNDS", "FILLS", "STEP_FILLS"):
         monkeypatch.setattr(relay, threshold, 0)
+    monkeypatch.setattr(relay, "EVEN", 2)
     return found
 
 
@@ -51,6 +53,21 @@ def test_values(relays, name, kv_heads):
     attend, problem = case(name, heads=2, kv_heads=kv_heads)
     layouts = random.Random(name)
     assert_agrees(attend, *problem.laid_out(lambda: layouts.choice(LAYOUTS)))
+    assert relays
+
+
+@pytest.mark.parametrize("name, kv_heads, is_taken", [("window", 2, True), ("window", 1, False), ("causal", 1, True)])
+def test_a_sliding_window_of_grouped_heads_does_without(relays, monkeypatch, name, kv_heads, is_taken):
+    monkeypatch.setattr(relay, "EVEN", EVEN)
+    attend, problem = case(name, heads=2, kv_heads=kv_heads)
+    assert_agrees(attend, *problem)
+    assert bool(relays) == is_taken
+
+
+def test_a_band_that_was_pickled_as_by_a_data_loader_takes_it_too(relays, monkeypatch):
+    monkeypatch.setitem(PATTERNS, "pickled", lambda: pickle.loads(pickle.dumps(PATTERNS["documents"]())))
+    attend, problem = case("pickled", heads=2, kv_heads=1)
+    assert_agrees(attend, *problem)
     assert relays
 
 

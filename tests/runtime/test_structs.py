@@ -11,7 +11,7 @@ from csr_attention.engines.fused.tile.sm90 import Wgmma
 from csr_attention.engines.fused.variants import Pass, Variant
 from csr_attention.pattern.storage.cuda import Csr, check_kernel
 from csr_attention.runtime.launch import Kernel
-from csr_attention.runtime.structs import by_value
+from csr_attention.runtime.structs import Divisor, by_value
 
 needs_nvrtc = pytest.mark.usefixtures("nvrtc")
 
@@ -80,3 +80,12 @@ def test_fields_become_slots():
     tensor = torch.zeros(1)
     slots = by_value(Csr(patterns=tensor, rows=None, entries=True, keys=-5)).view("i8").tolist()
     assert slots == [tensor.data_ptr(), 0, 1, -5, 0, 0, 0, 0]
+
+
+def test_a_divisor_is_exact_for_every_dividend_near_a_multiple():
+    """By the kernels' formula. Its error grows with the dividend, so the last multiples are the hardest."""
+    for value in (*range(1, 300), *(2**bits + near for bits in range(9, 31) for near in (-1, 0, 1)), 2**31 - 1):
+        (_, shift, fraction), last = Divisor.of(value), (2**32 - 1) // value * value
+        dividends = [0, value - 1, value, last - 1, last, 2**32 - 1]
+        assert 0 <= fraction < 2**32
+        assert [(x + (x * fraction >> 32)) >> shift for x in dividends] == [x // value for x in dividends]

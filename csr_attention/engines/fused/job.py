@@ -1,6 +1,7 @@
 """A forward or a backward of a fused engine, as it is declared in a `Recipe`."""
 
 import math
+import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from ...call.layouts import VECTOR_BYTES, Layout, row_strides
 from ...call.options import PER_ENTRY, PROJECTIONS
 from ...pattern.repeats import has_repeats
 from ...runtime.recipe import Recipe, TensorSpec
-from ...runtime.structs import View
+from ...runtime.structs import Divisor, View
 from .. import structs
 from ..structs import broadcast_view, view
 from . import functions
@@ -37,11 +38,11 @@ class Sizes(NamedTuple):
 
 def form_of(call: Call, inputs: Mapping[str, Tensor]) -> Hashable:
     """All that a job reads besides its `Sizes`, its mode, and the options' names and structure."""
-    query, key, value, pattern, _, options, _ = call
+    query, key, value, pattern, *_ = call
     return (
         (*inputs,), variant_of(call, learns="grad_out" in inputs), _is_prefix(inputs["value"], inputs["key"]),
         query.shape[1::2], key.shape[1], value.shape[3],
-        pattern.shape[:2], pattern.may_be_padded, "dropout_p" in options and has_repeats(pattern),
+        pattern.shape[:2], pattern.may_be_padded, _drops_by_position(call),
     )  # fmt: skip
 
 
@@ -85,7 +86,7 @@ class Job:
     def schedule(self, heads_per_unit: int) -> structs.Schedule:
         b, h, _, _ = self.pattern.shape
         units = self.heads // h // heads_per_unit
-        return structs.Schedule(pattern_heads=h, units_per_pattern=units, batch_heads=self.batch // b * units)
+        return structs.Schedule(Divisor.of(h), Divisor.of(units), batch_heads=self.batch // b * units)
 
     def start_forward(self, extras: Sequence[str]) -> structs.Problem:
         """Declares the output, the statistics and the `extras`."""
@@ -150,7 +151,7 @@ class Job:
 
     def _problem(self, results: Mapping[str, TensorSpec]) -> structs.Problem:
         numbers, stats, sinks = self._numbers, results["stats"], self.inputs.get("sink_logits")
-        by_position = "dropout_p" in self.call.options and has_repeats(self.pattern)
+        by_position = _drops_by_position(self.call)
         of_key, of_value = (
             self.projections[name].lay_out() if name in self.projections else structs.Projected()
             for name in PROJECTIONS
@@ -168,7 +169,7 @@ class Job:
             masks=structs.masks(self.inputs, numbers["query_start"], is_causal="is_causal" in self.call.options),
             dropout=structs.Dropout(numbers["seed"], numbers["threshold"], numbers["gain"], by_position),
             heads=self.heads,
-            heads_per_key=self.heads // self.key.shape[1],
+            heads_per_key=Divisor.of(self.heads // self.key.shape[1]),
             scale=numbers["scale"],
             sink_logits=sinks.address if sinks else None,
             sink_stride=sinks.strides[0] if sinks else 0,
@@ -223,6 +224,11 @@ class Job:
         return self._rows(like, shape, self.dtype, zeroed=zeroed)
 
 
+def _drops_by_position(call: Call) -> bool:
+    """A row and a key do not tell repeated entries apart."""
+    return "dropout_p" in call.options and has_repeats(call.pattern)
+
+
 def _is_prefix(value: Tensor, key: Tensor) -> bool:
     """Whether each row of `value` is the first channels of that of `key`. Meta tensors stand for copies."""
     is_within = value.shape[3] <= key.shape[3] and value.stride() == key.stride()
@@ -233,3 +239,8 @@ def heads_per_unit(call: Call) -> int:
     """How many consecutive heads share both their keys and their pattern."""
     heads = call.query.shape[1]
     return math.gcd(heads // call.key.shape[1], heads // call.pattern.shape[1])
+
+
+def divisors(number: int, most: int = sys.maxsize) -> list[int]:
+    """In ascending order: the sizes of equal groups of heads."""
+    return [each for each in range(1, min(number, most) + 1) if number % each == 0]

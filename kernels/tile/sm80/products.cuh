@@ -24,18 +24,6 @@ __device__ inline void make_operands(u32 (&words)[kCount]) {
   for (int i = 0; kIsTf32 && i < kCount; i++) words[i] = round_to_tf32(__uint_as_float(words[i]));
 }
 
-// This lane's row of four matrices that cover 16 lines of two vectors: the lines change first, or the vectors.
-template <typename Lines>
-__device__ inline u32 down_first(const Lines& lines, int first_line = 0) {
-  return shared_address(&lines) + lines.place(first_line + lane_in_warp() % 16, lane_in_warp() / 16);
-}
-
-template <typename Lines>
-__device__ inline u32 along_first(const Lines& lines, int first_vector = 0) {
-  const int line = lane_in_warp() / 16 * 8 + lane_in_warp() % 8;
-  return shared_address(&lines) + lines.place(line, first_vector + lane_in_warp() / 8 % 2);
-}
-
 // A warp's 16 held lines, as left operands that stay in registers.
 template <int kDim>
 struct Operands {

@@ -13,6 +13,8 @@ class Consumer : public Band<Consumer> {
   Cursor<kStages> stage;
   Cursor<kHeldStages> held;
   Cursor<kTaskSlots> task_slot;
+  Operands<kKeyDim> key_operands;
+  Operands<kValueDim> value_operands;
 
  public:
   u32 parcels_sent = 0;  // with RELAYS
@@ -21,8 +23,14 @@ class Consumer : public Band<Consumer> {
       : Band{number % kBands, role}, plan(plan), number(number), pipeline(number / kBands) {}
 
   __device__ const Task& task() const { return state_of(pipeline).tasks[task_slot.slot()]; }
-  __device__ const auto& held_key_like() const { return matrices_of(pipeline).held[held.slot()][band].key_like(); }
-  __device__ const auto& held_value_like() const { return matrices_of(pipeline).held[held.slot()][band].value_like(); }
+  __device__ HeldLines& held_lines() const { return matrices_of(pipeline).held[held.slot()][band]; }
+#if HOLDS_IN_REGISTERS
+  __device__ const auto& held_key_like() const { return key_operands; }
+  __device__ const auto& held_value_like() const { return value_operands; }
+#else
+  __device__ const auto& held_key_like() const { return held_lines().key_like(); }
+  __device__ const auto& held_value_like() const { return held_lines().value_like(); }
+#endif
   __device__ StreamedLines& streamed() const { return matrices_of(pipeline).streamed[stage.slot()]; }
   __device__ const StageMetadata& metadata() const { return state_of(pipeline).stages[stage.slot()]; }
   __device__ Handover& handover() const { return matrices_of(pipeline).workspace.handover; }
@@ -75,7 +83,8 @@ class Consumer : public Band<Consumer> {
   __device__ void for_each_tile(Body body) {
     const int begin = uniform(task().piece.begin) * kParts, end = uniform(task().piece.end) * kParts;
     const int repeats = Band::repeats();
-    if (begin == end) release_held();
+    if (kHoldsInRegisters) for_held([](auto& operands, const auto& lines) { operands.load(lines); });
+    if (kHoldsInRegisters || begin == end) state_of(pipeline).held_ring.empty[held.slot()].arrive();
     if constexpr (kRelays) return for_each_relayed_tile(end - begin, body);
     bool skipped = false;
 #pragma unroll 1
@@ -91,6 +100,7 @@ class Consumer : public Band<Consumer> {
         else body(tile);
       }
     }
+    if (kHoldsInRegisters) for_held([&](auto& operands, const auto&) { operands.keep_until_here(plan.pace); });
   }
 
   __device__ void wait_for_stage() const {
@@ -103,7 +113,9 @@ class Consumer : public Band<Consumer> {
     stage.advance();
   }
 
-  __device__ void release_held() const { state_of(pipeline).held_ring.empty[held.slot()].arrive(); }
+  __device__ void release_held() const {
+    if (!kHoldsInRegisters) state_of(pipeline).held_ring.empty[held.slot()].arrive();
+  }
 
   __device__ void skip(const Tile& tile) {
     take_turn(), pass_turn();
@@ -128,6 +140,12 @@ class Consumer : public Band<Consumer> {
   }
 
  private:
+  template <typename Visit>
+  __device__ void for_held(Visit visit) {
+    visit(key_operands, held_lines().key_like());
+    if (PASS != FORWARD_PASS) visit(value_operands, held_lines().value_like());
+  }
+
   // Each tile comes for all its heads before the next. None is skipped, and the relay releases the held lines.
   template <typename Body>
   __device__ void for_each_relayed_tile(int tiles, Body body) {

@@ -18,7 +18,7 @@ class Pace {
   u32 own = 0;
 
  public:
-  __device__ explicit Pace(const TilePlan& plan) : total(kMayKeepPace ? plan.progress : nullptr) {}
+  __device__ explicit Pace(const TilePlan& plan) : total(kMayKeepPace ? plan.pace : nullptr) {}
 
   // Before each of a task's `steps`. One warp of a pipeline is enough to hold it back.
   __device__ void keep(u32 step, u32 steps) {

@@ -4,13 +4,16 @@
 // copy a window's own lines into one of HELD_STAGES buffers, and stream its tiles through a ring of stages, by TMA or
 // cp.async. Its consumers are warpgroups. Full and empty mbarriers guard every buffer.
 //
-// With STREAMS_OUTPUTS, the query pass's stream starts with the outputs of each band.
+// With STREAMS_OUTPUTS, the query pass's stream starts with the outputs of each band. With HOLDS_IN_REGISTERS,
+// consumers take their own lines out of the buffer before their first tile, which frees it for the next task's.
 #pragma once
 #include "tile/sm90/epilogue.cuh"
 
 constexpr int kPipelines = PIPELINES, kHeldStages = HELD_STAGES, kCouriers = 2 * kRelays;
 constexpr int kPipelineConsumers = kBands * kRoles, kConsumers = kPipelines * kPipelineConsumers;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize, kBlocks = 1;
+constexpr bool kHoldsInRegisters = HOLDS_IN_REGISTERS;
+static_assert(!kHoldsInRegisters || !(kScatter || kRelays), "transposed products read held lines from shared memory");
 static_assert(sizeof(Element) == 2, "wgmma transposes only 16-bit values");
 static_assert(kCopyWarps * kPipelines + kCouriers <= 4, "all producers and couriers share one warpgroup");
 static_assert(!STREAMS_OUTPUTS || kParts == 1, "a band's outputs must fit a stage");

@@ -68,7 +68,7 @@ class Producer : Loader {
   // With one held buffer, which the last task gives up late, the stream starts ahead of the held lines.
   __device__ void send_task() {
     const int messages = kPreludes + steps();
-    const int ahead = kHeldStages == 1 ? min(messages, kStages - 1) : 0;
+    const int ahead = kHeldStages == 1 && !kHoldsInRegisters ? min(messages, kStages - 1) : 0;
     Stream stream = start_stream();
 #pragma unroll 1
     for (int message = 0;; message++) {
@@ -103,11 +103,16 @@ class Producer : Loader {
     for (int band = 0; band < kBands; band++) {
       const BandRows rows = next;
       if (band + 1 < kBands) next = rows_of(band + 1);
-      HeldLines& to = matrices_of(pipeline).held[held.slot()][band];
-      copy_band(to.key_like(), held_key_like(), rows);
-      if (PASS != FORWARD_PASS) copy_band(to.value_like(), held_value_like(), rows);
+      copy_held(matrices_of(pipeline).held[held.slot()][band], rows);
     }
     close_held();
+  }
+
+  // Both matrices together, or the rows that their copies share would take all the registers.
+  __device__ void copy_held(HeldLines& to, const BandRows& rows) const {
+    const auto key_like = band_transfer(to.key_like(), held_key_like());
+    if constexpr (PASS == FORWARD_PASS) band_copier.copy(rows, true, key_like);
+    else band_copier.copy(rows, true, key_like, band_transfer(to.value_like(), held_value_like()));
   }
 
   __device__ StageMetadata& open_stage() const {

@@ -1,6 +1,7 @@
 // The three products, by wgmma. The caller begins products before each, and waits after. Dot products commit
 // themselves.
 #pragma once
+#include "ptx/mma.cuh"
 #include "ptx/wgmma.cuh"
 #include "tile/matrix.cuh"
 #include "tile/sums.cuh"
@@ -41,6 +42,37 @@ __device__ inline void issue_dot_products(float (&cells)[kCells], const Matrix<k
   commit_products();
 }
 
+// A band's held lines, as left operands that stay in registers. That halves what a dot product reads.
+template <int kDim>
+struct Operands {
+  static constexpr int kSteps = ceil_div(kDim, kDepthStep);
+  u32 steps[kSteps][4];
+
+  __device__ void load(const Matrix<kDim, kTileSize>& lines) {
+    const u32 row = down_first(lines, own_row(0) / 16 * 16);
+#pragma unroll
+    for (int step = 0; step < kSteps; step++)
+      load_matrices(steps[step], lines.moved(row, 0, step * kDepthStep / kVector));
+  }
+
+  // Must follow the loop that multiplies them. Unless something else reads them later, ptxas 13.0 takes a product in a
+  // loop for their last use, and overwrites them. It cannot tell that `nowhere` is null.
+  __device__ void keep_until_here(void* nowhere) const {
+#pragma unroll
+    for (const auto& [x, y, z, w] : steps) store_vector_if(nowhere, {x, y, z, w}, nowhere != nullptr);
+  }
+};
+
+template <int kDim>
+__device__ inline void issue_dot_products(float (&cells)[kCells], const Operands<kDim>& left,
+                                          const Matrix<kDim, kStageLines>& right) {
+  multiply_registers<false, false, kCells>(cells, left.steps[0], describe(right, 0, 0));
+#pragma unroll
+  for (int step = 1; step < left.kSteps; step++)
+    multiply_registers<true, false, kCells>(cells, left.steps[step], describe(right, 0, step * kDepthStep));
+  commit_products();
+}
+
 // sums += weights x lines, for half of the lines. The first half runs beside the exponentials of the second.
 template <int kSums, int kDim>
 __device__ inline void issue_weighted_half(float (&sums)[kSums], const HalfWeights& weights,
@@ -52,8 +84,9 @@ __device__ inline void issue_weighted_half(float (&sums)[kSums], const HalfWeigh
     const auto from = [&](int sum) { return first + lines.place(0, 2 * sum / kVector) / 16; };
 #pragma unroll
     for (int sum = 0; sum < kWhole; sum += kMostSums)
-      multiply_registers<kMostSums>(sums + sum, weights.words + 4 * step, from(sum));
-    if constexpr (kRest > 0) multiply_registers<kRest>(sums + kWhole, weights.words + 4 * step, from(kWhole));
+      multiply_registers<true, true, kMostSums>(sums + sum, weights.words + 4 * step, from(sum));
+    if constexpr (kRest > 0)
+      multiply_registers<true, true, kRest>(sums + kWhole, weights.words + 4 * step, from(kWhole));
   }
 }
 

@@ -21,7 +21,7 @@ class QueryRelay {
   // During this band's turn.
   __device__ void stash(const HalfWeights& score_grads, int half) {
     const CellMatrix& to = matrices_of(0).score_grads[tiles % 2][consumer.band];
-    const u32 row = shared_address(&to) + to.place(own_row(0) / 16 * 16 + lane_in_warp() % 16, lane_in_warp() / 16);
+    const u32 row = down_first(to, own_row(0) / 16 * 16);
 #pragma unroll
     for (int step = 0; step < kHalfLines / kDepthStep; step++) {
       const u32* words = score_grads.words + 4 * step;

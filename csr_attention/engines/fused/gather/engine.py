@@ -8,12 +8,12 @@ from ....call.core import Call
 from ....call.layouts import swaps_heads_and_rows
 from ....runtime.gpus import describe
 from ....runtime.launch import Kernel
-from ....runtime.structs import Pointer
+from ....runtime.structs import Divisor, Pointer
 from ...interface import Estimate
 from ...structs import Gradients, Problem, Schedule, SplitBuffers
 from ..architectures import architecture_of, seconds
 from ..engine import FusedEngine
-from ..job import Job, heads_per_unit
+from ..job import Job, divisors, heads_per_unit
 from ..runs import Runs
 from ..variants import FEATURES, Pass, Variant, needs_positions
 from . import lines
@@ -41,6 +41,8 @@ class Walk(NamedTuple):
     cuts: Pointer
     pieces: Pointer
     most_splits: int
+    split_groups: Divisor
+    line_groups: Divisor
     by_length: Pointer
     splits: SplitBuffers
     schedule: Schedule
@@ -106,6 +108,10 @@ def _add_pass(job: Job, which: Pass, dealt: Dealt, **structs: Any) -> None:
     variant = _variant(job, which)
     reading, walked, untransposed, plan = dealt
     splits = plan.most_splits * schedule.batch_heads
+    launch, shape = kernel(which, variant, reading)
+    together = WARP // shape.lanes if variant.by_tensor_cores else 1
+    whole_lines = 0 if plan.parts else walked.patterns * walked.count
+    split_groups, line_groups = -(-plan.most_splits // together), -(-whole_lines // together)
     walk = Walk(
         lines=walked.at(job.indices) if job.indices else walked,
         untransposed=untransposed,
@@ -113,15 +119,14 @@ def _add_pass(job: Job, which: Pass, dealt: Dealt, **structs: Any) -> None:
         cuts=plan.cuts,
         pieces=plan.pieces,
         most_splits=plan.most_splits,
+        split_groups=Divisor.of(split_groups),
+        line_groups=Divisor.of(line_groups),
         by_length=plan.by_length,
         splits=job.split_buffers(which, plan.siblings, lines=splits, counters=splits),
-        schedule=schedule._replace(interleave=_interleave(job, which, variant, schedule.units_per_pattern)),
+        schedule=schedule.interleaving(_interleave(job, which, variant, schedule.units_per_pattern.value)),
     )
-    launch, shape = kernel(which, variant, reading)
     threads = min(plan.threads, shape.max_threads)
-    together = WARP // shape.lanes if variant.by_tensor_cores else 1
-    counts = plan.most_splits, 0 if plan.parts else walked.patterns * walked.count
-    subwarps = sum([count + -count % together for count in counts]) * schedule.batch_heads
+    subwarps = (split_groups + line_groups) * together * schedule.batch_heads
     job.recipe.launch(launch, -(-subwarps * shape.lanes // threads), threads, **structs, walk=walk)
 
 
@@ -145,6 +150,6 @@ def _interleave(job: Job, which: Pass, variant: Variant, units: int) -> int:
     row_bytes, cache_bytes = dim * job.dtype.itemsize, CACHED_SHARE * describe(job.recipe.device).cache_bytes
     is_one = variant.key_holds_value and which != Pass.KEY
     head_bytes = length * (first.shape[3] + (0 if is_one else second.shape[3])) * job.dtype.itemsize
-    counts = [count for count in range(1, units + 1) if units % count == 0]
+    counts = divisors(units)
     cached = [count for count in counts if count * row_bytes >= LINE_BYTES and count * head_bytes <= cache_bytes]
     return cached[-1] if cached else next((count for count in counts if count * row_bytes >= BURST_BYTES), units)

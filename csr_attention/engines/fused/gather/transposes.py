@@ -5,7 +5,7 @@ The GPU has nothing to do after a check, so they are sorted while the host prepa
 
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
-from ....pattern.head_start import STARTERS, Precedents, Sequel
+from ....pattern.head_start import STARTERS, FollowUp, Precedents
 from ....pattern.limits import check_total
 from ....pattern.storage.cuda import Check, Transpose, transposed, transposer
 
@@ -23,7 +23,7 @@ def transpose_of(pattern: Pattern, with_order: bool) -> Transpose:
     return pattern.derived(("gather keys", with_order), lambda: transposed(*pattern.indices(), keys, with_order))
 
 
-def _transpose_early(check: Check) -> Sequel | None:
+def _transpose_early(check: Check) -> FollowUp | None:
     b, h, slots = check.columns.shape
     if b * h * slots < FEWEST_EARLY or b * h * (check.num_keys + 1) > MAX_SIZE:
         return None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, NamedTuple, Protocol
 
 from ....runtime.launch import Kernel
-from ....runtime.structs import Pointer
+from ....runtime.structs import Divisor, Pointer
 from ....runtime.tensor_maps import TensorMap
 from ...structs import Gradients, KeySums, Problem, Schedule, SplitBuffers
 from ..marks import MarkedTiles
@@ -18,23 +18,21 @@ NARROW_BYTES, WIDE_BYTES = 256, 512
 """The longest lines that leave room for everything, and the longest that tiles take at all."""
 LATENT = (576, 512)
 """But for these dimensions of a key and a value, on Hopper."""
-ONE_ROLE_CHANNELS = 320
-"""The sums of more channels, of a key and a value together, take a consumer each in the key pass."""
 
 
 class TilePlan(NamedTuple):
     streamed: Annotated[tuple[TensorMap, ...], 2]
     has_maps: bool
     pieces: Pointer
-    piece_count: int
-    windows_per_pattern: int
+    piece_count: Divisor
+    windows_per_pattern: Divisor
     task_count: int
     first_tail_task: int
     tail_splits: int
     split_count: int
     splits: SplitBuffers
     tasks_drawn: Pointer
-    progress: Pointer
+    pace: Pointer
     schedule: Schedule
     sharing_batches: int
     bits: Pointer = None
@@ -101,8 +99,9 @@ def has_bias(variant: Variant) -> bool:
     return "bias" in variant.features
 
 
-def key_roles(variant: Variant) -> int:
-    return 1 if variant.key_dim + variant.value_dim <= ONE_ROLE_CHANNELS else 2
+def key_roles(variant: Variant, room: int) -> int:
+    """In the key pass a key's sums and its value's take a consumer each, unless one has `room` for all the channels."""
+    return 1 if variant.key_dim + variant.value_dim <= room else 2
 
 
 def panel_bytes(variant: Variant) -> int:

@@ -9,6 +9,7 @@ import torch
 from ....call.core import Call
 from ....pattern import Pattern
 from ....runtime.gpus import allows_tf32
+from ....runtime.private import is_deterministic
 from ...interface import Estimate
 from .. import architectures
 from ..architectures import architecture_of
@@ -92,7 +93,7 @@ class Tile(FusedEngine):
         tiles = Tiles.of(call)
         if is_compact(call.pattern) or has_bias(tiles.variant) or is_latent(tiles.variant):
             return None
-        has_key_pass = is_backward and (torch.are_deterministic_algorithms_enabled() or not tiles.scatters)
+        has_key_pass = is_backward and not tiles.adds_by_atomics(is_deterministic())
         passes = (Pass.QUERY, Pass.KEY) if has_key_pass else (Pass.QUERY,)
         return tuple([tuple(vars(tiles.plan_for(which)[0]).values()) for which in passes])
 
@@ -105,7 +106,7 @@ class Tile(FusedEngine):
         if deterministic and is_latent(tiles.variant):
             Gather().add_backward(job, deterministic)
             return
-        scatter = not deterministic and tiles.scatters
+        scatter = tiles.adds_by_atomics(deterministic)
         may_skip_tiles = scatter or "is_causal" in job.call.options
         problem, grads = job.start_backward(by_atomics=scatter, writes_hidden=not may_skip_tiles)
         if scatter and is_narrow(tiles.variant) and lister.suits(job.call):
@@ -153,6 +154,9 @@ class Tiles(NamedTuple):
         if self.geometry.pack < LEAST_SCATTER_PACK or self.planner.tiling(self.pattern, self.geometry).bands > 1:
             return False
         return self.of_keys > SCATTER_TILES * self.of_rows
+
+    def adds_by_atomics(self, deterministic: bool) -> bool:
+        return not deterministic and self.scatters
 
     @property
     def fill(self) -> float:

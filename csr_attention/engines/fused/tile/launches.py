@@ -6,11 +6,12 @@ from typing import Any
 
 from ....call.layouts import VECTOR_BYTES, swaps_heads_and_rows
 from ....runtime import gpus, tensor_maps
+from ....runtime.structs import Divisor
 from ....runtime.tensor_maps import TensorMap
 from ...structs import Gradients, KeySums, Problem, Schedule, broadcast_view
 from .. import marks
 from ..architectures import architecture_of
-from ..job import Job
+from ..job import Job, divisors
 from ..runs import runs_of
 from ..totals import cleared_scratch
 from ..variants import Pass
@@ -63,7 +64,7 @@ def add_relay(job: Job, plan: Plan, relay: Relay, problem: Problem, grads: Gradi
     build, arguments = _prepare(job, Pass.KEY, whole, None, relays=True)
     arguments = arguments._replace(
         task_count=windows * relay.in_a_launch,
-        schedule=arguments.schedule._replace(interleave=relay.side_by_side),
+        schedule=arguments.schedule.interleaving(relay.side_by_side),
         query_sums=ends.relayed_sums(job, unit_heads * relay.in_a_launch),
         squares=marks.numbered(job.pattern, grid).tiles,
     )
@@ -101,16 +102,16 @@ def _prepare(
         streamed=maps or (TensorMap(), TensorMap()),
         has_maps=maps is not None,
         pieces=work.pieces,
-        piece_count=work.piece_count,
-        windows_per_pattern=plan.windows_per_pattern,
+        piece_count=Divisor.of(work.piece_count),
+        windows_per_pattern=Divisor.of(plan.windows_per_pattern),
         task_count=whole_tasks + tail * (tail_splits - 1),
         first_tail_task=whole_tasks - tail,
         tail_splits=tail_splits,
         split_count=work.split_count,
         splits=job.split_buffers(which, work.siblings, lines=TILE * split_bands, counters=WARPS * split_bands),
         tasks_drawn=job.recipe.counters(1),
-        progress=cleared_scratch(job.recipe, VECTOR_BYTES) if is_paced else None,
-        schedule=schedule._replace(interleave=_interleave(job, which, plan, schedule, SHARING_HEADS * waits_for_plan)),
+        pace=cleared_scratch(job.recipe, VECTOR_BYTES) if is_paced else None,
+        schedule=schedule.interleaving(_interleave(job, which, plan, schedule, SHARING_HEADS * waits_for_plan)),
         sharing_batches=_sharing_batches(job, schedule),
         **_tiles(job, plan, positions),
     )
@@ -153,7 +154,7 @@ def _sharing_batches(job: Job, schedule: Schedule) -> int:
     """Batch elements that share a bias run side by side, unless it is the heads that share their memory."""
     is_shared = "bias" in job.inputs and broadcast_view(job.inputs["bias"]).batch_stride == 0
     is_apart = not (swaps_heads_and_rows(job.query.layout) or swaps_heads_and_rows(job.key.layout))
-    return schedule.batch_heads // schedule.units_per_pattern if is_shared and is_apart else 1
+    return schedule.batch_heads // schedule.units_per_pattern.value if is_shared and is_apart else 1
 
 
 def _interleave(job: Job, which: Pass, plan: Plan, schedule: Schedule, wanted: int) -> int:
@@ -161,10 +162,9 @@ def _interleave(job: Job, which: Pass, plan: Plan, schedule: Schedule, wanted: i
     if isinstance(plan, ListedPlan):  # its chunks are sized for one batch-head
         return 1
     if swaps_heads_and_rows(streamed.layout):
-        return schedule.units_per_pattern
+        return schedule.units_per_pattern.value
     head_bytes = job.dtype.itemsize * streamed.shape[2] * (job.key.shape[3] + job.value.shape[3])
     if "bias" in job.inputs and which == Pass.KEY and _sharing_batches(job, schedule) == 1:  # it is read out of order
         head_bytes += 4 * job.pattern.num_slots
     budget = gpus.describe(job.recipe.device).cache_bytes * (TALL_CACHED_SHARE if plan.bands > 1 else CACHED_SHARE)
-    most = max(1, min(schedule.batch_heads, max(wanted, int(budget) // (heads * head_bytes))))
-    return next(count for count in range(most, 0, -1) if schedule.batch_heads % count == 0)
+    return divisors(schedule.batch_heads, max(1, wanted, int(budget) // (heads * head_bytes)))[-1]

@@ -21,7 +21,7 @@ CHUNK_ROWS = 16_384
 """Over all the packed heads. So many queries, gradients and float32 sums stay in L2 while their tiles run."""
 SHORTEST_LIST = 8
 """A list ends by adding to its keys' sums, so chunks grow until the mean list has this many tiles."""
-LONGEST_PIECE = 32
+LONGEST_PIECE = 16
 MOST_UNEVEN = 8
 """There is room for every row to be as long as the longest, which must not be more than this many times the mean."""
 

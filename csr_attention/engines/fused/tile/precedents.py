@@ -11,7 +11,7 @@ import torch
 
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
-from ....pattern.head_start import STARTERS, Precedents, Sequel
+from ....pattern.head_start import STARTERS, FollowUp, Precedents
 from ....pattern.storage.cuda import Check
 from ....pattern.storage.readback import Readback
 from ....runtime.launch import load_together
@@ -70,7 +70,7 @@ def _notes_of(pattern: Pattern) -> Notes:
     return pattern.derived(Notes, lambda: Notes(sources.rows_of(pattern), Readback()))
 
 
-def _plan_early(check: Check) -> Sequel | None:
+def _plan_early(check: Check) -> FollowUp | None:
     if (asked := _asked.follow(check.size_class)) is None:
         return None
     rows = sources.of_entries(check.offset, check.columns, check.num_keys)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ....runtime import gpus
 from ..architectures import architecture_of
 from ..functions import functions_of
-from ..job import Job
+from ..job import Job, divisors
 from ..variants import Pass
 from .guess import Guess
 from .plan import MarkedPlan, Plan
@@ -23,6 +23,9 @@ LEAST_ROUNDS = 12
 FILLS, STEP_FILLS = 1.5, 3
 """How often the windows along a longest row must fill the GPU, over the heads that run side by side. Over key heads,
 so that a launch does not end on a few long tasks; and over query heads, so that tasks do not tread on each other."""
+EVEN = 0.6
+"""Rows that average this share of the longest are taken for a sliding window. Its tasks reach a tile's sums so far
+apart that, for grouped heads, the sums leave L2 in between."""
 MOST_BYTES = 512 << 20
 """Of float32 sums. Further heads take further launches."""
 
@@ -44,20 +47,18 @@ def relay_for(job: Job, plan: Plan) -> Relay | None:
         return None
     (b, h, rows, _), (nnz, longest_row) = pattern.shape, pattern.outline
     in_a_launch, workers = _fitting(job), gpus.describe(pattern.device).multiprocessors
-    if nnz < SHORTEST_ROW * b * h * rows or in_a_launch * b * h * plan.windows_per_pattern < LEAST_ROUNDS * workers:
+    mean_row = nnz / max(b * h * rows, 1)
+    if mean_row < SHORTEST_ROW or (job.heads_per_unit > 1 and mean_row >= EVEN * longest_row):
+        return None
+    if in_a_launch * b * h * plan.windows_per_pattern < LEAST_ROUNDS * workers:
         return None
     windows = math.ceil(min(longest_row, rows) / plan.height)
     needed = max(FILLS, STEP_FILLS / job.heads_per_unit) * workers / windows
-    return next((Relay(count, in_a_launch) for count in _divisors(in_a_launch) if count >= needed), None)
+    return next((Relay(count, in_a_launch) for count in divisors(in_a_launch) if count >= needed), None)
 
 
 def _fitting(job: Job) -> int:
     """The batch-heads of a launch, or 0. Only those of one pattern can be divided among launches."""
     (batch, heads, rows, dim), batch_heads = job.query.shape, job.schedule(job.heads_per_unit).batch_heads
-    counts = _divisors(batch_heads) if job.pattern.shape[:2] == (1, 1) else [batch_heads]
-    each_bytes = 4 * batch * heads * rows * dim // batch_heads
-    return max((count for count in counts if count * each_bytes <= MOST_BYTES), default=0)
-
-
-def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
+    counts = divisors(batch_heads, MOST_BYTES // (4 * batch * heads * rows * dim // batch_heads))
+    return max((count for count in counts if count == batch_heads or job.pattern.shape[:2] == (1, 1)), default=0)

@@ -41,8 +41,8 @@ class Totals(NamedTuple):
     flaws: int
 
     def work(self, windows: int, pieces: Tensor, siblings: Tensor) -> Work:
-        is_even = not self.splits and self.longest <= EVEN * self.tiles / windows
-        return Work(pieces, siblings, self.pieces, self.splits, self.tiles // windows if is_even else 0)
+        even_tiles = _if_even(self.tiles / windows, self.longest, self.splits)
+        return Work(pieces, siblings, self.pieces, self.splits, even_tiles)
 
 
 class Expected(NamedTuple):
@@ -59,9 +59,12 @@ class Expected(NamedTuple):
         return Cutting(SHORTEST_PIECE, MOST_MEANS, busy, 0 if is_whole else most_splits)
 
     def work(self, windows: int, pieces: Tensor, siblings: Tensor) -> Work:
-        (tiles, longest, _), room = self, siblings.shape[0]
-        is_even = room == 0 and longest is not None and longest <= EVEN * tiles / windows
-        return Work(pieces, siblings, windows + room, room, int(tiles / windows) if is_even else 0)
+        room = siblings.shape[0]
+        return Work(pieces, siblings, windows + room, room, _if_even(self.tiles / windows, self.longest, room))
+
+
+def _if_even(mean: float, longest: float | None, splits: int) -> int:
+    return int(mean) if splits == 0 and longest is not None and longest <= EVEN * mean else 0
 
 
 def add_schedule(

@@ -12,6 +12,8 @@ from .plan import TILE
 
 CYCLES = {64: (3000, 3500), 128: (4200, 7000), 256: (7000, 14_000), 512: (15_000, 28_000)}
 """By the bytes of a line, rounded up to a power of two."""
+CHANNELS = 256
+"""The most whose sums a consumer has registers for."""
 
 REGISTERS, MOST_REGISTERS = 65_536, 256
 """Of a multiprocessor, and of a thread."""
@@ -79,7 +81,7 @@ def _most_bands(variant: Variant, shared_bytes: int) -> tuple[int, int]:
         return _merit(which, variant, layout, shared_bytes, shape_of(which, variant, layout, shared_bytes))
 
     is_tall, key_is_tall = (merit(which, 2) > merit(which, 1) for which in (Pass.QUERY, Pass.KEY))
-    return 2 if is_tall else 1, 2 if key_is_tall and key_roles(variant) == 1 else 1
+    return 2 if is_tall else 1, 2 if key_is_tall and key_roles(variant, CHANNELS) == 1 else 1
 
 
 def shape_of(which: Pass, variant: Variant, layout: Layout, shared_bytes: int) -> Shape:
@@ -96,7 +98,7 @@ def _merit(which: Pass, variant: Variant, layout: Layout, shared_bytes: int, sha
 
 def _shapes(which: Pass, variant: Variant, layout: Layout) -> Iterator[Shape]:
     """Shared memory's bandwidth bounds the products, so those that read it least come first, and win ties."""
-    roles = key_roles(variant) if which == Pass.KEY else 1
+    roles = key_roles(variant, CHANNELS) if which == Pass.KEY else 1
     every = 0 if layout.scatter else 1 if which == Pass.FORWARD else 2
     heights = (TILE, TILE // 2) if layout.scatter else (TILE, TILE // 2, THINNEST)
     has_senders = variant.dtype.itemsize == 2 and which != Pass.FORWARD and not layout.scatter
@@ -137,6 +139,8 @@ def _build(which: Pass, variant: Variant, layout: Layout, shared_bytes: int) -> 
     needs = footprint(which, variant, layout, shape)
     blocks, lines_at_once = needs.blocks(shared_bytes), 16 * WARP // panel_bytes(variant)
     assert blocks > 0, "every variant that is served has a shape that fits 99 KB"
+    if not is_narrow(variant):  # more would leave each thread no more than the fewest registers
+        blocks = min(blocks, BUSY_WARPS * WARP // needs.threads)
     copy_warps = min(needs.threads // WARP // shape.senders, shape.stage_lines // lines_at_once)
     macros = {**shape._asdict(), "blocks": blocks, "copy_warps": copy_warps, "streams_outputs": False}
     kernel = builds.kernel(which, variant, layout, macros, back_end=80, shared_bytes=needs.shared_bytes)

@@ -5,6 +5,7 @@
 constexpr int kThreads = 256;
 
 __device__ inline i64 thread_in_grid() { return i64(blockIdx.x) * kThreads + threadIdx.x; }
+__device__ inline i64 warp_in_grid() { return thread_in_grid() / kWarpSize; }
 
 // Takes the lowest digit, of a base, off a thread's number.
 __device__ inline u32 take(i64& number, u32 base) {
