@@ -1,7 +1,7 @@
 """Compares attn_implementation="csr" with eager attention on every model type that uses the attention interface.
 
 Each is built tiny with random weights, on the CPU; nothing is downloaded. Prints a line for each, then the counts.
-The exit status is 1 if any differs from eager attention, or fails with anything but a clear refusal.
+Some need timm. The exit status is 1 if any goes unchecked, differs, or fails with anything but a clear refusal.
 """
 
 import argparse
@@ -36,7 +36,7 @@ def main(argv: list[str] | None = None) -> int:
             gc.collect()  # or the models that were tried pile up
     print(f"\n| Of {counts.total()} model types in transformers {transformers.__version__} | Count |\n|---|--:|")
     print("\n".join(f"| {outcome[0].upper()}{outcome[1:]} | {counts[outcome]} |" for outcome in trial.OUTCOMES))
-    return int(counts[trial.DIFFERS] + counts[trial.FAILS] > 0)
+    return int(any(counts[outcome] for outcome in (trial.UNFELT, trial.NOT_BUILT, trial.DIFFERS, trial.FAILS)))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Small configurations of any transformers model, made from its default one by the names of its settings."""
 
+import copy
 import dataclasses
 import re
 from collections.abc import Iterator
@@ -60,16 +61,22 @@ ABSENT = {
 """For configurations that do not even have a setting which their model reads, but get it from a checkpoint."""
 
 
-def small_configs(config_class: type[PreTrainedConfig]) -> Iterator[Settings]:
-    """Settings to try in turn, since some models need their depth or their width."""
-    default, tried = config_class(), []
+def small_configs(config_class: type[PreTrainedConfig], given: Settings, kept: Settings) -> Iterator[Settings]:
+    """Settings to try in turn, since some models need their depth or their width. See `Particular` for the rest."""
+    default, tried = config_class(**copy.deepcopy(given)), []
     for usual in (default.to_dict(), _chosen(default)):
         for narrow, shallow in ((True, True), (True, False), (False, True)):
             small = _shrunk(usual, narrow, shallow)
             for settings in (small, _filled(small), _tied(_filled(small), _narrowed(usual, small))):
                 if settings not in tried:
                     tried.append(settings)
-                    yield settings
+                    yield _merged(settings, kept)
+
+
+def _merged(settings: Any, changes: Any) -> Any:
+    if not (isinstance(settings, dict) and isinstance(changes, dict)):
+        return changes
+    return settings | {name: _merged(settings.get(name), value) for name, value in changes.items()}
 
 
 def _chosen(config: PreTrainedConfig) -> Settings:

@@ -41,7 +41,7 @@ def candidates(model: PreTrainedModel) -> Iterator[Inputs]:
                 yield inputs | {"decoder_input_ids": text()["input_ids"][:, :7]}
             yield inputs
     if words and "inputs_embeds" in names:
-        yield {"inputs_embeds": _hidden(model.config), "attention_mask": words["attention_mask"]}
+        yield {"inputs_embeds": hidden(model.config), "attention_mask": words["attention_mask"]}
     if books := _setting(model.config, "num_codebooks", default=None):
         yield {"input_ids": text()["input_ids"].repeat_interleave(books, 0), "attention_mask": text()["attention_mask"]}
         yield {"input_ids": text()["input_ids"][:, :, None].repeat(1, 1, books + 1)}
@@ -53,7 +53,7 @@ def _companions(config: Any, given: Inputs) -> Inputs:
     extras = {"qformer_input_ids": words["input_ids"], "qformer_attention_mask": words["attention_mask"]}
     extras |= {"lang_ids": ones - 1, "bbox": torch.rand(BATCH, TOKENS, 4).sort().values, "merge_sizes": ones}
     extras |= {"aspect_ratio_ids": ones[:, None], "image_attention_mask": torch.ones(BATCH, TOKENS, 2).bool()}
-    extras["encoder_hidden_states"] = _hidden(config)[:, :5]
+    extras["encoder_hidden_states"] = hidden(config)[:, :5]
     extras["aspect_ratio_mask"] = ones[:, None, None].repeat(1, 1, _setting(config, "max_num_tiles", default=1))
     extras["image_embeds_position_mask"] = torch.arange(TOKENS).expand(BATCH, -1) < LATENTS
     for name in ("input_features", "audio_mel", "hidden_states"):
@@ -65,7 +65,7 @@ def _companions(config: Any, given: Inputs) -> Inputs:
     return extras
 
 
-def _hidden(config: Any) -> Tensor:
+def hidden(config: Any) -> Tensor:
     return torch.randn(BATCH, TOKENS, _setting(config, "hidden_size", "d_model", default=64))
 
 
@@ -141,7 +141,7 @@ def _sounds(model: PreTrainedModel, names: Any) -> Iterator[Inputs]:
 def _states(model: PreTrainedModel, names: Any) -> Iterator[Inputs]:
     """For the inner parts of larger models, and for series."""
     config, name = model.config, next(iter(names))
-    states = _hidden(config)
+    states = hidden(config)
     if name in ("hidden_states", "inputs_embeds", "query_embeds", "context"):
         context = torch.randn(BATCH, 5, _setting(config, "encoder_hidden_size", default=states.shape[2]))
         yield {name: states, "encoder_hidden_states": context}

@@ -4,10 +4,12 @@ import contextlib
 import copy
 import importlib
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -15,16 +17,18 @@ from torch import Tensor
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import configuration_auto, modeling_auto
 
-from csr_attention.integrations.transformers import register
+from csr_attention.integrations.transformers import attention, register
 
 from .configs import ABSENT, Settings, small_configs
 from .inputs import Inputs, candidates, text
+from .particulars import PARTICULARS, Particular
 
-MATCHES, AS_SDPA, REFUSES, UNUSED, NOT_BUILT, DIFFERS, FAILS = OUTCOMES = (
+MATCHES, BUT_FOR_BLIND, REFUSES, UNUSED, UNFELT, NOT_BUILT, DIFFERS, FAILS = OUTCOMES = (
     "matches",
-    "differs from eager attention only as sdpa does",
+    "matches but for queries that see no key",
     "refuses",
     "never calls the attention function",
+    "would match with wrong attention too",
     "not built",
     "differs",
     "fails",
@@ -68,6 +72,8 @@ def _classes(model_type: str) -> list[type[PreTrainedModel]]:
     folder = configuration_auto.model_type_to_module_name(model_type)
     files = sorted(_MODELS.glob(f"{folder}/modeling_*.py"))
     modules = [importlib.import_module(f"transformers.models.{folder}.{file.stem}") for file in files]
+    if name := _particular(model_type).model_class:
+        return [getattr(module, name) for module in modules if hasattr(module, name)]
     config_class, usual = configuration_auto.CONFIG_MAPPING[model_type], [head.get(model_type) for head in _HEADS]
     classes = [
         found
@@ -77,6 +83,10 @@ def _classes(model_type: str) -> list[type[PreTrainedModel]]:
         if found.config_class is config_class and found.forward is not PreTrainedModel.forward
     ]
     return sorted(classes, key=lambda found: [*usual, found.__name__].index(found.__name__))
+
+
+def _particular(model_type: str) -> Particular:
+    return PARTICULARS.get(model_type, Particular())
 
 
 def run(model_type: str) -> Result:
@@ -103,20 +113,51 @@ def _compared(eager: PreTrainedModel, settings: Settings, inputs: Inputs) -> Res
         return model
 
     calls, checked, outcome = _counted_calls(), [], MATCHES
-    ours = twin("csr")
+    is_felt = False
+    ours, reference = twin("csr"), _particular(eager.config.model_type).reference
     for name, check in _checks(eager, inputs):
         try:
             expected = check(eager)
         except Exception:  # as where a model cannot have a static cache
             continue
         if (gap := _error(found := check(ours), expected)) > TOLERANCE:
-            if _error(check(twin("eager", NUDGE)), expected) > TOLERANCE / 10:
+            if _error(check(twin(reference, NUDGE)), expected) > TOLERANCE / 10:
                 raise _Unstable(f"rounding its weights changes eager attention's {name}")
-            if not (eager._supports_sdpa and _error(found, check(twin("sdpa"))) <= TOLERANCE):
+            with _zeros_for_blind_queries(eager):
+                is_explained = _error(found, check(eager)) <= TOLERANCE
+            if not is_explained:
                 return Result(DIFFERS, f"in {name}, by {gap:.1e}")
-            outcome = AS_SDPA
+            outcome = BUT_FOR_BLIND
+        with _misplaced_values():
+            is_felt = is_felt or _error(check(ours), found) > TOLERANCE
         checked.append(name)
-    return Result(outcome if next(calls) else UNUSED, f"{type(eager).__name__}: {', '.join(checked)}")
+    beside = "" if reference == "eager" else f", beside {reference}"
+    return Result(
+        UNUSED if not next(calls) else outcome if is_felt else UNFELT,
+        f"{type(eager).__name__}{beside}: {', '.join(checked)}",
+    )
+
+
+def _misplaced_values() -> contextlib.AbstractContextManager[Any]:
+    """A control: each key gets its neighbour's value."""
+    attend = attention.sparse_attention
+
+    def wrong(query: Tensor, key: Tensor, value: Tensor, pattern: Any, **options: Any) -> Any:
+        return attend(query, key, value.roll(1, 2), pattern, **options)
+
+    return mock.patch.object(attention, "sparse_attention", wrong)
+
+
+def _zeros_for_blind_queries(model: PreTrainedModel) -> contextlib.AbstractContextManager[Any]:
+    """Eager attention gives a query whose mask hides every key the mean of all values, those of later tokens too."""
+    file = sys.modules[type(model).__module__]
+    attend: Any = getattr(file, "eager_attention_forward", None)
+
+    def zeroed(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+        (out, weights), mask = attend(module, query, key, value, attention_mask, **options), attention_mask
+        return out if mask is None else out * (mask > torch.finfo(mask.dtype).min).any(3).mT[..., None], weights
+
+    return mock.patch.object(file, "eager_attention_forward", zeroed) if attend else contextlib.nullcontext()
 
 
 def _outcome_of(error: Exception) -> str:
@@ -133,10 +174,11 @@ def _counted_calls() -> Iterator[int]:
 def _runnable(model_type: str) -> tuple[PreTrainedModel, Settings, Inputs]:
     """The first small model that runs with eager attention. Raises what went wrong first."""
     errors: list[Exception] = []
+    own = _particular(model_type)
     for model_class in _classes(model_type)[:MOST_CLASSES]:
-        for settings in small_configs(configuration_auto.CONFIG_MAPPING[model_type]):
+        for settings in small_configs(configuration_auto.CONFIG_MAPPING[model_type], own.given, own.kept):
             try:
-                model = _completed(partial(_build, model_class, settings, "eager"))
+                model = _completed(partial(_build, model_class, settings, own.reference))
                 return model, settings, _inputs(model)
             except Exception as error:
                 errors.append(error.with_traceback(None))
@@ -157,7 +199,8 @@ def _completed(attempt: Callable[[], Any]) -> Any:
 
 def _inputs(model: PreTrainedModel) -> Inputs:
     errors: list[Exception] = []
-    for inputs in candidates(model):
+    make = _particular(model.config.model_type).inputs
+    for inputs in [make(model.config)] if make else candidates(model):
         try:
             if _completed(partial(_outputs, model, inputs))[0].isfinite().all():
                 return inputs
@@ -195,10 +238,11 @@ def _checks(eager: PreTrainedModel, inputs: Inputs) -> Iterator[tuple[str, Calla
 def _forward(model: PreTrainedModel, inputs: Inputs) -> list[Tensor]:
     """The floating tensors among the outputs."""
     torch.manual_seed(0)  # some models draw masks or noise
-    found = model(**{name: value.clone() for name, value in inputs.items()})
+    found = _particular(model.config.model_type).call(model, **{name: value.clone() for name, value in inputs.items()})
     if isinstance(found, dict):  # only eager attention gives its weights
         found = [value for name, value in found.items() if not name.endswith("attentions")]
     found = [found] if isinstance(found, Tensor) else found
+    found = [tensor for item in found for tensor in (item if isinstance(item, (tuple, list)) else [item])]
     return [tensor for tensor in found if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel()]
 
 

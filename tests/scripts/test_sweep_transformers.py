@@ -25,6 +25,18 @@ def test_attention_over_other_keys_does_not(rows, outcome, monkeypatch, capsys):
     assert f"mistral: {outcome}" in capsys.readouterr().out
 
 
+def test_a_match_counts_only_if_wrong_attention_would_show(monkeypatch, capsys):
+    assert sweep_transformers.main(["blip_2_vision_model"]) == 0
+    monkeypatch.delitem(sweep_transformers.trial.PARTICULARS, "blip_2_vision_model")  # its embeddings are then zeros
+    assert sweep_transformers.main(["blip_2_vision_model"]) == 1
+    assert "blip_2_vision_model: would match with wrong attention too" in capsys.readouterr().out
+
+
+def test_a_difference_is_traced_to_queries_that_see_no_key(capsys):
+    assert sweep_transformers.main(["recurrent_gemma"]) == 0
+    assert "recurrent_gemma: matches but for queries that see no key" in capsys.readouterr().out
+
+
 def test_an_unknown_type_is_named(capsys):
     with pytest.raises(SystemExit):
         sweep_transformers.main(["lama"])
