@@ -208,10 +208,8 @@ def _both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
 def _from_torch_masks(
     padding: Tensor | None, mask: Tensor | None, shape: Sequence[int], device: torch.device
 ) -> tuple[Tensor | None, Tensor | None]:
-    keys, pairs = (
-        _kept("key_padding_mask", padding, "keep_keys", device),
-        _kept("attn_mask", mask, "keep_pairs", device),
-    )
+    keys = _kept("key_padding_mask", padding, "keep_keys", device)
+    pairs = _kept("attn_mask", mask, "keep_pairs", device)
     if pairs is not None and pairs.dim() == 3 and len(pairs) == shape[0] * shape[1]:
         pairs = pairs.unflatten(0, shape[:2])
     _check_masks(keys, pairs, shape, device, names=("key_padding_mask", "attn_mask"))

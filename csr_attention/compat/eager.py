@@ -22,7 +22,7 @@ def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return call
 
 
-def unseen(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def bookkeeping(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """For looking up, checking and planning: `eager`, and hidden from the caller's modes.
 
     A tracer still sees what is read from the arguments, or it would take this call's verdict for a constant.

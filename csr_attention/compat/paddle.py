@@ -8,7 +8,7 @@ from ..call import checks
 from ..functional import sparse_attention as attend
 from ..pattern import Pattern
 from ..pattern.storage.csr import unexpanded
-from .eager import unseen
+from .eager import bookkeeping
 
 __all__ = ["attention", "sparse_attention"]
 
@@ -68,7 +68,7 @@ def attention(
     return attend(query, key, value, offset, columns, *masks)
 
 
-@unseen
+@bookkeeping
 def _indices(csr: Tensor) -> list[Tensor]:
     """The same two objects for as long as `csr` keeps its memory, so that the call finds their pattern again."""
     indices = [csr.crow_indices(), csr.col_indices()]

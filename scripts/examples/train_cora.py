@@ -163,7 +163,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--model", choices=MODELS, default="transformer")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--engine", choices=["auto", "staged", "gather"], default="auto")
+    parser.add_argument("--engine", choices=["auto", "staged", "chunked", "gather"], default="auto")
     parser.add_argument("--epochs", type=int, help="by default 150 for the transformer and 500 for GAT")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)

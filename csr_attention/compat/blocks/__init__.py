@@ -4,8 +4,8 @@ A layout is `[H, R, C]`, nonzero where a block is stored. Values are `[B, nnz, b
 `layout.nonzero()`.
 """
 
-from .layout import BlockLayout, check_positive
+from .layout import BlockLayout
 from .products import check_mode, matmul
 from .softmax import check_like, check_scale, softmax
 
-__all__ = ["BlockLayout", "check_like", "check_mode", "check_positive", "check_scale", "matmul", "softmax"]
+__all__ = ["BlockLayout", "check_like", "check_mode", "check_scale", "matmul", "softmax"]

@@ -10,7 +10,7 @@ from ...call import checks
 from ...pattern.checks import check_positive
 from ...runtime.cache import Cache
 from ...runtime.store import Store
-from ..eager import eager, unseen
+from ..eager import bookkeeping, eager
 
 Value = TypeVar("Value")
 
@@ -29,7 +29,7 @@ class Coordinates(NamedTuple):
 class BlockLayout:
     """A checked copy of a layout, `[H, R, C]` or `[R, C]`, and the home of the indices derived from it."""
 
-    @unseen
+    @bookkeeping
     def __init__(self, layout: Tensor, block: int) -> None:
         if checks.check_tensor("layout", layout).dim() not in (2, 3):
             raise ValueError(f"layout must be [heads, rows, columns] or [rows, columns], got {list(layout.shape)}")

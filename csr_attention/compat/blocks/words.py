@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..eager import unseen
+from ..eager import bookkeeping
 
 
 def as_words(tensor: Tensor) -> Tensor:
@@ -23,6 +23,6 @@ def fill_rows(tensor: Tensor, rows: Tensor, value: float) -> None:
 
 
 @functools.cache
-@unseen
+@bookkeeping
 def _word_of(value: float, dtype: torch.dtype) -> int:
     return int(torch.full((8 // dtype.itemsize,), value, dtype=dtype, device="cpu").view(torch.int64))

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...call import checks
 from ...pattern.storage.csr import unexpanded
 from ...runtime.private import is_traced
-from ..eager import unseen
+from ..eager import bookkeeping
 
 NEGLIGIBLE = -9000.0
 """An added value up to this leaves no weight beside an unmasked key. BERT's -10000 is -9984 in bfloat16."""
@@ -43,7 +43,7 @@ def _matrices(name: str, term: Tensor, shape: Sequence[int]) -> Tensor:
     return term
 
 
-@unseen
+@bookkeeping
 def only_hides(mask: Tensor, stored: Tensor | None) -> bool:
     """Whether adding `mask` comes to the same as hiding where it is not zero. It costs one host sync.
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..blocks import check_positive
+from ...pattern.checks import check_positive
 from .bert_sparse_self_attention import TransformersSparseSelfAttention
 from .sparse_self_attention import DEFAULT_LENGTH
 from .sparsity_config import FixedSparsityConfig, SparsityConfig

@@ -16,7 +16,7 @@ from ...pattern import Pattern
 from ...pattern.storage.csr import unexpanded
 from ...runtime.cache import Cache
 from ...runtime.private import unobserved, version_of
-from ..eager import unseen
+from ..eager import bookkeeping
 from .masks import as_attn_mask, as_key_padding, as_rpe, check_mode, only_hides
 from .matmul import MatMul
 from .overrides import check_overrides
@@ -152,7 +152,7 @@ class SparseSelfAttention(nn.Module):
         stored = stored.to(device)
         return _patterns.get(key) or _patterns.setdefault(key, Pattern.from_block_layout(stored, block)), stored
 
-    @unseen
+    @bookkeeping
     def _remembered(self, key: Hashable, build: Callable[[], Value]) -> Value:
         self._broadcast_once()
         return self._derived.get(self.master_layout, key, build)

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...pattern.checks import check_count
-from ..blocks import check_positive
+from ...pattern.checks import check_count, check_positive
 from .overrides import check_overrides
 
 _STEPS = (*(f"set_{kind}_layout" for kind in ("local", "global", "random", "sliding_window")), "set_global_layout_itc")

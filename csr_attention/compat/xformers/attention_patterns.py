@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ...call import checks
-from ..blocks import BlockLayout, check_positive
+from ...pattern.checks import check_positive
+from ..blocks import BlockLayout
 from .sparsity_config import (
     BigBirdSparsityConfig,
     BSLongformerSparsityConfig,

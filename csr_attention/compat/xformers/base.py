@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...call import checks
 from ...runtime.private import without_subclasses, wrapper_tensor
-from ..eager import unseen
+from ..eager import bookkeeping
 
 Self = TypeVar("Self", bound="SparseTensor")
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -59,7 +59,7 @@ class SparseTensor(Tensor):
     def _softmax(self, values: Tensor) -> Tensor:
         raise NotImplementedError
 
-    @unseen
+    @bookkeeping
     def _same_pattern(self, other: Any) -> bool:
         return (
             type(other) is type(self)

@@ -12,7 +12,7 @@ from ...call import checks
 from ...pattern import Pattern
 from ...pattern.checks import check_count
 from .. import blocks
-from ..eager import unseen
+from ..eager import bookkeeping
 from .base import SparseTensor
 
 __all__ = ["BlockSparseTensor", "SparseCSRTensor"]
@@ -146,7 +146,7 @@ class SparseCSRTensor(SparseTensor):
         return functional.softmax(values[None], self._structure)[0]
 
 
-@unseen
+@bookkeeping
 def _shared_pattern(nonzero: Tensor) -> tuple[Tensor, Pattern]:
     stored = nonzero.any(0)
     if not (nonzero == stored).all():
