@@ -110,7 +110,9 @@ class MaskRule:
         firsts = torch.where(is_first, position, 0).cummax(1).values
         following = torch.nn.functional.pad(torch.where(is_first, position, ALL)[:, 1:], (0, 1), value=ALL)
         narrowed = Spans(starts.maximum(firsts), stops.minimum(following.flip(1).cummin(1).values.flip(1)))
-        return replace(self, reach=self.reach._replace(is_band=False), narrowed=narrowed, document_starts=firsts)
+        # In torch 2.8, Dynamo cannot trace `_replace`.
+        reach = Reach(self.reach.back, self.reach.ahead, False, self.reach.is_range)
+        return replace(self, reach=reach, narrowed=narrowed, document_starts=firsts)
 
     def allows(self, rows: Tensor, keys: Tensor, batch: Tensor | None = None) -> Tensor:
         """The rule, but for padding, at rows and positions of keys that broadcast with `[B, 1, 1]`, or with `batch`."""
