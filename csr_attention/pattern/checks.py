@@ -1,7 +1,7 @@
 """What makes `offset` and `columns` a pattern. No kernel reads indices that have not passed through here."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -47,9 +47,13 @@ def check_flag(name: str, value: Any) -> bool:
 
 def check_below(name: str, indices: Tensor, limit: int, meaning: str) -> None:
     """Refuses indices outside `0 .. limit - 1`. `meaning` says where the limit comes from."""
-    if indices.numel() == 0:
-        return
-    least, greatest = torch.stack(torch.aminmax(indices)).tolist()
+    if indices.numel():
+        check_extremes(name, torch.stack(torch.aminmax(indices)).tolist(), limit, meaning)
+
+
+def check_extremes(name: str, extremes: Sequence[int], limit: int, meaning: str) -> None:
+    """The same, given the least index and the greatest."""
+    least, greatest = extremes
     if least < 0 or greatest >= limit:
         wrong = least if least < 0 else greatest
         raise ValueError(f"{name} holds {wrong}, but its values must be at least 0 and below {meaning}, {limit}")

@@ -10,7 +10,7 @@ from . import origin as origins
 from . import unmeasured
 from .arguments import check_integers
 from .base import PatternBase
-from .checks import Summary, check_below, check_count
+from .checks import Summary, check_count, check_extremes
 from .limits import check_rows, check_total, index_work
 from .storage import edges, few_edges
 from .storage.entries import Entries
@@ -66,19 +66,20 @@ def _sorted(edge_index: Tensor, rows: int, keys: int, loops: int | None) -> list
 
 
 def _confirm_ends(edge_index: Tensor, rows: int, keys: int) -> None:
-    """As `check_ends`, in one transfer. A capture cannot wait, so its graph asserts them."""
+    """A capture cannot wait, so its graph asserts them."""
     if edge_index.is_cuda and torch.cuda.is_current_stream_capturing():
         for ends, size in zip(edge_index, (keys, rows)):
             assert_when_run((ends.clamp(0, size - 1) == ends).all(), "edge_index names a node that does not exist")
-    elif edge_index.numel():
-        firsts, (last_source, last_target) = torch.stack(edge_index.aminmax(dim=1)).tolist()
-        if min(firsts) < 0 or last_source >= keys or last_target >= rows:
-            check_ends(edge_index, rows, keys)
+    else:
+        check_ends(edge_index, rows, keys)
 
 
 def check_ends(edge_index: Tensor, rows: int, keys: int) -> None:
-    check_below("edge_index[0] (the sources)", edge_index[0], keys, "num_keys")
-    check_below("edge_index[1] (the targets)", edge_index[1], rows, "num_queries")
+    """In one transfer."""
+    if edge_index.numel():
+        sources, targets = zip(*torch.stack(edge_index.aminmax(dim=1)).tolist())
+        check_extremes("edge_index[0] (the sources)", sources, keys, "num_keys")
+        check_extremes("edge_index[1] (the targets)", targets, rows, "num_queries")
 
 
 def _facts(edge_index: Tensor, offset: Tensor) -> list[int]:
