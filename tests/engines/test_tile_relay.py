@@ -14,7 +14,7 @@ from csr_attention.engines.fused.tile import launches, relay
 pytestmark = [pytest.mark.gpu, pytest.mark.tiles, pytest.mark.hopper]
 
 TARGET = Target("cuda", "tile")
-DIM, EVEN = 128, relay.EVEN
+DIM, SLIDING = 128, relay.SLIDING
 PATTERNS = {
     "causal": lambda: patterns.causal(1333),
     "window": lambda: patterns.window(2200, 1000, 200),
@@ -32,7 +32,7 @@ def relays(monkeypatch):
     monkeypatch.setattr(launches, "add_relay", lambda *args: found.append(args[2]) or add_relay(*args))
     for threshold in ("SHORTEST_ROW", "LEAST_ROUNDS", "FILLS", "STEP_FILLS"):
         monkeypatch.setattr(relay, threshold, 0)
-    monkeypatch.setattr(relay, "EVEN", 2)
+    monkeypatch.setattr(relay, "SLIDING", 2)
     return found
 
 
@@ -58,7 +58,7 @@ def test_values(relays, name, kv_heads):
 
 @pytest.mark.parametrize("name, kv_heads, is_taken", [("window", 2, True), ("window", 1, False), ("causal", 1, True)])
 def test_a_sliding_window_of_grouped_heads_does_without(relays, monkeypatch, name, kv_heads, is_taken):
-    monkeypatch.setattr(relay, "EVEN", EVEN)
+    monkeypatch.setattr(relay, "SLIDING", SLIDING)
     attend, problem = case(name, heads=2, kv_heads=kv_heads)
     assert_agrees(attend, *problem)
     assert bool(relays) == is_taken

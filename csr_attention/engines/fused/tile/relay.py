@@ -23,7 +23,7 @@ LEAST_ROUNDS = 12
 FILLS, STEP_FILLS = 1.5, 3
 """How often the windows along a longest row must fill the GPU, over the heads that run side by side. Over key heads,
 so that a launch does not end on a few long tasks; and over query heads, so that tasks do not tread on each other."""
-EVEN = 0.6
+SLIDING = 0.6
 """Rows that average this share of the longest are taken for a sliding window. Its tasks reach a tile's sums so far
 apart that, for grouped heads, the sums leave L2 in between."""
 MOST_BYTES = 512 << 20
@@ -48,7 +48,7 @@ def relay_for(job: Job, plan: Plan) -> Relay | None:
     (b, h, rows, _), (nnz, longest_row) = pattern.shape, pattern.outline
     in_a_launch, workers = _fitting(job), gpus.describe(pattern.device).multiprocessors
     mean_row = nnz / max(b * h * rows, 1)
-    if mean_row < SHORTEST_ROW or (job.heads_per_unit > 1 and mean_row >= EVEN * longest_row):
+    if mean_row < SHORTEST_ROW or (job.heads_per_unit > 1 and mean_row >= SLIDING * longest_row):
         return None
     if in_a_launch * b * h * plan.windows_per_pattern < LEAST_ROUNDS * workers:
         return None
