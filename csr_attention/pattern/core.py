@@ -261,7 +261,7 @@ class Pattern(Movable):
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(runs := self._storage, Runs):
             sizes = runs.height, *self.shape[2:], self.num_slots
-            return _restore_runs, (*runs.tensors(), *sizes, runs.is_transpose, runs.is_band)
+            return _restore_runs, (*runs.tensors(), *sizes, runs.is_transpose, runs.is_band, runs.slides)
         arguments, origin = (self.offset, self.columns, self.shape[3], self._order), self._find_origin()
         if Lineage(self._order, origin).is_implied:
             return _restore, arguments
@@ -290,13 +290,13 @@ def _restore(
 @index_work
 def _restore_runs(
     offset: Tensor, starts: Tensor, stops: Tensor, height: int, rows: int, keys: int, slots: int, is_transpose: bool,
-    is_band: bool = False,
+    is_band: bool = False, slides: bool = False,
 ) -> Pattern:  # fmt: skip
-    """`is_band` only steers the choice of plan, so it needs no check."""
+    """The last two only steer the choice of plan, so they need no check."""
     if offset.is_meta:
         return Pattern._on_meta(offset, rows, keys, slots, is_transpose)
     runs = with_slots(checked_runs(offset, starts, stops, height, rows, keys, is_transpose), slots)
-    return Pattern._of(dataclasses.replace(runs, is_band=bool(is_band)))
+    return Pattern._of(dataclasses.replace(runs, is_band=bool(is_band), slides=bool(slides)))
 
 
 torch.serialization.add_safe_globals([_restore, _restore_runs])  # for `torch.load(weights_only=True)`

@@ -83,6 +83,7 @@ struct TilePlan {
   QuerySums query_sums;
   MarkedTiles squares;        // with RELAYS: the windows of 64 rows
   alignas(8) u32 first_task;  // and where this launch starts among the tasks of all heads
+  Divisor period;             // in places, of the tiles that windows start from: see sm90/courier.cuh
 };
 
 struct alignas(16) Task {

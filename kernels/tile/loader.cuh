@@ -100,7 +100,7 @@ struct Loader {
   }
 
   __device__ Stream start_stream(int part = 0) const {
-    const int first = kRelays ? piece.end - 1 : piece.begin * kParts;
+    const int first = kRelays ? piece.end - 1 - window().postponed(piece) : piece.begin * kParts;
     return {first, 0, piece.begin < piece.end ? find(first + part) : Found{}};
   }
 
@@ -194,11 +194,13 @@ struct Loader {
     else stage_copier.copy(columns, exist, first, transfer(to.value_like(), value_like));
   }
 
-  // A relay's windows all start from their last tile, for every head, so that none waits long for the one before.
+  // A relay takes each tile for every head. It goes backwards, and round from the first tile to the last.
   __device__ Step take_step_back(Stream& stream) const {
     const Step step = {stream.next, 0, stream.repeat};
-    if (++stream.repeat < repeats() || stream.step == piece.begin) return step;
-    stream = {stream.step - 1, 0, {{}, plan.marked.place_before(piece.segment, stream.step - 1, step.found.place)}};
+    if (++stream.repeat < repeats()) return step;
+    const bool wraps = stream.step == piece.begin;
+    const int tile = (wraps ? piece.end : stream.step) - 1;
+    stream = {tile, 0, {{}, plan.marked.place_before(piece.segment, tile, wraps ? 0 : step.found.place)}};
     return step;
   }
 

@@ -14,10 +14,11 @@ from csr_attention.engines.fused.tile import launches, relay
 pytestmark = [pytest.mark.gpu, pytest.mark.tiles, pytest.mark.hopper]
 
 TARGET = Target("cuda", "tile")
-DIM, SLIDING = 128, relay.SLIDING
+DIM = 128
 PATTERNS = {
     "causal": lambda: patterns.causal(1333),
     "window": lambda: patterns.window(2200, 1000, 200),
+    "narrow window": lambda: patterns.window(2500, 800),
     "full": lambda: patterns.full(250, num_keys=1010),
     "later rows": lambda: patterns.causal(900, num_keys=2300, query_start=1000),
     "documents": lambda: patterns.documents([70, 1300, 1, 900], causal=True),
@@ -30,9 +31,8 @@ def relays(monkeypatch):
     """Each relay that is added to a recipe."""
     found, add_relay = [], launches.add_relay
     monkeypatch.setattr(launches, "add_relay", lambda *args: found.append(args[2]) or add_relay(*args))
-    for threshold in ("SHORTEST_ROW", "LEAST_ROUNDS", "FILLS", "STEP_FILLS"):
+    for threshold in ("SHORTEST_ROW", "LEAST_ROUNDS", "FILLS", "STEP_FILLS", "EVEN_STEPS"):
         monkeypatch.setattr(relay, threshold, 0)
-    monkeypatch.setattr(relay, "SLIDING", 2)
     return found
 
 
@@ -56,19 +56,33 @@ def test_values(relays, name, kv_heads):
     assert relays
 
 
-@pytest.mark.parametrize("name, kv_heads, is_taken", [("window", 2, True), ("window", 1, False), ("causal", 1, True)])
-def test_a_sliding_window_of_grouped_heads_does_without(relays, monkeypatch, name, kv_heads, is_taken):
-    monkeypatch.setattr(relay, "SLIDING", SLIDING)
-    attend, problem = case(name, heads=2, kv_heads=kv_heads)
+@pytest.mark.parametrize("name, period", [("narrow window", 16), ("window", 22), ("documents", 1)])
+def test_only_a_band_that_slides_has_a_period(relays, name, period):
+    attend, problem = case(name, heads=1)
     assert_agrees(attend, *problem)
-    assert bool(relays) == is_taken
+    assert {each.period for each in relays} == {period}
 
 
-def test_a_band_that_was_pickled_as_by_a_data_loader_takes_it_too(relays, monkeypatch):
-    monkeypatch.setitem(PATTERNS, "pickled", lambda: pickle.loads(pickle.dumps(PATTERNS["documents"]())))
+@pytest.mark.parametrize("period", [2, 3, 7, 33])
+@pytest.mark.parametrize("name", ["window", "batch of documents"])
+def test_the_period_changes_no_bit_of_the_query_gradient(relays, monkeypatch, name, period):
+    def gradients():
+        torch.manual_seed(0)
+        attend, problem = case(name, heads=2, kv_heads=1)
+        query = problem.arguments["query"].requires_grad_()
+        return torch.autograd.grad(attend(**problem.arguments)[0], query, problem.grad_out)[0]
+
+    usual = gradients()
+    monkeypatch.setattr(relay, "Relay", lambda *fields, make=relay.Relay: make(*fields[:2], period))
+    assert torch.equal(gradients(), usual) and relays[-1].period == period
+
+
+@pytest.mark.parametrize("name, period", [("window", 22), ("documents", 1)])
+def test_a_band_that_was_pickled_as_by_a_data_loader_takes_it_too(relays, monkeypatch, name, period):
+    monkeypatch.setitem(PATTERNS, "pickled", lambda: pickle.loads(pickle.dumps(PATTERNS[name]())))
     attend, problem = case("pickled", heads=2, kv_heads=1)
     assert_agrees(attend, *problem)
-    assert relays
+    assert {each.period for each in relays} == {period}
 
 
 @pytest.mark.parametrize("query_start", [0, -200, 300])

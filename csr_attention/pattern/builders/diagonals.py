@@ -28,8 +28,8 @@ def diagonals(where: Placement, back: int, ahead: int, step: int = 1) -> Pattern
     position = where._replace(n=n // height).positions()[..., None]
     starts, stops = ((position + shift).clamp_(0, num_keys).int() for shift in (shifts.start, shifts.stop))
     has_empty = any(_count(row, 1, num_keys, shifts) == 0 for start in where.starts for row in (start, start + n - 1))
-    known = {"known_sizes": sizes, "known_width": 1 if height == 1 else None, "is_band": not has_empty}
-    runs = Runs.of_table(starts, stops, height, n, num_keys, **known)
+    known = {"known_sizes": sizes, "known_width": 1 if height == 1 else None}
+    runs = Runs.of_table(starts, stops, height, n, num_keys, **known, is_band=not has_empty, slides=not has_empty)
     return Pattern._of(runs.without_empty() if has_empty else runs)
 
 

@@ -51,6 +51,7 @@ class Runs:
     known_width: int | None = None
     is_transpose: bool = False  # whether its pattern has an `order`
     is_band: bool = False  # whether each row has one run, whose ends mostly move by at most a key from row to row
+    slides: bool = False  # whether they always do, unlike those of documents
     bounds: Summary | None = None
 
     @classmethod

@@ -3,6 +3,9 @@
 // The sums of a tile's rows pass from window to window in the order of the keys, so they repeat exactly. A word of
 // progress counts the squares of 64 keys that have been added. Tasks are drawn in that same order, and only by blocks
 // that are running, so a task never waits for one that cannot start.
+//
+// Neighbouring windows should reach a tile after equally many steps. Sooner, and the later one waits; much later, and
+// the sums have left L2. So they start from the same tile: their last, or in a sliding band one in every `period`.
 #pragma once
 #include "tile/sm90/pipeline.cuh"
 #include "tile/window.cuh"
@@ -26,7 +29,11 @@ class Courier {
       const int batch = task.batch, heads = task.repeats, first_head = task.unit * heads;
       if (piece.segment == kNoSegment) return;
       arrive_after_stores(state.held_ring.empty[held.slot()]);
-      if (piece.begin < piece.end) deliver_window({plan, piece.segment}, piece, batch, first_head, heads);
+      const Window window = {plan, piece.segment};
+#pragma unroll 1
+      for (int begin = piece.begin, end = piece.end - window.postponed(piece); begin < end;
+           begin = end, end = piece.end)
+        deliver_tiles(window, begin, end, batch, first_head, heads);
     }
   }
 
@@ -44,11 +51,13 @@ class Courier {
   }
 
   // Last tile first. Each word is looked up while the one before is delivered.
-  __device__ void deliver_window(const Window& window, const Piece& piece, int batch, int first_head, int heads) {
-    int word = plan.marked.word_of(window.window, piece.end - 1);
+  __device__ void deliver_tiles(const Window& window, int begin, int end, int batch, int first_head, int heads) {
+    const u32 last = plan.marked.place_of(window.window, end - 1);
+    int word = last / kWordTiles;
     const int square = window.first_line() / kTileSize % kWordTiles;
     Turns next = look_up(window, word);
-    for (int left = piece.end - piece.begin; left > 0; word--) {
+    next.listed &= lowest_bits(last % kWordTiles + 1);
+    for (int left = end - begin; left > 0; word--) {
       const Turns turns = next;
       next = look_up(window, max(word - 1, 0));
       const int own_before = turns.squares.tiles_before(square);

@@ -45,6 +45,7 @@ class TilePlan(NamedTuple):
     query_sums: QuerySums = QuerySums()
     squares: MarkedTiles = MarkedTiles()
     first_task: int = 0
+    period: Divisor = Divisor.of(1)
 
 
 class Layout(NamedTuple):

@@ -67,6 +67,7 @@ def add_relay(job: Job, plan: Plan, relay: Relay, problem: Problem, grads: Gradi
         schedule=arguments.schedule.interleaving(relay.side_by_side),
         query_sums=ends.relayed_sums(job, unit_heads * relay.in_a_launch),
         squares=marks.numbered(job.pattern, grid).tiles,
+        period=Divisor.of(relay.period),
     )
     structs = {"problem": problem, "grads": grads, "key_sums": KeySums()}
     for first in range(0, arguments.schedule.batch_heads, relay.in_a_launch):

@@ -7,13 +7,13 @@ other pattern may have a long window that would hold up all the later ones.
 import math
 from typing import NamedTuple
 
+from ....pattern import Runs
 from ....runtime import gpus
 from ..architectures import architecture_of
 from ..functions import functions_of
 from ..job import Job, divisors
 from ..variants import Pass
-from .guess import Guess
-from .plan import MarkedPlan, Plan
+from .plan import TILE, MarkedPlan, Plan
 
 BANDS = 2
 SHORTEST_ROW = 1024
@@ -23,24 +23,22 @@ LEAST_ROUNDS = 12
 FILLS, STEP_FILLS = 1.5, 3
 """How often the windows along a longest row must fill the GPU, over the heads that run side by side. Over key heads,
 so that a launch does not end on a few long tasks; and over query heads, so that tasks do not tread on each other."""
-SLIDING = 0.6
-"""Rows that average this share of the longest are taken for a sliding window. Its tasks reach a tile's sums so far
-apart that, for grouped heads, the sums leave L2 in between."""
+EVEN, EVEN_STEPS = 0.75, 2
+"""Rows that average this share of the longest make even tasks, which need only start this many steps apart."""
 MOST_BYTES = 512 << 20
 """Of float32 sums. Further heads take further launches."""
 
 
 class Relay(NamedTuple):
-    """In batch-heads."""
-
-    side_by_side: int
+    side_by_side: int  # batch-heads
     in_a_launch: int
+    period: int  # at least the tiles of a window if the band slides, and otherwise 1
 
 
 def relay_for(job: Job, plan: Plan) -> Relay | None:
     """`plan` is the transposed one. As few heads as will do run side by side, so that their sums stay in L2."""
-    pattern, variant, guess = job.pattern, job.variant(Pass.KEY), Guess.of(job.pattern)
-    if not (isinstance(plan, MarkedPlan) and plan.bands == BANDS and pattern.is_measured and guess and guess.is_band):
+    pattern, variant, runs = job.pattern, job.variant(Pass.KEY), job.pattern.storage
+    if not (isinstance(runs, Runs) and runs.is_band and isinstance(plan, MarkedPlan) and plan.bands == BANDS):
         return None
     learns = any(function.learnt for _, function, _ in functions_of(job.call))
     if learns or not architecture_of(pattern.device).back_end(variant).can_relay(variant):
@@ -48,13 +46,21 @@ def relay_for(job: Job, plan: Plan) -> Relay | None:
     (b, h, rows, _), (nnz, longest_row) = pattern.shape, pattern.outline
     in_a_launch, workers = _fitting(job), gpus.describe(pattern.device).multiprocessors
     mean_row = nnz / max(b * h * rows, 1)
-    if mean_row < SHORTEST_ROW or (job.heads_per_unit > 1 and mean_row >= SLIDING * longest_row):
+    if mean_row < SHORTEST_ROW or in_a_launch * b * h * plan.windows_per_pattern < LEAST_ROUNDS * workers:
         return None
-    if in_a_launch * b * h * plan.windows_per_pattern < LEAST_ROUNDS * workers:
-        return None
-    windows = math.ceil(min(longest_row, rows) / plan.height)
-    needed = max(FILLS, STEP_FILLS / job.heads_per_unit) * workers / windows
-    return next((Relay(count, in_a_launch) for count in divisors(in_a_launch) if count >= needed), None)
+    if mean_row >= EVEN * longest_row and "is_causal" not in job.call.options:
+        steps = _most_tiles(min(longest_row, rows), plan) * job.heads_per_unit
+        needed = EVEN_STEPS * workers / steps
+    else:
+        windows = math.ceil(min(longest_row, rows) / plan.height)
+        needed = max(FILLS, STEP_FILLS / job.heads_per_unit) * workers / windows
+    period = _most_tiles(longest_row, plan) if runs.slides else 1
+    return next((Relay(count, in_a_launch, period) for count in divisors(in_a_launch) if count >= needed), None)
+
+
+def _most_tiles(rows: int, plan: Plan) -> int:
+    """Of a window in a band that slides, where each key has at most so many `rows`."""
+    return (rows + plan.height) // TILE + 2
 
 
 def _fitting(job: Job) -> int:
