@@ -100,6 +100,7 @@ class Consumer : public Band<Consumer> {
         else body(tile);
       }
     }
+    // Only a pass that scatters has a `pace`.
     if (kHoldsInRegisters) for_held([&](auto& operands, const auto&) { operands.keep_until_here(plan.pace); });
   }
 

@@ -31,12 +31,18 @@ struct Ring {
   Mbarrier full[kSlots], empty[kSlots];
 };
 
+// If there is no choice, the compiler can fold the index into its addresses.
+template <int kCount>
+__device__ inline int one_of(int index) {
+  return kCount > 1 ? index : 0;
+}
+
 // One side's place in a ring. As one number it stays in a uniform register, where a parity by itself would not.
 template <int kSlots>
 struct Cursor {
   u32 state = 0;
 
-  __device__ u32 slot() const { return state / 2; }
+  __device__ u32 slot() const { return one_of<kSlots>(state / 2); }
   __device__ u32 parity() const { return state % 2; }
   __device__ void advance() { state = slot() == kSlots - 1 ? parity() ^ 1 : state + 2; }
 };
@@ -112,8 +118,8 @@ constexpr int kMatrixBytes = kPipelines * sizeof(PipelineMatrices);
 static_assert(kMatrixBytes + kPipelines * sizeof(PipelineState) <= SHARED_BYTES, "kStages must fit");
 
 __device__ inline PipelineMatrices& matrices_of(int pipeline) {
-  return reinterpret_cast<PipelineMatrices*>(dynamic_shared_memory())[pipeline];
+  return reinterpret_cast<PipelineMatrices*>(dynamic_shared_memory())[one_of<kPipelines>(pipeline)];
 }
 __device__ inline PipelineState& state_of(int pipeline) {
-  return reinterpret_cast<PipelineState*>(dynamic_shared_memory() + kMatrixBytes)[pipeline];
+  return reinterpret_cast<PipelineState*>(dynamic_shared_memory() + kMatrixBytes)[one_of<kPipelines>(pipeline)];
 }
