@@ -54,10 +54,10 @@ extern "C" __global__ void __launch_bounds__(kGridThreads)
 }
 
 // A sort key for each row. Under a random hash, two rows have the same lowest column about as often as they share
-// columns. The key is made of the columns themselves, so that groups stay in the order of the memory that they read.
-// `lanes` threads share a row.
+// columns. The key is that column itself, so that groups stay in the order of the memory that they read, and in the
+// `spare_bits` below it that of a second hash. `lanes` threads share a row.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    min_hash(const __grid_constant__ SOURCE source, i64 patterns, i64 rows, i64 lanes, i64* keys) {
+    min_hash(const __grid_constant__ SOURCE source, i64 patterns, i64 rows, i64 lanes, i64 spare_bits, int* keys) {
   const u32 id = blockIdx.x * (kThreads / u32(lanes)) + threadIdx.x / u32(lanes), lane = threadIdx.x % u32(lanes);
   const bool exists = id < patterns * rows;
   u64 lowest[2] = {~0ull << 32, ~0ull << 32};  // a hash, then its column
@@ -70,5 +70,5 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     source.for_each_column(id / u32(rows), rows, id % u32(rows), lane, lanes, lanes * kMostHashed, hash_column);
   for (int step = lanes / 2; step > 0; step /= 2)
     for (u64& each : lowest) each = min(each, __shfl_xor_sync(kWholeWarp, each, step));
-  if (exists && lane == 0) keys[id] = lowest[0] << 32 | u32(lowest[1]);
+  if (exists && lane == 0) keys[id] = u32(lowest[0]) << spare_bits | (u32(lowest[1]) & lowest_bits(spare_bits));
 }

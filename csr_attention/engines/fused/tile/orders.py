@@ -16,6 +16,8 @@ MIN_HASH, SAMPLE_DISTANCES, FIND_GRID = (
 THREADS, GRID_THREADS = 256, 1024
 SAMPLING_BLOCKS, SAMPLING_THREADS = 64, 64
 SHORT_ROW = 64
+SORTED_BITS = 31
+"""Of a row's min-hash. A 64-bit one takes twice as long to sort."""
 
 GIVEN, IN_STRIPS, BY_MIN_HASH, BY_WINDOW = "as given", "in strips of a grid", "by min-hash", "by window"
 
@@ -37,10 +39,11 @@ def by_middle_slot(keys: Source) -> Order:
 
 def _hash(rows: Source) -> Recipe:
     recipe, count = Recipe(rows.device), rows.patterns * rows.lines
-    keys, lanes = recipe.output([rows.patterns, rows.lines], torch.int64), 4 if rows.items < SHORT_ROW * count else 32
+    keys, lanes = recipe.output([rows.patterns, rows.lines], torch.int32), 4 if rows.items < SHORT_ROW * count else 32
     recipe.launch(
         MIN_HASH[type(rows.struct)], -(-count * lanes // THREADS), THREADS,
-        source=rows.struct, patterns=rows.patterns, rows=rows.lines, lanes=lanes, keys=keys.address,
+        source=rows.struct, patterns=rows.patterns, rows=rows.lines, lanes=lanes,
+        spare_bits=SORTED_BITS - (rows.columns - 1).bit_length(), keys=keys.address,
     )  # fmt: skip
     return recipe
 
