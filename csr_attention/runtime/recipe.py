@@ -19,7 +19,7 @@ from .launch import Kernel, launch_function, load_together
 from .private import current_device, empty_strided, stream_handle
 from .sizes import Size, generalised
 from .structs import SLOT_BYTES, Placeholder, Pointer, address_of, slots_of
-from .workspace import Workspace, workspace_for
+from .workspace import SHARED_SCRATCH_BYTES, Workspace, new_scratch, workspace_for
 
 RECIPES_KEPT, BRANCHES_KEPT = 512, 32
 """So many keys, and for each so many ways in which sizes have led through its declaration."""
@@ -130,7 +130,9 @@ class Routine:
 
     def __init__(self, device: torch.device, steps: tuple[Any, ...], held: Any) -> None:
         self._device, self._index, self._stream, self.held = device, device.index, stream_handle(device.index), held
-        self._outputs, self._zeroed, self._skipped, template, self._blanks, self._launches, *self._needs = steps
+        self._outputs, self._zeroed, self._skipped, template, self._blanks, self._launches, scratch, counters = steps
+        self._own_bytes = scratch if scratch > SHARED_SCRATCH_BYTES else 0
+        self._needs = scratch - self._own_bytes, counters
         self._template, self._launch = array.array("q", struct.pack(f"{len(template)}q", *template)), launch_function()
         self._workspace: Workspace | None = None
         self.is_loaded = all([device.index in launch[0].handles for launch in self._launches])  # noqa: C419
@@ -172,6 +174,9 @@ class Routine:
         start = slots.buffer_info()[0]
         values += workspace.addresses
         values.append(start)
+        if self._own_bytes:
+            scratch = new_scratch(self._own_bytes)  # which lives until the launches are queued
+            values[_SCRATCH] = scratch.data_ptr()
         for place, source in self._blanks:
             slots[place] += values[source]
         enter_context(index := self._index)

@@ -11,7 +11,7 @@ from .gpus import STREAMS_KEPT
 from .private import empty_strided, unobserved
 
 SHARED_SCRATCH_BYTES = 1 << 20
-"""A stream keeps up to this much. A step that needs more is long enough to hide an allocation."""
+"""A stream keeps up to this much. A routine that needs more takes `new_scratch` for each run."""
 
 
 class Workspace:
@@ -30,16 +30,12 @@ _shared: Cache[Workspace] = Cache(STREAMS_KEPT)
 
 
 def workspace_for(device: torch.device, stream: int, scratch_bytes: int, counters: int) -> Workspace:
-    """`device` and `stream` are the current ones. Unless the result `is_lasting`, it is for one run."""
+    """`device` and `stream` are the current ones. Unless the result `is_lasting`, it is for one run.
+
+    A stream's grows by powers of two, since the routines that hold a smaller one keep it alive.
+    """
     if is_capturing(stream):  # graphs may be replayed side by side, so they share nothing
         return _allocate(device, scratch_bytes, counters, is_lasting=False)
-    if scratch_bytes <= SHARED_SCRATCH_BYTES:
-        return _of_stream(device, stream, scratch_bytes, counters)
-    return Workspace(_scratch(scratch_bytes), _of_stream(device, stream, 0, counters).counters, is_lasting=False)
-
-
-def _of_stream(device: torch.device, stream: int, scratch_bytes: int, counters: int) -> Workspace:
-    """It grows by powers of two, since the recipes that hold a smaller one keep it alive."""
     found = _shared.find((device.index, stream))
     sizes = (found.scratch.numel(), found.counters.numel()) if found else (0, 0)
     if found and scratch_bytes <= sizes[0] and counters <= sizes[1]:
@@ -51,8 +47,8 @@ def _of_stream(device: torch.device, stream: int, scratch_bytes: int, counters: 
 def _allocate(device: torch.device, scratch_bytes: int, counters: int, *, is_lasting: bool) -> Workspace:
     with unobserved():
         zeros = torch.zeros(counters, dtype=torch.int32, device=device)
-        return Workspace(_scratch(scratch_bytes), zeros, is_lasting=is_lasting)
+        return Workspace(new_scratch(scratch_bytes), zeros, is_lasting=is_lasting)
 
 
-def _scratch(nbytes: int) -> Tensor:
+def new_scratch(nbytes: int) -> Tensor:
     return empty_strided((nbytes,), (1,), torch.uint8)
