@@ -150,16 +150,17 @@ class PatternBase:
         """The indices as they are held: checked, contiguous and ready for a kernel on the current stream."""
         if torch.compiler.is_dynamo_compiling():
             return self._storage
-        return self.derived("storage", lambda: self._storage)
+        return self.store.get("storage", lambda: self._storage)
 
     def indices(self) -> tuple[Tensor, Tensor]:
         """`(offset, columns)`, as ready as `storage`. A compact pattern is spelled out on first need, and kept so."""
+        storage = self.store.get("storage", lambda: self._storage)
+        if isinstance(storage, Entries):
+            return storage.offset, storage.columns
         return self.derived("indices", self._spell_out)
 
     def _spell_out(self) -> tuple[Tensor, Tensor]:
         storage = self.storage
-        if isinstance(storage, Entries):
-            return storage.offset, storage.columns
         entries = storage.entries() if storage.bounds else self._spelled(storage.entries)
         self._watch(entries.offset, entries.columns)
         return entries.offset, entries.columns
@@ -295,6 +296,11 @@ class PatternBase:
     def is_measured(self) -> bool:
         """False for a pattern made with `check=False`, even once its entries have been counted."""
         return self._storage.bounds is None
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether it is stored as runs. This is far quicker to ask than `storage`, which readies the indices."""
+        return isinstance(self._storage, Runs)
 
     @property
     def may_repeat(self) -> bool:

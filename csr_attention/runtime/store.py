@@ -27,7 +27,7 @@ class Store:
         self._device, self._gpu = device, device.index if device.type == "cuda" else None
         self._items: dict[Hashable, _Item] = {key: _Item(value, self._gpu) for key, value in first.items()}
         self._recent: Cache[Any] = Cache(RECENT_CAPACITY)
-        self._streams: set[int] = set()  # those that have been given every item
+        self._streams = _current_stream(self._gpu)  # those that have been given every item
         self._lock = threading.RLock()
         self._is_replayed, self._is_of_graph = self._is_capturing(), False
         captures.release_finished()
@@ -42,8 +42,7 @@ class Store:
                 self._claim()
                 return keeper.get(key, build)
             with self._lock, unobserved():
-                item = self._items.get(key) or self._items.setdefault(key, _Item(build(), self._gpu))
-                self._streams = set()
+                item = self._items.get(key) or self._add(key, _Item(build(), self._gpu))
         self._claim()
         return item.value
 
@@ -63,6 +62,10 @@ class Store:
 
     def tensors(self) -> Iterator[Tensor]:
         return tensors_in(tuple(self.values()))
+
+    def _add(self, key: Hashable, item: "_Item") -> "_Item":
+        self._streams = self._streams & item.streams
+        return self._items.setdefault(key, item)
 
     def _is_capturing(self) -> bool:
         return self._gpu is not None and captures.is_capturing(stream_handle(self._gpu))
@@ -98,10 +101,9 @@ class Store:
 
 class _Item:
     def __init__(self, value: Any, gpu: int | None) -> None:
-        self.value = value
+        self.value, self.streams = value, _current_stream(gpu)
         if gpu is not None:
             self._home = stream_fields(gpu)  # far cheaper than a Stream, let alone an event
-            self.streams = {stream_handle(gpu)}
 
     def share_with(self, stream: torch.cuda.Stream) -> None:
         """Makes `stream` wait for the build, and the allocator wait for `stream` before it reuses the memory."""
@@ -111,6 +113,10 @@ class _Item:
                 if tensor.is_cuda:
                     tensor.record_stream(stream)
         self.streams.add(stream.cuda_stream)
+
+
+def _current_stream(gpu: int | None) -> set[int]:
+    return set() if gpu is None else {stream_handle(gpu)}
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -98,8 +98,7 @@ class Numbered(NamedTuple):
 
 def has_loose_bounds(pattern: Pattern) -> bool:
     """Whether it is made of unchecked ranges, which may have any length."""
-    storage = pattern.storage
-    return isinstance(storage, stored.Runs) and storage.bounds is not None and storage.known_width is None
+    return not pattern.is_measured and isinstance(runs := pattern.storage, stored.Runs) and runs.known_width is None
 
 
 def numbered(pattern: Pattern, grid: Grid, partial_tiles: int = 0) -> Numbered:

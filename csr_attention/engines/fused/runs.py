@@ -26,10 +26,6 @@ class Runs(NamedTuple):
 NO_RUNS = Runs()
 
 
-def is_compact(pattern: stored.Pattern) -> bool:
-    return isinstance(pattern.storage, stored.Runs)
-
-
 def runs_of(pattern: stored.Pattern, *, with_lengths: bool = True) -> Runs:
     """Of a compact pattern. Only `with_lengths` can kernels count a row's entries, or find their positions."""
     storage = pattern.storage

@@ -14,7 +14,7 @@ from ....runtime.recipe import Recipe, routine_for
 from ....runtime.structs import Pointer
 from .. import marks
 from ..marks import MarkedTiles
-from ..runs import NO_RUNS, Runs, is_compact, runs_of
+from ..runs import NO_RUNS, Runs, runs_of
 from ..totals import clear
 from .transposes import transpose_of
 
@@ -161,7 +161,7 @@ def keys_of(pattern: Pattern, batch_heads: int, *, with_order: bool) -> Dealt:
 
 def _keys(pattern: Pattern, with_order: bool) -> _Walked:
     b, h, rows, keys = pattern.shape
-    if is_compact(pattern):
+    if pattern.is_compact:
         if pattern.is_measured:
             return _walked(pattern, pattern.private_runs_transpose(), is_transposed=True)
         lines = Lines(b * h, keys, marked=marks.numbered(pattern, marks.Grid.of(pattern, marks.TILE, True)).tiles)
@@ -173,7 +173,7 @@ def _keys(pattern: Pattern, with_order: bool) -> _Walked:
 
 def _walked(owner: Pattern, pattern: Pattern, *, is_transposed: bool) -> _Walked:
     b, h, rows, _ = pattern.shape
-    if is_compact(pattern):
+    if pattern.is_compact:
         lines = Lines(b * h, rows, runs=runs_of(pattern))
     else:
         lines = Lines(b * h, rows, *pattern.indices(), slots=pattern.num_slots)

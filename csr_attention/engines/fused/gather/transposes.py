@@ -3,6 +3,8 @@
 The GPU has nothing to do after a check, so they are sorted while the host prepares the forward.
 """
 
+from collections.abc import Callable
+
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
 from ....pattern.head_start import STARTERS, FollowUp, Precedents
@@ -19,8 +21,12 @@ def transpose_of(pattern: Pattern, with_order: bool) -> Transpose:
     b, h, _, keys = pattern.shape
     check_total("keys", b * h * (keys + 1))
     _with_order.set(pattern.size_class, with_order)
-    with_order = with_order or ("gather keys", True) in pattern.store
-    return pattern.derived(("gather keys", with_order), lambda: transposed(*pattern.indices(), keys, with_order))
+    with_order = with_order or (transpose_of, True) in pattern.store
+    return _kept(pattern, with_order, lambda: transposed(*pattern.indices(), keys, with_order))
+
+
+def _kept(pattern: Pattern, with_order: bool, build: Callable[[], Transpose]) -> Transpose:
+    return pattern.derived((transpose_of, with_order), build)
 
 
 def _transpose_early(check: Check) -> FollowUp | None:
@@ -30,7 +36,7 @@ def _transpose_early(check: Check) -> FollowUp | None:
     if (with_order := _with_order.follow(check.size_class)) is None:
         return None
     transpose = transposer(check.offset, check.columns, check.num_keys, with_order)
-    return lambda pattern: pattern.derived(("gather keys", with_order), transpose)
+    return lambda pattern: _kept(pattern, with_order, transpose)
 
 
 STARTERS.append(_transpose_early)

@@ -16,7 +16,6 @@ from ..architectures import architecture_of
 from ..engine import FusedEngine
 from ..gather.engine import Gather
 from ..job import Job, heads_per_unit
-from ..runs import is_compact
 from ..variants import Pass, Variant, variant_of
 from . import condenser, launches, lister, marker
 from .builds import LATENT, WIDE_BYTES, has_bias, is_latent, is_narrow
@@ -91,7 +90,7 @@ class Tile(FusedEngine):
     def plans(self, call: Call, *, is_backward: bool) -> tuple[Fields, ...] | None:
         """Unless the launches also read runs or positions, or may be `gather`'s."""
         tiles = Tiles.of(call)
-        if is_compact(call.pattern) or has_bias(tiles.variant) or is_latent(tiles.variant):
+        if call.pattern.is_compact or has_bias(tiles.variant) or is_latent(tiles.variant):
             return None
         has_key_pass = is_backward and not tiles.adds_by_atomics(is_deterministic())
         passes = (Pass.QUERY, Pass.KEY) if has_key_pass else (Pass.QUERY,)

@@ -10,7 +10,7 @@ from ....pattern import Pattern
 from ....runtime.launch import Kernel
 from ....runtime.recipe import Recipe, routine_for
 from ....runtime.structs import Pointer
-from ..runs import Runs, is_compact, runs_of
+from ..runs import Runs, runs_of
 from ..totals import clear, cleared_scratch
 from .plan import TILE, CondensedPlan, Work
 from .schedule import Cutting, add_schedule
@@ -164,7 +164,7 @@ class Source(NamedTuple):
 
 def rows_of(pattern: Pattern) -> Source:
     b, h, rows, keys = pattern.shape
-    if is_compact(pattern):
+    if pattern.is_compact:
         return Source(pattern.device, b * h, rows, keys, pattern.outline.nnz, RunSource(runs_of(pattern)))
     return of_entries(*pattern.indices(), keys)
 
