@@ -63,7 +63,7 @@ struct MarkedTiles {
     return later ? previous + __ffs(later) : place_of(window, tile);
   }
 
-  // Or given the place of the tile after.
+  // Or given the place of the tile after, or 0 if there is none.
   __device__ int place_before(int window, int tile, int next) const {
     const u32 earlier = at(window, next).listed << (kWordTiles - 1 - u32(next) % kWordTiles) << 1;
     return earlier ? next - 1 - __clz(earlier) : place_of(window, tile);
