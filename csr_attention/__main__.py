@@ -12,7 +12,7 @@ import torch
 from . import patterns
 from .diagnostics import demo
 from .engines.choice import ENGINES
-from .pattern import Pattern, Runs
+from .pattern import Pattern
 
 USUAL_HEADS = 8
 LOAD_OPTIONS = ("source", "target", "symmetric", "first_index", "num_queries", "num_keys", "drop_zeros")
@@ -101,7 +101,7 @@ def _load(args: argparse.Namespace) -> Pattern:
 def _without_unused_nodes(pattern: Pattern) -> Pattern:
     """Notes sparse ids, and renumbers them where they would make the run costly."""
     _, _, rows, keys = pattern.shape
-    if isinstance(pattern.storage, Runs) or max(rows, keys) <= 2 * int(pattern.offset.diff().count_nonzero()):
+    if pattern.is_compact or max(rows, keys) <= 2 * int(pattern.offset.diff().count_nonzero()):
         return pattern
     edges = pattern.to_edge_index()
     if rows == keys:

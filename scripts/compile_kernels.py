@@ -133,7 +133,8 @@ class Step(NamedTuple):
             layout = layout._replace(bands=min(most), pack=1)
             yield back_end.build(Pass.KEY, variant._replace(groups=pack > 1), layout).kernel
         if plan is MarkedPlan and tall and back_end.can_relay(variant):
-            yield back_end.build(Pass.KEY, variant._replace(groups=pack > 1), layout._replace(relays=True)).kernel
+            for relay in (layout._replace(relays=True), layout._replace(relays=True, slides=True)):
+                yield back_end.build(Pass.KEY, variant._replace(groups=pack > 1), relay).kernel
             yield from (ends.kernel(name, variant, relays=True) for name in ENDS)
 
 

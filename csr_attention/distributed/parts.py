@@ -61,7 +61,7 @@ def foreign_keys(pattern: Pattern, owned: range) -> Tensor:
 
 def outline(pattern: Pattern, owned: range) -> Pattern:
     """A pattern with the heads and slots that per-entry options have to fit."""
-    if isinstance(pattern.storage, Runs):
+    if pattern.is_compact:
         return pattern
     return Pattern(torch.zeros_like(pattern.offset), pattern.columns, len(owned))
 

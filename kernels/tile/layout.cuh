@@ -23,6 +23,7 @@ constexpr int kBands = BANDS, kRoles = ROLES, kStageLines = STAGE_LINES, kParts 
 constexpr int kCopyWarps = COPY_WARPS, kCopyThreads = kCopyWarps * kWarpSize;  // those that load a task's lines
 constexpr bool kIsQueryPass = PASS == QUERY_PASS, kIsKeyPass = PASS == KEY_PASS, kScatter = SCATTER;
 constexpr bool kRelays = RELAYS;            // whether the key pass finds the query gradients too, in a fixed order
+constexpr bool kSlides = SLIDES;            // and whether its windows start from a common tile in every `period`
 constexpr bool kValueIsKey = VALUE_IS_KEY;  // a value is the first channels of its key, and is not loaded again
 constexpr int kPack = kIsKeyPass ? 1 : PACK, kColumnPack = kIsKeyPass ? PACK : 1, kListedRows = kTileSize / kColumnPack;
 
@@ -83,7 +84,7 @@ struct TilePlan {
   QuerySums query_sums;
   MarkedTiles squares;        // with RELAYS: the windows of 64 rows
   alignas(8) u32 first_task;  // and where this launch starts among the tasks of all heads
-  Divisor period;             // in places, of the tiles that windows start from: see sm90/courier.cuh
+  Divisor period;             // with SLIDES: in places, see sm90/courier.cuh
 };
 
 struct alignas(16) Task {

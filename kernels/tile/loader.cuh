@@ -194,11 +194,12 @@ struct Loader {
     else stage_copier.copy(columns, exist, first, transfer(to.value_like(), value_like));
   }
 
-  // A relay takes each tile for every head. It goes backwards, and round from the first tile to the last.
+  // A relay takes each tile for every head. It goes backwards, and with SLIDES round from the first tile to the last.
   __device__ Step take_step_back(Stream& stream) const {
     const Step step = {stream.next, 0, stream.repeat};
     if (++stream.repeat < repeats()) return step;
     const bool wraps = stream.step == piece.begin;
+    if (wraps && !kSlides) return step;
     const int tile = (wraps ? piece.end : stream.step) - 1;
     stream = {tile, 0, {{}, plan.marked.place_before(piece.segment, tile, wraps ? 0 : step.found.place)}};
     return step;

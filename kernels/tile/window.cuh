@@ -37,7 +37,7 @@ struct Window {
   // How many of its last tiles a relay leaves to the end. It starts whole periods before the grid's last place, if it
   // has a tile there.
   __device__ int postponed(const Piece& piece) const {
-    if (plan.period.value == 1 || piece.begin == piece.end) return 0;
+    if (!kSlides || piece.begin == piece.end) return 0;
     const u32 later_places = u32(plan.query_sums.rows) / kTileSize - 1 - plan.marked.place_of(window, piece.end - 1);
     const int tiles = (plan.period.value - later_places % plan.period) % plan.period;
     return tiles < piece.end - piece.begin ? tiles : 0;

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import patterns
-from ...pattern import Pattern, Runs
+from ...pattern import Pattern
 from ...pattern.scans import prefix_sums
 from ...runtime.cache import Cache
 from .reach import ALL
@@ -130,7 +130,7 @@ def with_keys(pattern: Pattern, count: int) -> Pattern:
 
 
 def _restricted(rule: MaskRule, pattern: Pattern) -> Pattern:
-    is_compact = isinstance(pattern.storage, Runs) and rule.reach.is_range
+    is_compact = pattern.is_compact and rule.reach.is_range
     if is_compact and rule.key_start == 0 and pattern.shape[3] == rule.num_keys:
         both = pattern & _of_spans(rule, pattern.device, check=True)
         return pattern if both.nnz * pattern.shape[0] == pattern.nnz * both.shape[0] else both

@@ -56,7 +56,7 @@ class Courier {
     int word = last / kWordTiles;
     const int square = window.first_line() / kTileSize % kWordTiles;
     Turns next = look_up(window, word);
-    next.listed &= lowest_bits(last % kWordTiles + 1);
+    if (kSlides) next.listed &= lowest_bits(last % kWordTiles + 1);
     for (int left = end - begin; left > 0; word--) {
       const Turns turns = next;
       next = look_up(window, max(word - 1, 0));

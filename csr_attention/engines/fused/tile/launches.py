@@ -61,7 +61,7 @@ def add_relay(job: Job, plan: Plan, relay: Relay, problem: Problem, grads: Gradi
     patterns, grid = math.prod(job.pattern.shape[:2]), marks.Grid.of(job.pattern, TILE)
     windows, unit_heads = patterns * plan.windows_per_pattern, patterns * job.heads_per_unit
     whole = dataclasses.replace(plan, work=Work(plan.work.pieces, None, windows, 0))
-    build, arguments = _prepare(job, Pass.KEY, whole, None, relays=True)
+    build, arguments = _prepare(job, Pass.KEY, whole, None, relay=relay)
     arguments = arguments._replace(
         task_count=windows * relay.in_a_launch,
         schedule=arguments.schedule.interleaving(relay.side_by_side),
@@ -82,11 +82,13 @@ def _launch(job: Job, build: Build, arguments: TilePlan, structs: dict[str, Any]
 
 
 def _prepare(
-    job: Job, which: Pass, plan: Plan, positions: Positions | None, *, scatter: bool = False, relays: bool = False
+    job: Job, which: Pass, plan: Plan, positions: Positions | None, *, scatter: bool = False, relay: Relay | None = None
 ) -> tuple[Build, TilePlan]:
     work, variant = plan.work, job.variant(which)
     layout = Layout(type(plan), plan.bands, plan.pack, scatter, is_latent(variant) and job.value_is_key)
-    layout = layout._replace(relays=relays, indirect=positions is not None and positions.entries is not None)
+    layout = layout._replace(indirect=positions is not None and positions.entries is not None)
+    if relay is not None:
+        layout = layout._replace(relays=True, slides=relay.period > 1)
     build = architecture_of(job.recipe.device).back_end(variant).build(which, variant, layout)
     schedule = job.schedule(job.heads_per_unit if which == Pass.KEY and not scatter else plan.pack)
     multiprocessors = gpus.describe(job.recipe.device).multiprocessors

@@ -49,17 +49,17 @@ def relay_for(job: Job, plan: Plan) -> Relay | None:
     if mean_row < SHORTEST_ROW or in_a_launch * b * h * plan.windows_per_pattern < LEAST_ROUNDS * workers:
         return None
     if mean_row >= EVEN * longest_row and "is_causal" not in job.call.options:
-        steps = _most_tiles(min(longest_row, rows), plan) * job.heads_per_unit
+        steps = _tiles_across(min(longest_row, rows), plan) * job.heads_per_unit
         needed = EVEN_STEPS * workers / steps
     else:
         windows = math.ceil(min(longest_row, rows) / plan.height)
         needed = max(FILLS, STEP_FILLS / job.heads_per_unit) * workers / windows
-    period = _most_tiles(longest_row, plan) if runs.slides else 1
+    period = _tiles_across(longest_row, plan) if runs.slides else 1
     return next((Relay(count, in_a_launch, period) for count in divisors(in_a_launch) if count >= needed), None)
 
 
-def _most_tiles(rows: int, plan: Plan) -> int:
-    """Of a window in a band that slides, where each key has at most so many `rows`."""
+def _tiles_across(rows: int, plan: Plan) -> int:
+    """The most that a window has in a band that slides, where each key has at most so many `rows`."""
     return (rows + plan.height) // TILE + 2
 
 
