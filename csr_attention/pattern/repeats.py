@@ -4,18 +4,16 @@ from collections.abc import Callable
 
 from .base import PatternBase
 from .scans import firsts
-from .storage.entries import Entries
 from .storage.ragged import from_csr
 
 
 def has_repeats(pattern: PatternBase, find_out: Callable[[], bool] | None = None) -> bool:
     """Unchecked edges are taken to. Checked entries are sorted once, unless the caller has a quicker way."""
-    storage = pattern.storage
-    if not (isinstance(storage, Entries) and pattern.is_measured):
+    if pattern.is_compact or not pattern.is_measured:
         return pattern.may_repeat
 
     def by_sorting() -> bool:
-        cells = from_csr(storage.offset, storage.columns, storage.num_keys, padded=pattern.may_be_padded).cells()
+        cells = from_csr(*pattern.indices(), pattern.shape[3], padded=pattern.may_be_padded).cells()
         return not ((cells[1:] > cells[:-1]).all() or firsts(cells.sort().values).all())
 
     return pattern.derived("repeats", find_out or by_sorting)

@@ -105,7 +105,7 @@ class Variant(NamedTuple):
 def variant_of(call: Call, *, learns: bool = False) -> Variant:
     """Head dimensions are padded to whole vectors. A backward `learns` the tensors that functions capture."""
     query, vector = call.query, VECTOR_BYTES // call.query.itemsize
-    key_dim, value_dim = (dim + -dim % vector for dim in (query.shape[3], call.value.shape[3]))
+    key_dim, value_dim = -(-query.shape[3] // vector) * vector, -(-call.value.shape[3] // vector) * vector
     if not call.options or UNCOMPILED in call.options:  # which the choice refuses
         return Variant(query.dtype, key_dim, value_dim)
     functions = headers(call, learns=learns)

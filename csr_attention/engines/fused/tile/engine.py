@@ -73,8 +73,7 @@ class Tile(FusedEngine):
     def estimate(self, call: Call, to_beat: float) -> Estimate:
         if to_beat < QUICK_SECONDS:
             return Estimate(math.inf, "the call is too small for a tile plan to pay")
-        tiles = Tiles.of(call)
-        seconds, fill = _seconds(call, tiles), tiles.fill
+        seconds, fill = _seconds_and_fill(call, Tiles.of(call))
         is_wasteful = fill < THIN_FILL and (call.pattern.outline.nnz > SMALL_PATTERN or to_beat <= seconds * THIN_GAIN)
         if is_wasteful and seconds < to_beat:
             seconds = math.inf
@@ -133,7 +132,8 @@ class Tiles(NamedTuple):
         memo = {} if call.options or call.memo is None else call.memo
         if Tiles not in memo:
             geometry = geometry_of(call, variant := variant_of(call))
-            memo[Tiles] = variant, geometry, marker if marker.suits(call.pattern, geometry) else condenser
+            is_marked = call.pattern.is_compact and marker.suits(call.pattern, geometry)
+            memo[Tiles] = variant, geometry, marker if is_marked else condenser
         return Tiles(call.pattern, *memo[Tiles])
 
     @property
@@ -148,20 +148,14 @@ class Tiles(NamedTuple):
     @property
     def scatters(self) -> bool:
         """Whether atomics from the query pass beat a key pass. Latent heads are too wide for one."""
-        if not is_narrow(self.variant) or self.variant.dtype.itemsize > 2:
-            return is_latent(self.variant)
-        if self.geometry.pack < LEAST_SCATTER_PACK or self.planner.tiling(self.pattern, self.geometry).bands > 1:
-            return False
-        return self.of_keys > SCATTER_TILES * self.of_rows
+        pattern, variant, geometry, planner, _ = self
+        if geometry.pack < LEAST_SCATTER_PACK or not is_narrow(variant) or variant.dtype.itemsize > 2:
+            return is_latent(variant)
+        bands, of_rows = planner.tiling(pattern, geometry)
+        return bands == 1 and self.of_keys > SCATTER_TILES * of_rows
 
     def adds_by_atomics(self, deterministic: bool) -> bool:
         return not deterministic and self.scatters
-
-    @property
-    def fill(self) -> float:
-        """The share of the tiles' cells that are entries, in the thinner of the call's plans."""
-        tiles = self.of_rows if self.scatters else self.of_keys
-        return self.pattern.outline.nnz * self.geometry.pack / (tiles * TILE * TILE)
 
     def plan_for(self, which: Pass) -> tuple[Plan, Positions | None]:
         is_transposed, (pattern, variant, geometry, planner, given) = which == Pass.KEY, self
@@ -180,15 +174,17 @@ def geometry_of(call: Call, variant: Variant) -> Geometry:
     return Geometry(pack, *bands, SPLIT_BANDS >> (batch_heads - 1).bit_length())
 
 
-def _seconds(call: Call, tiles: Tiles) -> float:
+def _seconds_and_fill(call: Call, tiles: Tiles) -> tuple[float, float]:
+    """The fill is the share of the tiles' cells that are entries, in the thinner of the call's plans."""
     (batch, heads, rows, _), (pattern, variant, geometry, *_) = call.query.shape, tiles
     architecture = architecture_of(pattern.device)
     per_tile, per_band = architecture.back_end(variant).cycles(variant)
     per_tile *= BIAS_COST if has_bias(variant) else 1
     per_tile = max(per_tile, STEP_PRODUCTS * TILE * TILE * variant.row_bytes / 2 / architecture.products)
 
-    of_rows = tiles.of_rows
-    of_keys = SCATTER_TILES * of_rows if tiles.scatters else tiles.of_keys
+    of_rows, scatters = tiles.of_rows, tiles.scatters
+    of_keys = SCATTER_TILES * of_rows if scatters else tiles.of_keys
+    fill = pattern.outline.nnz * geometry.pack / ((of_rows if scatters else of_keys) * TILE * TILE)
     count = ((1 - KEY_PASS_SHARE) * of_rows + KEY_PASS_SHARE * of_keys) / math.prod(pattern.shape[:2])
     cycles = batch * heads // geometry.pack * (count * per_tile + -(-rows // geometry.height(1)) * per_band)
-    return architectures.seconds(pattern.device, cycles)
+    return architectures.seconds(pattern.device, cycles), fill

@@ -40,8 +40,7 @@ class _Survey(NamedTuple):
 
 def suits(pattern: Pattern, geometry: Geometry) -> bool:
     runs, nnz, (b, h, rows, _) = pattern.storage, pattern.outline.nnz, pattern.shape
-    if not isinstance(runs, stored.Runs):
-        return False
+    assert isinstance(runs, stored.Runs)
     if marks.has_loose_bounds(pattern):
         return True
     finest = Grid.of(pattern, geometry.height(1)), Grid.of(pattern, TILE, True)
