@@ -28,16 +28,22 @@ def from_edge_index(cls: type[Made], edge_index: Any, rows: int, keys: int | Non
 
 
 def quickly(cls: type[Made], edge_index: Tensor, rows: int, keys: int, loops: int | None) -> Made:
-    """The same, but not measured, so that it waits only to see that the ends exist. Call it `unobserved`."""
+    """The same, but not measured, so that it waits only to see that the ends exist. Call it `unobserved`.
+
+    For a few edges that wait also brings the greatest degrees, and if those are low, `gather` needs no plan.
+    """
     edge_index, rows, keys = check_edges(edge_index, rows, keys, loops or 0)
-    _confirm_ends(edge_index := edge_index.as_subclass(Tensor), rows, keys)
-    if few_edges.suits(edge_index, rows, keys, loops):
-        offset, columns, places, order = few_edges.of_edges(edge_index, rows, keys, loops, is_sound=True)
+    if few_edges.suits(edge_index := edge_index.as_subclass(Tensor), rows, keys, loops):
+        offset, columns, places, order, survey = few_edges.of_edges(edge_index, rows, keys, loops, surveys=True)
+        degrees = _confirm_ends(edge_index, rows, keys, survey)
     else:
+        degrees = _confirm_ends(edge_index, rows, keys)
         offset, columns, places, order = _sorted(edge_index, rows, keys, loops)
     pattern, count = cls.__new__(cls), order.shape[0]
+    longest_row, longest_column = degrees or (count, count)
+    bounds = Summary(count, longest_row)
     pattern._order, pattern._origin = order, _origin(places, order)
-    pattern._keep(Entries(offset, columns, keys, bounds=Summary(count, count), may_repeat=True))
+    pattern._keep(Entries(offset, columns, keys, bounds=bounds, may_repeat=True, longest_column=longest_column))
     return pattern
 
 
@@ -65,13 +71,16 @@ def _sorted(edge_index: Tensor, rows: int, keys: int, loops: int | None) -> list
     return [offset, columns, None, order]
 
 
-def _confirm_ends(edge_index: Tensor, rows: int, keys: int) -> None:
-    """A capture cannot wait, so its graph asserts them."""
+def _confirm_ends(edge_index: Tensor, rows: int, keys: int, survey: Tensor | None = None) -> list[int]:
+    """Returns the `survey`'s greatest degrees, if it was read. A capture cannot wait, so its graph asserts the ends."""
     if edge_index.is_cuda and torch.cuda.is_current_stream_capturing():
         for ends, size in zip(edge_index, (keys, rows)):
             assert_when_run((ends.clamp(0, size - 1) == ends).all(), "edge_index names a node that does not exist")
-    else:
+        return []
+    may_have_strays, *degrees = [True] if survey is None else survey.tolist()
+    if may_have_strays:
         check_ends(edge_index, rows, keys)
+    return degrees
 
 
 def check_ends(edge_index: Tensor, rows: int, keys: int) -> None:

@@ -21,13 +21,19 @@ struct EdgeList {
 
   __device__ u32 padding() const { return rows * keys; }
 
-  // An edge with an end out of range is padding.
+  __device__ u64 source(int place) const { return ends[place * edge_stride]; }
+  __device__ u64 target(int place) const { return ends[place * edge_stride + end_stride]; }
+  __device__ bool is_stray(int place) const { return source(place) >= keys || target(place) >= rows; }
+
   __device__ u32 cell(int place) const {
     if (place >= count) return (place - count) * (keys + 1);
-    const u64 source = ends[place * edge_stride], target = ends[place * edge_stride + end_stride];
-    const bool exists = source < keys && target < rows;
-    return exists && !(drops_loops && source == target) ? target * keys + source : padding();
+    const bool is_padding = is_stray(place) || (drops_loops && source(place) == target(place));
+    return is_padding ? padding() : target(place) * keys + source(place);
   }
+};
+
+struct Survey {
+  int has_strays, longest_row, longest_column;
 };
 
 // From each warp's count of each digit to the place of its first such edge.
@@ -61,9 +67,28 @@ __device__ inline void sort_by_digit(const Edge* from, Edge* to, int slots, int 
   }
 }
 
-// `room` holds every slot twice. `places` is `order` with -1 for padding, and may be null.
+// Of the sorted edges. `degrees` is room for a count of each key.
+__device__ inline Survey survey_of(const EdgeList& list, const int* offset, const int* columns, int* degrees) {
+  __shared__ int longest_row, longest_column;
+  if (threadIdx.x == 0) longest_row = longest_column = 0;
+  for (int key = threadIdx.x; key < list.keys; key += kThreads) degrees[key] = 0;
+  __syncthreads();
+  Survey own = {};
+  for (int place = threadIdx.x; place < list.count; place += kThreads) own.has_strays |= list.is_stray(place);
+  for (int row = threadIdx.x; row < list.rows; row += kThreads)
+    own.longest_row = max(own.longest_row, offset[row + 1] - offset[row]);
+  for (int slot = threadIdx.x, end = offset[list.rows]; slot < end; slot += kThreads)
+    own.longest_column = max(own.longest_column, atomicAdd(degrees + columns[slot], 1) + 1);
+  atomicMax(&longest_row, own.longest_row), atomicMax(&longest_column, own.longest_column);
+  const int has_strays = __syncthreads_or(own.has_strays);
+  return {has_strays, longest_row, longest_column};
+}
+
+// `room` holds every slot twice, or else a count of each key. `places` is `order` with -1 for padding. It may be null,
+// and so may `survey`.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    sort_edges(const __grid_constant__ EdgeList list, Edge* room, int* offset, int* columns, int* places, i64* order) {
+    sort_edges(const __grid_constant__ EdgeList list, Edge* room, int* offset, int* columns, int* places, i64* order,
+               Survey* survey) {
   Edge *edges = room, *spare = room + list.slots;
   for (u32 place = threadIdx.x; place < list.slots; place += kThreads) edges[place] = {list.cell(place), place};
   for (int shift = 0; u64(list.padding()) >> shift; shift += kDigitBits) {
@@ -80,4 +105,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     columns[slot] = edge.cell % list.keys, order[slot] = edge.place;
     if (places) places[slot] = last_row < list.rows ? int(edge.place) : -1;
   }
+  if (!survey) return;
+  __syncthreads();
+  const Survey found = survey_of(list, offset, columns, reinterpret_cast<int*>(room));
+  if (threadIdx.x == 0) *survey = found;
 }

@@ -10,6 +10,7 @@ from steps import waits
 
 from csr_attention import Pattern
 from csr_attention.diagnostics.measure import peak_bytes
+from csr_attention.engines.fused.gather import lines
 from csr_attention.runtime.cache import Cache
 
 pyg = pytest.importorskip("torch_geometric")
@@ -336,3 +337,14 @@ def test_a_step_on_a_new_graph_waits_once_and_outlives_a_bad_one(kind):
         for _ in range(2):
             layer(x, second, features).sum().backward()
     assert len(found) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hub_ends", [[], [0], [1]], ids=["none", "source", "target"])
+def test_a_small_graph_is_planned_only_where_it_has_a_hub(monkeypatch, hub_ends):
+    planned, plan = [], lines._Walked._planned
+    monkeypatch.setattr(lines._Walked, "_planned", lambda *args: planned.append(args[0].is_transposed) or plan(*args))
+    edges = random_edges()
+    edges[hub_ends, : EDGES // 2] = 1
+    assert_same_step(*pair("cuda", edge_dim=EDGE_DIM), [torch.randn(NODES, WIDTH)], edges)
+    assert planned == [end == 0 for end in hub_ends]

@@ -5,7 +5,7 @@ import torch
 from problems import make_counts, to_csr
 from steps import waits
 
-from csr_attention import patterns
+from csr_attention import Pattern, patterns
 from csr_attention.pattern import checks, edge_lists
 from csr_attention.pattern.storage import csr, edges, few_edges, tables
 from csr_attention.pattern.storage import cuda as indices
@@ -111,3 +111,20 @@ def test_a_short_list_of_edges_is_sorted_as_torch_sorts_it(count, rows, keys, lo
     found = few_edges.of_edges(edge_index.to(CUDA), rows, keys, loops)
     expected = edges.of_edges(edge_lists._with_new_loops(edge_index, loops) if loops else edge_index, rows, keys)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("loops", [None, 3], ids=["as given", "new loops"])
+@pytest.mark.parametrize(("count", "rows", "keys"), [(1, 3, 3), (40, 16, 16), (3000, 3, 700), (9, 900, 65_535)])
+def test_a_survey_finds_the_greatest_degrees_and_any_stray(count, rows, keys, loops):
+    edge_index = torch.stack([torch.randint(keys, (count,)), torch.randint(rows, (count,))])
+    listed = edge_lists.from_edge_index(Pattern, edge_index, rows, keys, loops).to_edge_index()
+    longest_column, longest_row = (int(ends.bincount().max()) for ends in listed)
+
+    def survey():
+        return few_edges.of_edges(edge_index.to(CUDA), rows, keys, loops, surveys=True)[-1].tolist()
+
+    assert survey() == [False, longest_row, longest_column]
+    for end, stray in [(0, keys), (0, -1), (1, rows), (1, 1 << 32)]:
+        edge_index[:, -1] = 0
+        edge_index[end, -1] = stray
+        assert survey()[0]

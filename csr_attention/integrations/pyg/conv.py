@@ -104,11 +104,12 @@ class TransformerConv(Layer, torch_geometric.nn.TransformerConv):
         is_table = type(edge_attr) is Tensor and edge_attr.dim() == 2
         if not (edge_attr is None or (is_table and self._projects_edges(edge_attr))):
             return None
-        if not (parameters := linears.joined([self.lin_query, self.lin_key, self.lin_value, self.lin_skip], nodes)):
-            return None
         reading = Reading(nodes.shape[0], nodes.shape[0], self.flow == "target_to_source")
         check_graph(graph, reading, nodes.device)
+        # A large graph is converted here too. Its projections then keep the GPU busy after the wait.
         route: Any = self._route(graph, Step((nodes,), reading, False))
+        if not (parameters := linears.joined([self.lin_query, self.lin_key, self.lin_value, self.lin_skip], nodes)):
+            return None
         edges: Any = self._edge_term(route, edge_attr, graph.device)
         attention = rooted.Attention(route.pattern, self.engine, self.heads, self.out_channels, self._dropout_p())
         return rooted.output(attention, torch.nn.functional.linear(nodes, *parameters), edges)

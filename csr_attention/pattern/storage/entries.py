@@ -22,9 +22,11 @@ class Entries:
         summary: Summary | None = None,
         bounds: Summary | None = None,
         may_repeat: bool = False,
+        longest_column: int | None = None,
     ) -> None:
         self.offset, self.columns, self.num_keys = offset, columns, num_keys
         self._summary, self.bounds, self.may_repeat = summary, bounds, may_repeat
+        self.longest_column = longest_column  # no key has more entries, if that happens to be known
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -50,7 +52,8 @@ class Entries:
 
     def with_tensors(self, offset: Tensor, columns: Tensor) -> "Entries":
         """The same entries, in copies of their tensors."""
-        return Entries(offset, columns, self.num_keys, self._summary, self.bounds, self.may_repeat)
+        facts = self._summary, self.bounds, self.may_repeat, self.longest_column
+        return Entries(offset, columns, self.num_keys, *facts)
 
     def line_lengths(self) -> Tensor:
         return self.offset.diff()

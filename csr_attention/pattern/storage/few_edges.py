@@ -10,7 +10,7 @@ from ...runtime.launch import Kernel
 from ...runtime.recipe import Recipe, routine_for
 from ...runtime.structs import Pointer
 
-THREADS, EDGE_BYTES = 1024, 8
+THREADS, EDGE_BYTES, SURVEY_INTS = 1024, 8, 3
 MOST_SLOTS, MOST_NODES = 1 << 16, (1 << 16) - 1
 """One block takes about as long over so many as the host does over torch's sort, and their cells fit 32 bits."""
 
@@ -34,26 +34,26 @@ def suits(edge_index: Tensor, rows: int, keys: int, loops: int | None = None) ->
     return is_short and 0 < rows <= MOST_NODES and 0 < keys <= MOST_NODES and runs_kernels(edge_index.device)
 
 
-def of_edges(
-    edge_index: Tensor, rows: int, keys: int, loops: int | None = None, *, is_sound: bool = False
-) -> list[Any]:
+def of_edges(edge_index: Tensor, rows: int, keys: int, loops: int | None = None, *, surveys: bool = False) -> list[Any]:
     """As `edges.of_edges`, with the `loops` of `from_edge_index`.
 
-    If nothing can be padding, because no loops are dropped and the list `is_sound`, `places` is None.
+    A caller that `surveys` gets one more tensor: whether any edge strays out of range, the longest row and the longest
+    column. It must refuse strays, so only dropped loops can be padding, and without `loops`, `places` is None.
     """
     ends, device, count = edge_index.long(), edge_index.device, edge_index.shape[1]
 
-    def declare(edges: EdgeList, has_places: bool) -> Recipe:
-        recipe, slots = Recipe(device), edges.slots
+    def declare(edges: EdgeList, surveys: bool) -> Recipe:
+        recipe, slots, has_places = Recipe(device), edges.slots, edges.drops_loops or not surveys
         offset, columns = (recipe.output((1, 1, size), torch.int32).address for size in (edges.rows + 1, slots))
         places = recipe.output((1, 1, slots), torch.int32).address if has_places else None
         recipe.skip_outputs(not has_places)
-        recipe.launch(
-            SORT_EDGES, 1, THREADS, list=edges, room=recipe.scratch(2 * EDGE_BYTES * slots),
-            offset=offset, columns=columns, places=places, order=recipe.output((slots,), torch.int64).address,
-        )  # fmt: skip
+        order = recipe.output((slots,), torch.int64).address
+        survey = recipe.output((SURVEY_INTS,), torch.int32).address if surveys else None
+        room = recipe.scratch(max(2 * EDGE_BYTES * slots, torch.int32.itemsize * edges.keys))
+        results = {"offset": offset, "columns": columns, "places": places, "order": order, "survey": survey}
+        recipe.launch(SORT_EDGES, 1, THREADS, list=edges, room=room, **results)
         return recipe
 
     end_stride, edge_stride = ends.stride()
     edges = EdgeList(ends, end_stride, edge_stride, count, count + (loops or 0), rows, keys, loops is not None)
-    return routine_for(SORT_EDGES, device, declare, edges, edges.drops_loops or not is_sound).run([])
+    return routine_for(SORT_EDGES, device, declare, edges, surveys).run([])

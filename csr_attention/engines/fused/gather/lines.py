@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....pattern import Pattern
 from ....pattern.checks import Summary
+from ....pattern.storage.entries import Entries
 from ....runtime.launch import Kernel
 from ....runtime.recipe import Recipe, routine_for
 from ....runtime.structs import Pointer
@@ -23,6 +24,8 @@ Reading = Literal["Entries", "Runs", "Marks"]
 SHORTEST_PIECE = 128
 FEW_ENTRIES = 100_000
 """A pattern this small takes as long as its longest piece, so it is cut finer."""
+FEW_SCORES = 1 << 20
+"""With no more over all batch-heads, sorting short lines by length takes longer than it saves."""
 SHORTEST_PART = 32
 BUSY_SUBWARPS = 8192
 """With far fewer lines than this, over all batch-heads, every line is cut into equal parts."""
@@ -104,11 +107,8 @@ class _Walked(NamedTuple):
         if not self.is_uneven and not self.is_transposed and (parts := _parts(count * batch_heads, longest)):
             return Plan(128, parts, count * parts)
         shortest = SHORTEST_PIECE if nnz > FEW_ENTRIES else SHORTEST_PIECE // 4
-        if (
-            not self.is_uneven
-            and self.is_bounded
-            and (count * batch_heads >= BUSY_SUBWARPS // 2 or longest <= shortest)
-        ):
+        is_even, is_busy = self.is_bounded and not self.is_uneven, count * batch_heads >= BUSY_SUBWARPS // 2
+        if (is_even and is_busy) or (longest <= shortest and (is_even or nnz * batch_heads <= FEW_SCORES)):
             return Plan(threads)
         to_fill = min(nnz // (2 * SHORTEST_PART), 4 * BUSY_SUBWARPS >> (batch_heads - 1).bit_length())
         room = min(max(count // LINES_TO_A_SPLIT, FEWEST_SPLITS, to_fill), 2 * nnz // shortest) * (longest > shortest)
@@ -161,14 +161,15 @@ def keys_of(pattern: Pattern, batch_heads: int, *, with_order: bool) -> Dealt:
 
 def _keys(pattern: Pattern, with_order: bool) -> _Walked:
     b, h, rows, keys = pattern.shape
-    if pattern.is_compact:
+    if not isinstance(storage := pattern.storage, Entries):
         if pattern.is_measured:
             return _walked(pattern, pattern.private_runs_transpose(), is_transposed=True)
         lines = Lines(b * h, keys, marked=marks.numbered(pattern, marks.Grid.of(pattern, marks.TILE, True)).tiles)
         return _Walked(pattern, True, lines, Summary(b * h * keys * rows, rows), is_uneven=True, is_bounded=False)
     lines = Lines(b * h, keys, *transpose_of(pattern, with_order), pattern.num_slots)
     uneven = is_uneven(pattern) or not pattern.is_measured or pattern.outline.nnz < SHORT_LINE * b * h * keys
-    return _Walked(pattern, True, lines, Summary(pattern.outline.nnz, lines.slots), uneven, is_bounded=False)
+    outline = Summary(pattern.outline.nnz, storage.longest_column or lines.slots)
+    return _Walked(pattern, True, lines, outline, uneven, is_bounded=False)
 
 
 def _walked(owner: Pattern, pattern: Pattern, *, is_transposed: bool) -> _Walked:
