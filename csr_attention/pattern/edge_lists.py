@@ -35,14 +35,12 @@ def quickly(cls: type[Made], edge_index: Tensor, rows: int, keys: int, loops: in
     edge_index, rows, keys = check_edges(edge_index, rows, keys, loops or 0)
     if few_edges.suits(edge_index := edge_index.as_subclass(Tensor), rows, keys, loops):
         offset, columns, places, order, survey = few_edges.of_edges(edge_index, rows, keys, loops, surveys=True)
-        degrees = _confirm_ends(edge_index, rows, keys, survey)
     else:
-        degrees = _confirm_ends(edge_index, rows, keys)
-        offset, columns, places, order = _sorted(edge_index, rows, keys, loops)
+        (offset, columns, places, order), survey = _sorted(edge_index, rows, keys, loops), None
     pattern, count = cls.__new__(cls), order.shape[0]
-    longest_row, longest_column = degrees or (count, count)
-    bounds = Summary(count, longest_row)
     pattern._order, pattern._origin = order, _origin(places, order)
+    longest_row, longest_column = _confirm_ends(edge_index, rows, keys, survey) or (count, count)
+    bounds = Summary(count, longest_row)
     pattern._keep(Entries(offset, columns, keys, bounds=bounds, may_repeat=True, longest_column=longest_column))
     return pattern
 
@@ -71,7 +69,7 @@ def _sorted(edge_index: Tensor, rows: int, keys: int, loops: int | None) -> list
     return [offset, columns, None, order]
 
 
-def _confirm_ends(edge_index: Tensor, rows: int, keys: int, survey: Tensor | None = None) -> list[int]:
+def _confirm_ends(edge_index: Tensor, rows: int, keys: int, survey: Tensor | None) -> list[int]:
     """Returns the `survey`'s greatest degrees, if it was read. A capture cannot wait, so its graph asserts the ends."""
     if edge_index.is_cuda and torch.cuda.is_current_stream_capturing():
         for ends, size in zip(edge_index, (keys, rows)):

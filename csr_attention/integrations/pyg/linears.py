@@ -64,6 +64,7 @@ class _Apart(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         nodes, *weights = ctx.saved_tensors
         found: list[Any] = [None] * len(ctx.needs_input_grad)
+        ones = nodes.new_ones(len(nodes))
         for place, (grad, weight) in enumerate(zip(grads, weights), 1):
             if grad is None:
                 continue
@@ -73,5 +74,5 @@ class _Apart(torch.autograd.Function):
             if ctx.needs_input_grad[place]:
                 found[place] = grad.T @ nodes
             if ctx.needs_input_grad[place + len(weights)]:
-                found[place + len(weights)] = grad.sum(0)
+                found[place + len(weights)] = grad.T @ ones  # `sum` is several times slower down long columns
         return tuple(found)
