@@ -50,9 +50,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   float check = 0;
 #pragma unroll
   for (int i = 0; i < found.kValues; i += 4) {
-    if (!has_sums || !found.has(i / kVector)) continue;
-    const int channel = found.start(i / kVector) + i % kVector;
-    const auto [x, y, z, w] = QuerySums::read(sums, channel);
+    if (!found.has(i / kVector)) continue;
+    const float4 read = QuerySums::read(sums, found.start(i / kVector) + i % kVector);  // not waiting for `has_sums`
+    const auto [x, y, z, w] = has_sums ? read : float4{};
     found.values[i] = x, found.values[i + 1] = y, found.values[i + 2] = z, found.values[i + 3] = w;
     check += x + y + (z + w);
   }
