@@ -56,7 +56,7 @@ def test_values(relays, name, kv_heads):
     assert relays
 
 
-@pytest.mark.parametrize("name, period", [("narrow window", 16), ("window", 22), ("documents", 1)])
+@pytest.mark.parametrize("name, period", [("narrow window", 16), ("window", 22), ("documents", 1), ("causal", 1)])
 def test_only_a_band_that_slides_has_a_period(relays, name, period):
     attend, problem = case(name, heads=1)
     assert_agrees(attend, *problem)

@@ -58,7 +58,7 @@ class Layout(NamedTuple):
     value_is_key: bool = False
     indirect: bool = False  # whether a table of positions lies between a cell and its bias
     relays: bool = False
-    slides: bool = False  # whether the relay has a period, which costs its producer 2% of a step
+    slides: bool = False  # whether the relay has a period, whose code costs 2% of a step
 
 
 class Build(NamedTuple):

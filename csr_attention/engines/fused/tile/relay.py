@@ -32,7 +32,7 @@ MOST_BYTES = 512 << 20
 class Relay(NamedTuple):
     side_by_side: int  # batch-heads
     in_a_launch: int
-    period: int  # at least the tiles of a window if the band slides, and otherwise 1
+    period: int  # at least the tiles of a window if the band slides over more rows than those, and otherwise 1
 
 
 def relay_for(job: Job, plan: Plan) -> Relay | None:
@@ -54,7 +54,8 @@ def relay_for(job: Job, plan: Plan) -> Relay | None:
     else:
         windows = math.ceil(min(longest_row, rows) / plan.height)
         needed = max(FILLS, STEP_FILLS / job.heads_per_unit) * workers / windows
-    period = _tiles_across(longest_row, plan) if runs.slides else 1
+    across = _tiles_across(longest_row, plan)
+    period = across if runs.slides and across * TILE < rows else 1
     return next((Relay(count, in_a_launch, period) for count in divisors(in_a_launch) if count >= needed), None)
 
 
