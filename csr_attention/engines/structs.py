@@ -23,7 +23,8 @@ class Dropout(NamedTuple):
     seed: Pointer
     threshold: Number
     gain: Number
-    by_position: bool
+    may_repeat: bool
+    repeats: Pointer = None
 
 
 class Projected(NamedTuple):

@@ -18,6 +18,7 @@ from .head_start import HeadStart
 from .limits import index_work
 from .origin import Origin, Table
 from .storage import csr, rectangles
+from .storage.cuda import Check
 from .storage.entries import Entries
 from .storage.protocol import Storage
 from .storage.ragged import Ragged
@@ -71,6 +72,19 @@ class PatternBase:
             else:
                 check_size(built.offset, built.columns, built.num_keys)
             pattern._adopt(built)
+        return pattern
+
+    @classmethod
+    def _of_check(
+        cls: type[Self], check: Check, order: Tensor | None = None, origin: Origin | None = None
+    ) -> Self | None:
+        """As `_of`, if the check passes. Engines get their head start before the host waits for it."""
+        with unobserved():
+            (head_start := HeadStart()).take(check)
+            if (summary := check.summary()) is None:
+                return None
+            pattern = cls._of(Entries(check.offset, check.columns, check.num_keys, Summary(*summary)), order, origin)
+            head_start.hand_to(pattern)
         return pattern
 
     def _check_and_own(self, offset: Tensor, columns: Tensor, num_keys: int) -> None:

@@ -191,7 +191,7 @@ class Pattern(Movable):
     @index_work
     def from_sparse(cls, matrix: Tensor, *, drop_zeros: bool = False) -> "Pattern":
         """From a 2-D or 4-D sparse tensor of any layout. A stored zero is an entry, unless `drop_zeros`."""
-        return cls._of(matrices.from_sparse(matrix, drop_zeros))
+        return matrices.from_sparse(cls, matrix, drop_zeros)
 
     def to_sparse(
         self,

@@ -5,7 +5,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..runtime.private import assert_when_run, unseen
+from ..runtime.gpus import runs_kernels
+from ..runtime.private import assert_when_run, is_traced, unobserved, unseen
+from ..runtime.tracers import readable
 from . import origin as origins
 from . import unmeasured
 from .arguments import check_integers
@@ -13,6 +15,7 @@ from .base import PatternBase
 from .checks import Summary, check_count, check_extremes
 from .limits import check_rows, check_total, index_work
 from .storage import edges, few_edges
+from .storage.cuda import Check, report_on_edges
 from .storage.entries import Entries
 
 Made = TypeVar("Made", bound=PatternBase)
@@ -24,7 +27,17 @@ EDGE_BYTES = 24
 @index_work
 def from_edge_index(cls: type[Made], edge_index: Any, rows: int, keys: int | None, loops: int | None = None) -> Made:
     """The checked pattern. Given `loops`, the graph's own self loops become padding, and so many follow its edges."""
-    return cls._of(*checked_entries(edge_index, rows, keys, loops))
+    edge_index, rows, keys = check_edges(edge_index, rows, keys, loops or 0)
+    if not is_traced(edge_index) and runs_kernels(edge_index.device):
+        with unobserved():
+            edge_index = readable("edge_index", edge_index).as_subclass(Tensor)
+            offset, columns, places, order, survey = _sorted(edge_index, rows, keys, loops)
+            reports = report_on_edges(edge_index, offset, keys) if survey is None else survey[:-1]
+            if pattern := cls._of_check(Check(offset, columns, keys, reports), order, _origin(places, order)):
+                return pattern
+    check_ends(edge_index, rows, keys)  # on CUDA, only to name the fault
+    offset, columns, places, order, _ = _sorted(edge_index.as_subclass(Tensor), rows, keys, loops)
+    return cls._of(Entries(offset, columns, keys), order, _origin(places, order))
 
 
 def quickly(cls: type[Made], edge_index: Tensor, rows: int, keys: int, loops: int | None) -> Made:
@@ -33,10 +46,7 @@ def quickly(cls: type[Made], edge_index: Tensor, rows: int, keys: int, loops: in
     For a few edges that wait also brings the greatest degrees, and if those are low, `gather` needs no plan.
     """
     edge_index, rows, keys = check_edges(edge_index, rows, keys, loops or 0)
-    if few_edges.suits(edge_index := edge_index.as_subclass(Tensor), rows, keys, loops):
-        offset, columns, places, order, survey = few_edges.of_edges(edge_index, rows, keys, loops, surveys=True)
-    else:
-        (offset, columns, places, order), survey = _sorted(edge_index, rows, keys, loops), None
+    offset, columns, places, order, survey = _sorted(edge_index := edge_index.as_subclass(Tensor), rows, keys, loops)
     pattern, count = cls.__new__(cls), order.shape[0]
     pattern._order, pattern._origin = order, _origin(places, order)
     longest_row, longest_column = _confirm_ends(edge_index, rows, keys, survey) or (count, count)
@@ -45,40 +55,32 @@ def quickly(cls: type[Made], edge_index: Tensor, rows: int, keys: int, loops: in
     return pattern
 
 
-def checked_entries(
-    edge_index: Any, num_queries: int, num_keys: int | None, loops: int | None = None
-) -> tuple[Entries, Tensor, origins.Origin]:
-    edge_index, rows, keys = check_edges(edge_index, num_queries, num_keys, loops or 0)
-    edge_index = edge_index.as_subclass(Tensor)
-    offset, columns, places, order = _sorted(edge_index, rows, keys, loops)
-    least, last_source, last_target, *summary = _facts(edge_index, offset)
-    if least < 0 or last_source >= keys or last_target >= rows:
-        check_ends(edge_index, rows, keys)
-    return Entries(offset, columns, keys, Summary(*summary)), order, _origin(places, order)
-
-
 def _origin(places: Tensor | None, order: Tensor) -> origins.Origin:
     return origins.of_order(order, order.shape[0]) if places is None else origins.Origin(places, order.shape[0])
 
 
 def _sorted(edge_index: Tensor, rows: int, keys: int, loops: int | None) -> list[Any]:
-    """As `few_edges.of_edges`, in plain torch."""
+    """As `few_edges.of_edges`. Where torch does the sorting, the survey is None."""
+    if few_edges.suits(edge_index, rows, keys, loops):
+        return few_edges.of_edges(edge_index, rows, keys, loops, surveys=True)
     if loops is not None:
-        return edges.of_edges(_with_new_loops(edge_index, loops), rows, keys)
+        return [*edges.of_edges(_with_new_loops(edge_index, loops), rows, keys), None]
     offset, columns, order = edges.of_sound_edges(edge_index, rows, keys)
-    return [offset, columns, None, order]
+    return [offset, columns, None, order, None]
 
 
-def _confirm_ends(edge_index: Tensor, rows: int, keys: int, survey: Tensor | None) -> list[int]:
+def _confirm_ends(edge_index: Tensor, rows: int, keys: int, survey: Tensor | None) -> tuple[int, int] | None:
     """Returns the `survey`'s greatest degrees, if it was read. A capture cannot wait, so its graph asserts the ends."""
     if edge_index.is_cuda and torch.cuda.is_current_stream_capturing():
         for ends, size in zip(edge_index, (keys, rows)):
             assert_when_run((ends.clamp(0, size - 1) == ends).all(), "edge_index names a node that does not exist")
-        return []
-    may_have_strays, *degrees = [True] if survey is None else survey.tolist()
-    if may_have_strays:
-        check_ends(edge_index, rows, keys)
-    return degrees
+        return None
+    if survey is not None:
+        longest_row, _, has_strays, longest_column = survey.tolist()
+        if not has_strays:
+            return longest_row, longest_column
+    check_ends(edge_index, rows, keys)
+    return None
 
 
 def check_ends(edge_index: Tensor, rows: int, keys: int) -> None:
@@ -87,14 +89,6 @@ def check_ends(edge_index: Tensor, rows: int, keys: int) -> None:
         sources, targets = zip(*torch.stack(edge_index.aminmax(dim=1)).tolist())
         check_extremes("edge_index[0] (the sources)", sources, keys, "num_keys")
         check_extremes("edge_index[1] (the targets)", targets, rows, "num_queries")
-
-
-def _facts(edge_index: Tensor, offset: Tensor) -> list[int]:
-    """The least index, the last source and target, the number of entries and the longest row, in one transfer."""
-    offset = offset.flatten()
-    edge_index = edge_index if edge_index.numel() else edge_index.new_zeros(2, 1)
-    longest = offset.diff().amax(0, keepdim=True) if len(offset) > 1 else offset
-    return torch.cat([edge_index.min()[None], edge_index.amax(1), offset[-1:], longest]).tolist()
 
 
 def unchecked(cls: type[Made], edge_index: Any, num_queries: int, num_keys: int | None) -> Made:
@@ -122,4 +116,4 @@ def check_edges(edge_index: Any, num_queries: int, num_keys: int | None, added: 
     keys = rows if num_keys is None else check_count("num_keys", num_keys)
     check_rows(rows, edge_index.device)
     check_total("entries", edge_index.shape[1] + added, edge_index.device, EDGE_BYTES)
-    return edge_index, rows, keys
+    return edge_index.expand(2, -1), rows, keys  # which unwraps PyG's `EdgeIndex`

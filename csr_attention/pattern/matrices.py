@@ -1,12 +1,13 @@
 """Between patterns and the sparse matrices of torch and SciPy. A stored zero is an entry unless it is dropped."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..runtime.private import uncoalesced
+from .base import PatternBase
 from .checks import check_below, check_count, check_size, check_values
 from .conversions import check_single
 from .limits import check_memory, check_rows, check_total, index_work
@@ -14,10 +15,12 @@ from .optional import require
 from .scans import distinct
 from .storage.ragged import Ragged, from_cells, from_csr
 
+Made = TypeVar("Made", bound=PatternBase)
+
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
-def from_sparse(matrix: Any, drop_zeros: bool) -> Ragged:
+def from_sparse(cls: type[Made], matrix: Any, drop_zeros: bool) -> Made:
     if not isinstance(matrix, Tensor) or matrix.layout not in (torch.sparse_coo, *_COMPRESSED):
         raise TypeError("matrix must be a sparse torch tensor; see also Pattern.from_dense and Pattern.from_scipy")
     if matrix.dim() not in (2, 4) or matrix.dense_dim():
@@ -31,6 +34,9 @@ def from_sparse(matrix: Any, drop_zeros: bool) -> Ragged:
     check_count("the number of keys", n)
     if matrix.layout == torch.sparse_csr:
         offset, columns = (t.reshape(b, h, t.shape[-1]) for t in (matrix.crow_indices(), matrix.col_indices()))
+        if not drop_zeros:
+            _check_covered((pattern := cls(offset, columns, n)).nnz, columns)
+            return pattern
         entries, values = _checked(offset, columns, n), matrix.values().flatten()
     else:
         cells, values = _coordinates(matrix) if matrix.layout == torch.sparse_coo else _blocks(matrix)
@@ -38,7 +44,7 @@ def from_sparse(matrix: Any, drop_zeros: bool) -> Ragged:
         entries = from_cells(cells, (b, h, m, n))
         if drop_zeros:  # values stored for one position add up
             values = values.new_zeros(len(cells)).index_put_((position,), values, accumulate=True)
-    return entries.where(values != 0) if drop_zeros else entries
+    return cls._of(entries.where(values != 0) if drop_zeros else entries)
 
 
 def _coordinates(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,9 +78,13 @@ def _checked(offset: Tensor, columns: Tensor, num_keys: int) -> Ragged:
     """Compressed indices that neither library has checked."""
     check_size(offset, columns, num_keys)
     columns, summary = check_values(offset, columns, num_keys)
-    if summary.nnz != columns.numel():
-        raise ValueError(f"matrix stores {columns.numel()} indices, but its offsets cover {summary.nnz}")
+    _check_covered(summary.nnz, columns)
     return from_csr(offset, columns.to(torch.int32, copy=True), num_keys, padded=False)
+
+
+def _check_covered(nnz: int, columns: Tensor) -> None:
+    if nnz != columns.numel():
+        raise ValueError(f"matrix stores {columns.numel()} indices, but its offsets cover {nnz}")
 
 
 def to_sparse(entries: Ragged, values: Tensor, layout: torch.layout, block_size: Any) -> Tensor:

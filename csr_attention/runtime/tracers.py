@@ -37,7 +37,14 @@ def refuse_recording_backward() -> None:
 def readable(name: str, indices: Tensor) -> Tensor:
     """The plain tensor whose values a pattern may be made of."""
     refuse_jit_trace()
-    return private.same_for_all_examples(name, indices)
+    indices = private.same_for_all_examples(name, indices)
+    if type(indices) is not Tensor and indices.is_cuda and not private.is_traced(indices) and _has_no_memory(indices):
+        raise TypeError(f"{name} is a {type(indices).__name__}, which kernels cannot read; pass the tensor inside it")
+    return indices
+
+
+def _has_no_memory(tensor: Tensor) -> bool:
+    return tensor.numel() > 0 and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
 
 
 def call_on_indices(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

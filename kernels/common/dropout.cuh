@@ -7,9 +7,10 @@
 
 struct Dropout {
   const u64* seed;
-  alignas(8) u32 threshold;     // hashes below this are dropped
-  alignas(8) float gain;        // the factor on what is kept
-  alignas(8) bool by_position;  // a row may list a key twice, so an entry's place in `columns` stands for its key
+  alignas(8) u32 threshold;    // hashes below this are dropped
+  alignas(8) float gain;       // the factor on what is kept
+  alignas(8) bool may_repeat;  // unchecked edges are taken to list a key twice in a row
+  const int* repeats;          // whether checked entries do, which the host has not waited to see; or null
 
   // `slice` is batch * heads + head.
   __device__ u32 row_word(int slice, int row) const {
@@ -21,7 +22,9 @@ struct Dropout {
 
   __device__ bool keeps(u32 first_word, u32 second_word) const { return first_word * second_word >= threshold; }
 
+  // In a pattern with repeats, an entry's `position` in `columns` stands for its key.
   __device__ bool keeps(int slice, int row, int key, int position) const {
+    const bool by_position = repeats ? __ldg(repeats) : may_repeat;
     return keeps(row_word(slice, row), key_word(by_position ? position : key));
   }
 };

@@ -1,5 +1,6 @@
 // Sorts a short list of edges into CSR, in one launch of one block: a stable radix sort of their cells.
 #include "common/scan.cuh"
+#include "pattern/report.cuh"
 
 constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize;
 constexpr int kDigitBits = 8, kBins = 1 << kDigitBits;
@@ -33,7 +34,8 @@ struct EdgeList {
 };
 
 struct Survey {
-  int has_strays, longest_row, longest_column;
+  Report report;  // whose faults are edges that stray
+  int longest_column;
 };
 
 // From each warp's count of each digit to the place of its first such edge.
@@ -69,19 +71,20 @@ __device__ inline void sort_by_digit(const Edge* from, Edge* to, int slots, int 
 
 // Of the sorted edges. `degrees` is room for a count of each key.
 __device__ inline Survey survey_of(const EdgeList& list, const int* offset, const int* columns, int* degrees) {
-  __shared__ int longest_row, longest_column;
-  if (threadIdx.x == 0) longest_row = longest_column = 0;
+  __shared__ int longest_column;
+  if (threadIdx.x == 0) longest_column = 0;
   for (int key = threadIdx.x; key < list.keys; key += kThreads) degrees[key] = 0;
   __syncthreads();
-  Survey own = {};
-  for (int place = threadIdx.x; place < list.count; place += kThreads) own.has_strays |= list.is_stray(place);
+  const int entries = offset[list.rows];
+  Survey own = {{0, threadIdx.x == 0 ? entries : 0, 0}, 0};
+  for (int place = threadIdx.x; place < list.count; place += kThreads) own.report.faults |= list.is_stray(place);
   for (int row = threadIdx.x; row < list.rows; row += kThreads)
-    own.longest_row = max(own.longest_row, offset[row + 1] - offset[row]);
-  for (int slot = threadIdx.x, end = offset[list.rows]; slot < end; slot += kThreads)
+    own.report.longest_row = max(own.report.longest_row, offset[row + 1] - offset[row]);
+  for (int slot = threadIdx.x; slot < entries; slot += kThreads)
     own.longest_column = max(own.longest_column, atomicAdd(degrees + columns[slot], 1) + 1);
-  atomicMax(&longest_row, own.longest_row), atomicMax(&longest_column, own.longest_column);
-  const int has_strays = __syncthreads_or(own.has_strays);
-  return {has_strays, longest_row, longest_column};
+  atomicMax(&longest_column, own.longest_column);
+  const Report report = own.report.of_block();  // with a barrier
+  return {report, longest_column};
 }
 
 // `room` holds every slot twice, or else a count of each key. `places` is `order` with -1 for padding. It may be null,

@@ -1,4 +1,4 @@
-// Checks CSR indices in one launch, where torch would take a dozen.
+// Checks CSR indices, or a list of edges, in one launch, where torch would take a dozen.
 //
 // Compile with OFFSET_TYPE and COLUMN_TYPE.
 #include "pattern/report.cuh"
@@ -42,6 +42,20 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   report.send(reports);
 }
 
+// For a list of `csr.entries` edges, [2, edges], and the `offset` that sorting it gave.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    check_edges(const __grid_constant__ Csr csr, const i64* __restrict__ ends, i64 end_stride, i64 edge_stride,
+                const int* __restrict__ offset, Report* reports) {
+  Report report = {};
+  for_each(csr.entries, [&](u32 edge) {
+    const u64 source = ends[edge * edge_stride], target = ends[edge * edge_stride + end_stride];
+    report.faults |= (source >= csr.keys) | (target >= csr.rows);
+  });
+  for_each(csr.rows, [&](u32 row) { report.longest_row = max(report.longest_row, offset[row + 1] - offset[row]); });
+  if (blockIdx.x + threadIdx.x == 0) report.entries = offset[csr.rows];
+  report.send(reports);
+}
+
 // Faulty offsets could lead a later kernel out of bounds, or over every entry once for each row. It also leaves the
 // reports `joined` into one.
 extern "C" __global__ void __launch_bounds__(kThreads)
@@ -54,4 +68,17 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const Report all = own.of_block();
   if (all.faults) for_each(count, [&](u32 i) { offset[i] = 0; });
   if (blockIdx.x + threadIdx.x == 0) joined[0] = all.longest_row, joined[1] = all.entries, joined[2] = all.faults;
+}
+
+// For rows that are sorted. It sets `found` if one lists a column twice.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    find_repeats(const __grid_constant__ Csr csr, const int* __restrict__ offset, const int* __restrict__ columns,
+                 int* found) {
+  bool repeats = false;
+  for_each(csr.patterns * csr.entries, [&](u32 i) {
+    if (repeats || i == 0 || columns[i] != columns[i - 1]) return;
+    const int slot = i % csr.entries, *starts = offset + i / csr.entries * (csr.rows + 1);
+    repeats = slot < starts[csr.rows] && starts[segment_of(starts, csr.rows, slot)] != slot;
+  });
+  if (repeats) *found = 1;
 }

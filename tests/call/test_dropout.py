@@ -57,6 +57,14 @@ def test_repeated_entries_are_dropped_each_by_itself(target, columns):
     )
 
 
+@pytest.mark.engines("chunked", "gather")
+@pytest.mark.parametrize("repeats", [0, 1])
+def test_one_repeat_in_unsorted_rows_is_seen_by_every_engine(target, repeats):
+    counts = make_counts("band", 150, 150, 1, 2)
+    counts[0, 1, -1, -1] = 1 + repeats
+    target.check(target.problem(counts, "dropout", shuffle=True, spare=2))
+
+
 def test_a_probability_of_one_drops_everything(target):
     found = target.run(target.problem(make_counts("band", 70, 70)).having(dropout_p=1.0)._replace(grad_lse=None))
     assert found.pop("lse").isfinite().all()

@@ -50,9 +50,9 @@ def readings(monkeypatch):
     return found
 
 
-def planned(csr, geometry=USUAL):
+def planned(csr, geometry=USUAL, *, is_moved=False):
     """All that kernels and the choice of engine get to see."""
-    pattern = Pattern(*csr)
+    pattern = Pattern(*(t.cpu() for t in csr)).to(CUDA) if is_moved else Pattern(*csr)
     found = [condenser.tiling(pattern, geometry), condenser.unpacked_tiles(pattern, geometry)]
     if condenser.refusal(pattern, geometry):
         return found
@@ -77,12 +77,13 @@ def test_a_precedent_saves_every_wait_but_the_checks(readings, name, geometry):
     assert len(readings) == 1
 
 
-def test_a_wrong_precedent_changes_no_plan(forget):
+@pytest.mark.parametrize("is_moved", [False, True], ids=["checked here", "moved here"])
+def test_a_wrong_precedent_changes_no_plan(forget, is_moved):
     """Each pattern follows one with another order, or with too few tiles, or too many."""
     csrs = [indices(name) for name in ("band", "hubs", "shuffled", "ragged", "shuffled keys", "repeats", "dilated")]
     expected = [forget() or planned(csr) for csr in csrs]
     for place in [*range(len(csrs)), *reversed(range(len(csrs))), 3, 0, 4]:
-        assert_same(planned(csrs[place]), expected[place])
+        assert_same(planned(csrs[place], is_moved=is_moved), expected[place])
 
 
 def expect_tiles(csr, factors):
@@ -155,19 +156,66 @@ def test_gather_transposes_at_once_while_that_pays(monkeypatch, options):
         target.check(problem.having(offset=pattern, columns=None))
 
 
-@pytest.mark.parametrize("kind", ["pattern", "raw", "top_k"])
+def as_csr(table):
+    return torch.arange(len(table) + 1, device=table.device) * table.shape[1], table.flatten()
+
+
+def as_edges(table):
+    return torch.stack([table.flatten(), torch.arange(table.numel(), device=table.device) // table.shape[1]])
+
+
+def as_matrix(table):
+    values = table.new_ones(table.numel())
+    return torch.sparse_csr_tensor(*as_csr(table), values, (len(table),) * 2, check_invariants=False)
+
+
+MAKERS = {
+    "raw": as_csr,
+    "pattern": lambda table: [Pattern(*as_csr(table))],
+    "top_k": lambda table: [patterns.top_k(table)],
+    "edges": lambda table: [Pattern.from_edge_index(as_edges(table), len(table))],
+    "matrix": lambda table: [Pattern.from_sparse(as_matrix(table))],
+    "moved": lambda table: [Pattern(*as_csr(table)).pin_memory().to(CUDA, non_blocking=True)],
+}
+
+
+def waits_of_step(kind, rows, per_row, expected_engine, **options):
+    """On rows that pick unsorted keys from a band."""
+    table = (torch.arange(rows)[:, None] + torch.rand(rows, 300).argsort()[:, :per_row]) % rows
+    table = table if kind == "moved" else table.to(CUDA)
+    qkv = [torch.randn(1, 16, rows, 64, device=CUDA, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+    with waits() as found:
+        given = MAKERS[kind](table)
+        torch.autograd.grad(sparse_attention(*qkv, *given, **options).sum(), qkv)
+    assert explain(*qkv, *given, **options).engine == expected_engine
+    return found
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("kind", MAKERS)
 def test_a_loop_on_new_patterns_waits_once_a_step(kind):
-    q, k, v = (torch.randn(1, 16, 4096, 64, device=CUDA, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
-    for number, rows in enumerate((4096, 3900, 4000) if kind == "raw" else (4096,) * 3):
-        rows -= 100
-        table = (torch.arange(rows)[:, None] + torch.rand(rows, 300).argsort()[:, :200]) % rows
-        table, offset = table.to(CUDA), torch.arange(rows + 1, device=CUDA) * 200
-        qkv = [t[:, :, :rows] for t in (q, k, v)]
-        with waits() as found:
-            if kind == "raw":
-                given = offset, table.flatten()
-            else:
-                given = (Pattern(offset, table.flatten()) if kind == "pattern" else patterns.top_k(table),)
-            torch.autograd.grad(sparse_attention(*qkv, *given).sum(), qkv)
-        assert explain(*qkv, *given).engine == "tile"
-        assert number == 0 or len(found) == 1, found
+    steps = [waits_of_step(kind, rows, 200, "tile") for rows in (3996, 3800, 3900)]
+    assert list(map(len, steps[1:])) == [1, 1], steps
+
+
+@pytest.mark.parametrize("kind", ["raw", "top_k", "edges"])
+def test_dropout_on_gather_waits_for_nothing_but_the_check(kind):
+    assert len(waits_of_step(kind, 3900, 10, "gather", dropout_p=0.1, engine="gather")) == 1
+
+
+def test_a_pattern_on_the_way_to_another_is_not_planned():
+    for _ in range(2):
+        first = Pattern(*indices("band"))
+        assert first.nbytes == first.offset.nbytes + first.columns.nbytes
+        assert condenser.forward_plan(first.with_self_loops(), USUAL) is not None
+
+
+@pytest.mark.parametrize("per_row", [40, 120], ids=["few", "many"])
+def test_bad_edges_are_named_as_ever(per_row):
+    edge_index = as_edges((torch.arange(N)[:, None] + torch.arange(per_row)).to(CUDA) % N)
+    for end, stray in [(0, -1), (0, N), (1, -(2**40)), (1, 2**62)]:
+        condenser.transposed_plan(Pattern.from_edge_index(edge_index, N), USUAL)
+        broken = edge_index.clone()
+        broken[end, ::7] = stray
+        with pytest.raises(ValueError, match=rf"edge_index\[{end}\] .* holds {stray},"):
+            Pattern.from_edge_index(broken, N)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from problems import make_counts, to_csr
 from steps import waits
+from torch.testing._internal.two_tensor import TwoTensor
 
 from csr_attention import Pattern, patterns
 from csr_attention.pattern import checks, edge_lists
@@ -123,8 +124,52 @@ def test_a_survey_finds_the_greatest_degrees_and_any_stray(count, rows, keys, lo
     def survey():
         return few_edges.of_edges(edge_index.to(CUDA), rows, keys, loops, surveys=True)[-1].tolist()
 
-    assert survey() == [False, longest_row, longest_column]
+    assert survey() == [longest_row, listed.shape[1], False, longest_column]
     for end, stray in [(0, keys), (0, -1), (1, rows), (1, 1 << 32)]:
         edge_index[:, -1] = 0
         edge_index[end, -1] = stray
-        assert survey()[0]
+        assert survey()[2]
+
+
+@pytest.mark.parametrize("loops", [None, 30], ids=["as given", "new loops"])
+@pytest.mark.parametrize("dtype", [I32, I64], ids=str)
+@pytest.mark.parametrize(("count", "rows", "keys"), [(0, 40, 30), (500, 40, 30), (500, 70_000, 30), (600_000, 50, 900)])
+def test_checked_edges_take_one_wait(count, rows, keys, dtype, loops):
+    edge_index = torch.stack([torch.randint(keys, (count,)), torch.randint(rows, (count,))], 1).T.to(dtype)
+    expected, edge_index = edge_lists.from_edge_index(Pattern, edge_index, rows, keys, loops), edge_index.to(CUDA)
+    with waits() as found:
+        pattern = edge_lists.from_edge_index(Pattern, edge_index, rows, keys, loops)
+        assert pattern.outline == expected.outline
+    assert len(found) == 1 and pattern.equal(expected) and torch.equal(pattern.order.cpu(), expected.order)
+    for end, stray in [(0, keys), (0, -1), (1, rows), (1, -1)] * (count > 0):
+        broken = edge_index.clone()
+        broken[end, -1] = stray
+        with pytest.raises(ValueError, match=rf"edge_index\[{end}\] .* holds {stray},"):
+            edge_lists.from_edge_index(Pattern, broken, rows, keys, loops)
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_kernels_read_the_tensor_inside_an_edge_index(check):
+    pyg, edge_index = pytest.importorskip("torch_geometric"), torch.randint(50, (2, 300))
+    pattern = Pattern.from_edge_index(pyg.EdgeIndex(edge_index.to(CUDA)), 50, check=check)
+    assert pattern.equal(Pattern.from_edge_index(edge_index, 50))
+
+
+def test_a_tensor_that_only_wraps_others_is_refused():
+    offset, columns = (TwoTensor(t.to(CUDA), t.to(CUDA)) for t in to_csr(make_counts("band", 9, 9)))
+    for name, build in [
+        ("offset", lambda: Pattern(offset, columns)),
+        ("indices", lambda: patterns.top_k(columns[0])),
+        ("edge_index", lambda: Pattern.from_edge_index(columns.view(1, -1).expand(2, -1), 9)),
+    ]:
+        with pytest.raises(TypeError, match=f"{name} is a TwoTensor"):
+            build()
+
+
+@pytest.mark.parametrize("case", [*CASES, "one key"])
+def test_repeats_are_found_within_rows_alone(case):
+    counts = make_counts(*CASES.get(case, ("full", 50, 1, 2, 2)))
+    for _ in range(2):
+        found = indices.find_repeats(*(t.to(CUDA) for t in to_csr(counts, spare=3)))
+        assert found.tolist() == [int((counts > 1).any())]
+        counts[-1, -1, -1:, -1] = 2

@@ -11,7 +11,6 @@ from torch import Tensor
 from ...call.core import Call
 from ...call.layouts import VECTOR_BYTES, Layout, row_strides
 from ...call.options import PER_ENTRY, PROJECTIONS
-from ...pattern.repeats import has_repeats
 from ...runtime.recipe import Recipe, TensorSpec
 from ...runtime.structs import Divisor, View
 from .. import structs
@@ -42,7 +41,7 @@ def form_of(call: Call, inputs: Mapping[str, Tensor]) -> Hashable:
     return (
         (*inputs,), variant_of(call, learns="grad_out" in inputs), _is_prefix(inputs["value"], inputs["key"]),
         query.shape[1::2], key.shape[1], value.shape[3],
-        pattern.shape[:2], pattern.may_be_padded, _drops_by_position(call),
+        pattern.shape[:2], pattern.may_be_padded, pattern.may_repeat,
     )  # fmt: skip
 
 
@@ -151,7 +150,6 @@ class Job:
 
     def _problem(self, results: Mapping[str, TensorSpec]) -> structs.Problem:
         numbers, stats, sinks = self._numbers, results["stats"], self.inputs.get("sink_logits")
-        by_position = _drops_by_position(self.call)
         of_key, of_value = (
             self.projections[name].lay_out() if name in self.projections else structs.Projected()
             for name in PROJECTIONS
@@ -167,7 +165,7 @@ class Job:
             residual=view(results.get("residual")),
             stats=View(stats.address, *[stride // 2 for stride in stats.strides[:3]]),  # of pairs
             masks=structs.masks(self.inputs, numbers["query_start"], is_causal="is_causal" in self.call.options),
-            dropout=structs.Dropout(numbers["seed"], numbers["threshold"], numbers["gain"], by_position),
+            dropout=structs.Dropout(numbers["seed"], numbers["threshold"], numbers["gain"], self.pattern.may_repeat),
             heads=self.heads,
             heads_per_key=Divisor.of(self.heads // self.key.shape[1]),
             scale=numbers["scale"],
@@ -222,11 +220,6 @@ class Job:
         if len(shape) == 3:
             return self.recipe.output(shape, torch.float32, zeroed=zeroed)
         return self._rows(like, shape, self.dtype, zeroed=zeroed)
-
-
-def _drops_by_position(call: Call) -> bool:
-    """A row and a key do not tell repeated entries apart."""
-    return "dropout_p" in call.options and has_repeats(call.pattern)
 
 
 def _is_prefix(value: Tensor, key: Tensor) -> bool:

@@ -64,7 +64,7 @@ class _Apart(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         nodes, *weights = ctx.saved_tensors
         found: list[Any] = [None] * len(ctx.needs_input_grad)
-        ones = nodes.new_ones(len(nodes))
+        ones = nodes.new_ones(len(nodes)) if any(ctx.needs_input_grad[1 + len(weights) :]) else None
         for place, (grad, weight) in enumerate(zip(grads, weights), 1):
             if grad is None:
                 continue

@@ -8,13 +8,11 @@ from ...runtime.private import is_traced, unobserved, unseen
 from ...runtime.tracers import readable
 from .. import Pattern, unmeasured
 from ..arguments import check_integers, with_batch_and_heads
-from ..checks import MAX_SIZE, Summary, check_count, check_flag
-from ..head_start import HeadStart
+from ..checks import MAX_SIZE, check_count, check_flag
 from ..limits import check_total
 from ..origin import Table, packed
 from ..storage import tables
 from ..storage.cuda import Check
-from ..storage.entries import Entries
 from ..storage.ragged import Ragged
 from ..storage.runs import check_shape
 
@@ -51,12 +49,8 @@ def _checked(indices: Tensor, num_keys: int) -> Pattern:
     if tables.has_kernels(indices):
         with unobserved():
             offset, columns, table, reports = tables.by_kernels("keys", indices, num_keys)
-            (head_start := HeadStart()).take(check := Check(offset, columns, num_keys, reports))
-            summary = check.summary()
-        if summary is None:
+        if (pattern := Pattern._of_check(Check(offset, columns, num_keys, reports))) is None:
             raise _too_large(indices, num_keys)
-        pattern = Pattern._of(Entries(offset, columns, num_keys, Summary(*summary)))
-        head_start.hand_to(pattern)
     else:
         table = indices.clamp(-1, MAX_SIZE).int().contiguous()  # a copy, in which what is too large stays so
         ordered = table.sort().values

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 from ..checks import MAX_SIZE
-from ..edge_lists import checked_entries
+from ..edge_lists import check_edges
 from ..origin import implied
+from ..storage.edges import of_sound_edges
+from ..storage.entries import Entries
 from .options import Options
 from .saved import Loaded
 
@@ -48,9 +50,9 @@ class Edges:
                 raise ValueError(f"symmetric=True needs one set of nodes, but there are {m} queries and {n} keys")
             lone = np.flatnonzero(~np.isin(nodes[0] * n + nodes[1], nodes[1] * n + nodes[0]))
             nodes, given = np.hstack([nodes, nodes[::-1, lone]]), torch.cat([given, torch.from_numpy(lone)])
-        entries, order, _ = checked_entries(torch.from_numpy(nodes), m, n)
+        offset, columns, order = of_sound_edges(*check_edges(torch.from_numpy(nodes), m, n))
         order = given[order]
-        return Loaded(entries, order, implied(order))
+        return Loaded(Entries(offset, columns, n), order, implied(order))
 
     def _refuse(self, is_wrong: np.ndarray, reason: str) -> None:
         if is_wrong.any():

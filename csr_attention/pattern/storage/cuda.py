@@ -1,7 +1,7 @@
 """Kernels on bare CSR indices, for the work that a never-seen pattern needs. See kernels/pattern/."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -63,7 +63,16 @@ def check_kernel(offset_dtype: torch.dtype = torch.int32, column_dtype: torch.dt
     return Kernel("pattern/indices.cu", "copy_checked", defines, (Csr,))
 
 
-EMPTY_IF_FAULTY = Kernel("pattern/indices.cu", "empty_if_faulty", check_kernel().defines, (Csr,))
+CHECK_EDGES, EMPTY_IF_FAULTY, FIND_REPEATS = (
+    Kernel("pattern/indices.cu", name, check_kernel().defines, (Csr,))
+    for name in ("check_edges", "empty_if_faulty", "find_repeats")
+)
+
+
+def size_class(offset: Tensor, columns: Tensor, num_keys: int) -> Hashable:
+    """Patterns within a factor of two. Only in a square one can the keys take the order of the rows."""
+    (b, h, slots), rows = columns.shape, offset.shape[2] - 1
+    return offset.device, rows == num_keys, *map(int.bit_length, (b * h, rows, num_keys, slots))
 
 
 class Check:
@@ -71,10 +80,7 @@ class Check:
 
     def __init__(self, offset: Tensor, columns: Tensor, num_keys: int, reports: Tensor) -> None:
         self.offset, self.columns, self.num_keys, self._reports = offset, columns, num_keys, reports
-        self.readback = Readback()
-        (b, h, slots), rows = columns.shape, offset.shape[2] - 1
-        # Patterns within a factor of two. Only in a square one can the keys take the order of the rows.
-        self.size_class = offset.device, rows == num_keys, *map(int.bit_length, (b * h, rows, num_keys, slots))
+        self.readback, self.size_class = Readback(), size_class(offset, columns, num_keys)
 
     def make_safe(self) -> None:
         """Other kernels may read the indices after this, even if the check is going to fail. Call it once at most."""
@@ -96,11 +102,43 @@ def copy_checked(offset: Tensor, columns: Tensor, num_keys: int) -> Check:
 
 
 def _copy(kernel: Kernel, device: torch.device, offset: Pointer, columns: Pointer, b: int, h: int, csr: Csr) -> Recipe:
-    recipe, blocks = Recipe(device), min(b * h * max(csr.rows + 1, csr.entries) // (2 * THREADS) + 1, MOST_BLOCKS)
+    recipe, blocks = Recipe(device), _blocks(csr)
     shapes = {"own_offset": (b, h, csr.rows + 1), "own_columns": (b, h, csr.entries), "reports": (3 * blocks,)}
     results = {name: recipe.output(shape, torch.int32).address for name, shape in shapes.items()}
     recipe.launch(kernel, blocks, THREADS, csr=csr, offset=offset, columns=columns, **results)
     return recipe
+
+
+def report_on_edges(edge_index: Tensor, offset: Tensor, num_keys: int) -> Tensor:
+    """The reports for a `Check` of what sorting these edges gave. An edge that strays out of range is a fault."""
+    ends, device, csr = edge_index.long(), offset.device, Csr(1, offset.shape[2] - 1, edge_index.shape[1], num_keys)
+
+    def declare(csr: Csr, ends: Pointer, end_stride: int, edge_stride: int, offset: Pointer) -> Recipe:
+        recipe, blocks = Recipe(device), _blocks(csr)
+        edges = {"ends": ends, "end_stride": end_stride, "edge_stride": edge_stride}
+        reports = recipe.output([3 * blocks], torch.int32).address
+        recipe.launch(CHECK_EDGES, blocks, THREADS, csr=csr, **edges, offset=offset, reports=reports)
+        return recipe
+
+    return routine_for(CHECK_EDGES, device, declare, csr, ends, *ends.stride(), offset).run([])[0]
+
+
+def find_repeats(offset: Tensor, columns: Tensor) -> Tensor:
+    """One int32: whether any of these sorted rows lists a column twice."""
+    (b, h, entries), device = columns.shape, offset.device
+
+    def declare(csr: Csr, offset: Pointer, columns: Pointer) -> Recipe:
+        recipe = Recipe(device)
+        found = recipe.output([1], torch.int32, zeroed=True).address
+        recipe.launch(FIND_REPEATS, _blocks(csr), THREADS, csr=csr, offset=offset, columns=columns, found=found)
+        return recipe
+
+    csr = Csr(b * h, offset.shape[2] - 1, entries, keys=0)
+    return routine_for(FIND_REPEATS, device, declare, csr, offset, columns).run([])[0]
+
+
+def _blocks(csr: Csr) -> int:
+    return min(csr.patterns * max(csr.rows + 1, csr.entries) // (2 * THREADS) + 1, MOST_BLOCKS)
 
 
 def _empty(device: torch.device, reports: Pointer, report_count: int, offset: Pointer, count: int) -> Recipe:

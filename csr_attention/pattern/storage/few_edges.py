@@ -10,7 +10,7 @@ from ...runtime.launch import Kernel
 from ...runtime.recipe import Recipe, routine_for
 from ...runtime.structs import Pointer
 
-THREADS, EDGE_BYTES, SURVEY_INTS = 1024, 8, 3
+THREADS, EDGE_BYTES, SURVEY_INTS = 1024, 8, 4
 MOST_SLOTS, MOST_NODES = 1 << 16, (1 << 16) - 1
 """One block takes about as long over so many as the host does over torch's sort, and their cells fit 32 bits."""
 
@@ -37,8 +37,8 @@ def suits(edge_index: Tensor, rows: int, keys: int, loops: int | None = None) ->
 def of_edges(edge_index: Tensor, rows: int, keys: int, loops: int | None = None, *, surveys: bool = False) -> list[Any]:
     """As `edges.of_edges`, with the `loops` of `from_edge_index`.
 
-    A caller that `surveys` gets one more tensor: whether any edge strays out of range, the longest row and the longest
-    column. It must refuse strays, so only dropped loops can be padding, and without `loops`, `places` is None.
+    A caller that `surveys` gets one more tensor: a `Report`, whose faults are edges that stray out of range, and the
+    longest column. It must refuse strays, so only dropped loops are padding, and without `loops`, `places` is None.
     """
     ends, device, count = edge_index.long(), edge_index.device, edge_index.shape[1]
 

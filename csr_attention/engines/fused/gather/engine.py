@@ -19,6 +19,7 @@ from ..variants import FEATURES, Pass, Variant, needs_positions
 from . import lines
 from .lines import Dealt, Lines, Reading
 from .shapes import WARP, Shape, shape_of, suits_tensor_cores
+from .transposes import repeats_in
 
 MAX_DIM = 576
 
@@ -73,11 +74,13 @@ class Gather(FusedEngine):
 
     def plans(self, call: Call, *, is_backward: bool) -> tuple[Dealt, ...]:
         pattern, batch_heads = call.pattern, _batch_heads(call)
-        rows = lines.rows_of(pattern, batch_heads)
-        if not is_backward:
-            return (rows,)
-        units = batch_heads // heads_per_unit(call)
-        return rows, lines.keys_of(pattern, units, with_order=needs_positions(FEATURES[name] for name in call.options))
+        plans = [lines.rows_of(pattern, batch_heads)]
+        if is_backward:
+            with_order = needs_positions(FEATURES[name] for name in call.options)
+            plans.append(lines.keys_of(pattern, batch_heads // heads_per_unit(call), with_order=with_order))
+        if "dropout_p" in call.options and pattern.is_measured and not pattern.is_compact:
+            plans = [dealt._replace(repeats=repeats_in(pattern)) for dealt in plans]
+        return tuple(plans)
 
     def add_forward(self, job: Job, extras: Sequence[str], *plans: Dealt) -> None:
         _add_pass(job, Pass.FORWARD, plans[0], problem=job.start_forward(extras))
@@ -103,10 +106,12 @@ def _batch_heads(call: Call) -> int:
     return batch * heads // (b * h)
 
 
-def _add_pass(job: Job, which: Pass, dealt: Dealt, **structs: Any) -> None:
+def _add_pass(job: Job, which: Pass, dealt: Dealt, problem: Problem, **structs: Any) -> None:
     schedule = job.schedule(job.heads_per_unit if which == Pass.KEY else 1)
     variant = _variant(job, which)
-    reading, walked, untransposed, plan = dealt
+    reading, walked, untransposed, plan, repeats = dealt
+    if repeats is not None:
+        problem = problem._replace(dropout=problem.dropout._replace(repeats=repeats))
     splits = plan.most_splits * schedule.batch_heads
     launch, shape = kernel(which, variant, reading)
     together = WARP // shape.lanes if variant.by_tensor_cores else 1
@@ -127,7 +132,7 @@ def _add_pass(job: Job, which: Pass, dealt: Dealt, **structs: Any) -> None:
     )
     threads = min(plan.threads, shape.max_threads)
     subwarps = (split_groups + line_groups) * together * schedule.batch_heads
-    job.recipe.launch(launch, -(-subwarps * shape.lanes // threads), threads, **structs, walk=walk)
+    job.recipe.launch(launch, -(-subwarps * shape.lanes // threads), threads, problem=problem, **structs, walk=walk)
 
 
 def _variant(job: Job, which: Pass) -> Variant:

@@ -79,6 +79,7 @@ class Dealt(NamedTuple):
     lines: Lines
     untransposed: Runs  # for the keys of a compact pattern
     plan: Plan
+    repeats: Tensor | None = None  # for dropout: see `repeats_in`
 
 
 class _Walked(NamedTuple):

@@ -5,11 +5,13 @@ The GPU has nothing to do after a check, so they are sorted while the host prepa
 
 from collections.abc import Callable
 
+from torch import Tensor
+
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
 from ....pattern.head_start import STARTERS, FollowUp, Precedents
 from ....pattern.limits import check_total
-from ....pattern.storage.cuda import Check, Transpose, transposed, transposer
+from ....pattern.storage.cuda import Check, Transpose, find_repeats, transposed, transposer
 
 FEWEST_EARLY = 1 << 20
 """Fewer entries are sorted faster than the host can ask for it."""
@@ -23,6 +25,11 @@ def transpose_of(pattern: Pattern, with_order: bool) -> Transpose:
     _with_order.set(pattern.size_class, with_order)
     with_order = with_order or (transpose_of, True) in pattern.store
     return _kept(pattern, with_order, lambda: transposed(*pattern.indices(), keys, with_order))
+
+
+def repeats_in(pattern: Pattern) -> Tensor:
+    """`has_repeats`, left on the device. They lie side by side in the transpose that dropout's backward needs."""
+    return pattern.derived(repeats_in, lambda: find_repeats(*transpose_of(pattern, True)[:2]))
 
 
 def _kept(pattern: Pattern, with_order: bool, build: Callable[[], Transpose]) -> Transpose:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
-from ....pattern.repeats import has_repeats
 from ..marks import Grid
 from . import orders, sources
 from .drafter import Cut, Drafter
@@ -83,8 +82,7 @@ def forward_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan | None:
             grid = Grid.of(pattern, geometry.height(1))
             return _bounded_plan(pattern, sources.rows_of(pattern), grid, geometry.most_splits)
         layout = survey(pattern, geometry)
-        plan = drafter_for(pattern).plan(layout.cut, layout.tiles)
-        return None if has_repeats(pattern, lambda: plan is None) else plan
+        return drafter_for(pattern).plan(layout.cut, layout.tiles)
 
     return pattern.derived(("tile plan", geometry[:3], _room(pattern, geometry)), build)
 

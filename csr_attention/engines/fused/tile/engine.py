@@ -132,8 +132,7 @@ class Tiles(NamedTuple):
         memo = {} if call.options or call.memo is None else call.memo
         if Tiles not in memo:
             geometry = geometry_of(call, variant := variant_of(call))
-            is_marked = call.pattern.is_compact and marker.suits(call.pattern, geometry)
-            memo[Tiles] = variant, geometry, marker if is_marked else condenser
+            memo[Tiles] = variant, geometry, marker if marker.suits(call.pattern, geometry) else condenser
         return Tiles(call.pattern, *memo[Tiles])
 
     @property

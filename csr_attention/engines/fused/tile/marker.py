@@ -39,8 +39,9 @@ class _Survey(NamedTuple):
 
 
 def suits(pattern: Pattern, geometry: Geometry) -> bool:
-    runs, nnz, (b, h, rows, _) = pattern.storage, pattern.outline.nnz, pattern.shape
-    assert isinstance(runs, stored.Runs)
+    if not isinstance(runs := pattern.storage, stored.Runs):
+        return False
+    nnz, (b, h, rows, _) = pattern.outline.nnz, pattern.shape
     if marks.has_loose_bounds(pattern):
         return True
     finest = Grid.of(pattern, geometry.height(1)), Grid.of(pattern, TILE, True)

@@ -1,10 +1,12 @@
 """Plans a new pattern while it is being checked, by asking what the last one of its size class was asked.
 
 The answers then come back with the check's, so a loop that brings a new pattern in every step waits once a step. They
-are the answers that it would have got later, so a wrong guess costs more waits, and changes nothing else.
+are the answers that it would have got later, so a wrong guess costs more waits, and changes nothing else. Entries that
+had no check on this device, such as those that were moved here, are asked everything at once when they are first used.
 """
 
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ import torch
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
 from ....pattern.head_start import STARTERS, FollowUp, Precedents
-from ....pattern.storage.cuda import Check
+from ....pattern.storage.cuda import Check, size_class
 from ....pattern.storage.readback import Readback
 from ....runtime.launch import load_together
 from . import orders, sources
@@ -49,7 +51,7 @@ def drafter_for(pattern: Pattern) -> Drafter:
     notes = _notes_of(pattern)
     source: Any = type(notes.rows.struct)
     _compile_planner(pattern.device, source)
-    _asked.set(pattern.size_class, _Asked(notes.asked, notes.foreseen, notes.rows.lines, notes.rows.items))
+    _asked.set(_class_of(pattern), _Asked(notes.asked, notes.foreseen, notes.rows.lines, notes.rows.items))
     return Drafter(notes)
 
 
@@ -66,18 +68,34 @@ def _compile_planner(device: torch.device, source: Any) -> None:
     load_together([*of_rows, sources.WRITE_TILES[sources.SlotSource], sources.COUNT_KEYS], device)
 
 
+def _class_of(pattern: Pattern) -> Hashable:
+    """Those without a check stand apart, or a checked pattern that they are made from would be planned in vain."""
+    if pattern.size_class or pattern.is_compact:
+        return pattern.size_class
+    return "without a check", size_class(*pattern.indices(), pattern.shape[3])
+
+
 def _notes_of(pattern: Pattern) -> Notes:
-    return pattern.derived(Notes, lambda: Notes(sources.rows_of(pattern), Readback()))
+    def begin() -> Notes:
+        notes = Notes(rows := sources.rows_of(pattern), Readback())
+        if questions := _likely_questions(_class_of(pattern), rows):
+            Drafter(notes).foresee(questions)
+        return notes
+
+    return pattern.derived(Notes, begin)
+
+
+def _likely_questions(of_class: Hashable, rows: Source) -> Questions | None:
+    asked = _asked.follow(of_class)
+    return asked.of(rows) if asked and rows.patterns * rows.columns <= MAX_SIZE else None
 
 
 def _plan_early(check: Check) -> FollowUp | None:
-    if (asked := _asked.follow(check.size_class)) is None:
-        return None
     rows = sources.of_entries(check.offset, check.columns, check.num_keys)
-    if rows.patterns * rows.columns > MAX_SIZE:
+    if (questions := _likely_questions(check.size_class, rows)) is None:
         return None
     check.make_safe()
-    Drafter(notes := Notes(rows, check.readback)).foresee(asked.of(rows))
+    Drafter(notes := Notes(rows, check.readback)).foresee(questions)
     return lambda pattern: pattern.derived(Notes, lambda: notes)
 
 
