@@ -38,12 +38,15 @@ def readable(name: str, indices: Tensor) -> Tensor:
     """The plain tensor whose values a pattern may be made of."""
     refuse_jit_trace()
     indices = private.same_for_all_examples(name, indices)
-    if type(indices) is not Tensor and indices.is_cuda and not private.is_traced(indices) and _has_no_memory(indices):
+    if _hides_from_kernels(indices) and _hides_from_kernels(indices := indices.clone()):
         raise TypeError(f"{name} is a {type(indices).__name__}, which kernels cannot read; pass the tensor inside it")
     return indices
 
 
-def _has_no_memory(tensor: Tensor) -> bool:
+def _hides_from_kernels(tensor: Tensor) -> bool:
+    """A subclass that wraps other tensors has no address. The copy of some, such as a collective's result, is plain."""
+    if type(tensor) is Tensor or not tensor.is_cuda or private.is_traced(tensor):
+        return False
     return tensor.numel() > 0 and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
 
 

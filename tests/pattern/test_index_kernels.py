@@ -155,6 +155,12 @@ def test_kernels_read_the_tensor_inside_an_edge_index(check):
     assert pattern.equal(Pattern.from_edge_index(edge_index, 50))
 
 
+def test_kernels_read_the_result_of_a_collective():
+    table, collectives = torch.randint(50, (2, 30)), pytest.importorskip("torch.distributed._functional_collectives")
+    for build in (patterns.top_k, Pattern.from_edge_index):
+        assert build(collectives.AsyncCollectiveTensor(table.to(CUDA)), 50).equal(build(table, 50))
+
+
 def test_a_tensor_that_only_wraps_others_is_refused():
     offset, columns = (TwoTensor(t.to(CUDA), t.to(CUDA)) for t in to_csr(make_counts("band", 9, 9)))
     for name, build in [
