@@ -3,6 +3,7 @@
 #include "common/base.cuh"
 
 constexpr int kSortedPerThread = 4;
+constexpr int kLongestSpan = 1024 * kSortedPerThread;  // that of the largest block
 
 class SortedItems {
   static constexpr int kWarpItems = kSortedPerThread * kWarpSize;
@@ -27,8 +28,8 @@ class SortedItems {
   // this is the last round. An idle warp only keeps the barriers.
   __device__ void merge(int run, bool is_last, bool is_idle) {
     const bool ascends = is_last || (first & run) == 0;
-    int distance = run / 2;
-    for (; distance >= kWarpItems; distance /= 2) {
+#pragma unroll
+    for (int distance = run / 2; distance >= kWarpItems; distance /= 2) {
       __syncthreads();
       if (!is_idle) home = own;
       __syncthreads();
@@ -36,7 +37,8 @@ class SortedItems {
       if (!is_idle) keep((&home)[step / kSortedPerThread], (step > 0) == ascends);
     }
     if (is_idle) return;
-    for (; distance >= kSortedPerThread; distance /= 2) {
+#pragma unroll
+    for (int distance = min(run, kWarpItems) / 2; distance >= kSortedPerThread; distance /= 2) {
       const auto far = [&](u32 item) { return __shfl_xor_sync(kWholeWarp, item, distance / kSortedPerThread); };
       keep({far(own.x), far(own.y), far(own.z), far(own.w)}, ((first & distance) == 0) == ascends);
     }
@@ -52,7 +54,9 @@ __device__ inline void sort_spans(u32* items, int count, int span) {
   __syncthreads();
   SortedItems own(items);
   const bool is_idle = threadIdx.x / kWarpSize * kWarpSize * kSortedPerThread >= count;
-  for (int run = 2; run <= span; run *= 2) own.merge(run, run == span, is_idle);
+#pragma unroll
+  for (int run = 2; run <= kLongestSpan; run *= 2)
+    if (run <= span) own.merge(run, run == span, is_idle);
   __syncthreads();
   own.store();
   __syncthreads();

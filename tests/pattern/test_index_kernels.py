@@ -90,7 +90,9 @@ def test_transposed_with_one_to_four_digits(monkeypatch, heads, keys, blocks):
 
 
 @pytest.mark.parametrize("dtype", [I32, I64], ids=str)
-@pytest.mark.parametrize("width", [1, 31, 32, 33, 100, tables.WIDEST - 1, tables.WIDEST])
+@pytest.mark.parametrize(
+    "width", [31, 33, 100, tables.WIDEST - 1, *(1 << n for n in range(tables.WIDEST.bit_length()))]
+)
 def test_a_checked_table(width, dtype):
     keys = 2 * width
     table = torch.randint(-width // 4 - 1, keys, (2, 3, width, 7), dtype=dtype).mT
