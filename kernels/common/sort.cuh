@@ -3,61 +3,57 @@
 #include "common/base.cuh"
 
 constexpr int kSortedPerThread = 4;
-constexpr int kLongestSpan = 1024 * kSortedPerThread;  // that of the largest block
+constexpr int kMostSortingThreads = 1024;
 
-class SortedItems {
-  static constexpr int kWarpItems = kSortedPerThread * kWarpSize;
-  const int first = threadIdx.x * kSortedPerThread;
-  uint4& home;
-  uint4 own;
+struct alignas(16) OwnItems {
+  u32 at[kSortedPerThread];
 
-  __device__ static void order(u32& low, u32& high, bool ascends) {
-    const u32 least = min(low, high), most = max(low, high);
-    low = ascends ? least : most, high = ascends ? most : least;
+  __device__ void order(int low, int high) {
+    const u32 least = min(at[low], at[high]);
+    at[high] = max(at[low], at[high]), at[low] = least;
   }
 
-  __device__ void keep(uint4 other, bool lesser) {
-    const auto pick = [&](u32 a, u32 b) { return lesser ? min(a, b) : max(a, b); };
-    own = {pick(own.x, other.x), pick(own.y, other.y), pick(own.z, other.z), pick(own.w, other.w)};
+  __device__ OwnItems of_lane(int flips) const {
+    const auto far = [&](int i) { return __shfl_xor_sync(kWholeWarp, at[i], flips); };
+    return {far(0), far(1), far(2), far(3)};
   }
 
- public:
-  __device__ explicit SortedItems(u32* items) : home(reinterpret_cast<uint4*>(items)[threadIdx.x]), own(home) {}
-
-  // Sorts each `run` of items, whose halves are sorted in opposite directions. Runs go up and down in turn, unless
-  // this is the last round. An idle warp only keeps the barriers.
-  __device__ void merge(int run, bool is_last, bool is_idle) {
-    const bool ascends = is_last || (first & run) == 0;
+  // Of each pair, the thread whose number lacks `bit` keeps the lesser.
+  __device__ void keep(const OwnItems& other, int bit, bool is_mirrored) {
 #pragma unroll
-    for (int distance = run / 2; distance >= kWarpItems; distance /= 2) {
+    for (int i = 0; i < kSortedPerThread; i++) {
+      const u32 rival = other.at[is_mirrored ? kSortedPerThread - 1 - i : i];
+      if ((rival < at[i]) == ((threadIdx.x & bit) == 0)) at[i] = rival;
+    }
+  }
+
+  // Sorts the items of each group of `threads`, whose halves are sorted. The first step pairs the halves from their
+  // opposite ends, so that nothing is ever sorted downwards. An idle warp only keeps the barriers.
+  __device__ void merge(int threads, OwnItems* block, bool is_idle) {
+    const auto flips = [&](int bit) { return bit == threads / 2 ? threads - 1 : bit; };
+#pragma unroll
+    for (int bit = threads / 2; bit >= kWarpSize; bit /= 2) {
       __syncthreads();
-      if (!is_idle) home = own;
+      block[threadIdx.x] = *this;
       __syncthreads();
-      const int step = first & distance ? -distance : distance;
-      if (!is_idle) keep((&home)[step / kSortedPerThread], (step > 0) == ascends);
+      keep(OwnItems(block[threadIdx.x ^ flips(bit)]), bit, bit == threads / 2);
     }
     if (is_idle) return;
 #pragma unroll
-    for (int distance = min(run, kWarpItems) / 2; distance >= kSortedPerThread; distance /= 2) {
-      const auto far = [&](u32 item) { return __shfl_xor_sync(kWholeWarp, item, distance / kSortedPerThread); };
-      keep({far(own.x), far(own.y), far(own.z), far(own.w)}, ((first & distance) == 0) == ascends);
-    }
-    if (run > 2) order(own.x, own.z, ascends), order(own.y, own.w, ascends);
-    order(own.x, own.y, ascends), order(own.z, own.w, run > 2 || is_last ? ascends : !ascends);
+    for (int bit = min(threads, kWarpSize) / 2; bit > 0; bit /= 2) keep(of_lane(flips(bit)), bit, bit == threads / 2);
+    order(0, 2), order(1, 3), order(0, 1), order(2, 3);
   }
 
-  __device__ void store() const { home = own; }
-};
-
-// Sorts each `span`, a power of two, of the first `count` items. There is room for four items to a thread.
-__device__ inline void sort_spans(u32* items, int count, int span) {
-  __syncthreads();
-  SortedItems own(items);
-  const bool is_idle = threadIdx.x / kWarpSize * kWarpSize * kSortedPerThread >= count;
+  // Sorts each `span` of the block's first `count` items: a power of two, and at least a thread's. It leaves every
+  // thread's items in `block` too.
+  __device__ void sort_spans(OwnItems* block, int count, int span) {
+    const bool is_idle = threadIdx.x / kWarpSize * kWarpSize * kSortedPerThread >= count;
+    order(0, 1), order(2, 3), order(0, 2), order(1, 3), order(1, 2);
 #pragma unroll
-  for (int run = 2; run <= kLongestSpan; run *= 2)
-    if (run <= span) own.merge(run, run == span, is_idle);
-  __syncthreads();
-  own.store();
-  __syncthreads();
-}
+    for (int threads = 2; threads <= kMostSortingThreads; threads *= 2)
+      if (threads * kSortedPerThread <= span) merge(threads, block, is_idle);
+    __syncthreads();
+    block[threadIdx.x] = *this;
+    __syncthreads();
+  }
+};

@@ -27,7 +27,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }
   if (!by_length) return;
   const int total = block_sum<kThreads>(own_total);
-  if (__syncthreads_or(i64(own_longest) * count > 2ll * total)) sort_spans(order, kSortedLines, kSortedLines);
+  OwnItems* const by_thread = reinterpret_cast<OwnItems*>(order);
+  if (__syncthreads_or(i64(own_longest) * count > 2ll * total))
+    OwnItems(by_thread[threadIdx.x]).sort_spans(by_thread, kSortedLines, kSortedLines);
   for (u32 i = threadIdx.x; i < count; i += kThreads) by_length[first + i] = order[i] % kSortedLines;
 }
 

@@ -19,7 +19,7 @@ struct Table {
   alignas(8) u32 heads;
   alignas(8) u32 lines;
   alignas(8) u32 width;
-  alignas(8) u32 span;    // the width, rounded up to a power of two of at most kBatchItems
+  alignas(8) u32 span;    // the width, rounded up to a power of two from kItemsPerThread to kBatchItems
   alignas(8) u32 share;   // lines for a block
   alignas(8) u32 shares;  // blocks for a pattern, at most kThreads
   i64 block_width;
@@ -53,73 +53,103 @@ struct Item {
   i64 first = -1, stop = -1;
 };
 
-__device__ inline Item read_item(const Table& table, u32 pattern, u32 line, u32 item) {
-  const int batch = pattern / table.heads, head = pattern % table.heads;
-  return {table.first.at(batch, head, line)[item], TABLE == kRanges ? table.stops.at(batch, head, line)[item] : 0};
-}
-
 // The keys that an item of the table stands for. Whatever lies outside the keys is left out, and counts as a fault.
 __device__ inline uint2 keys_of(const Table& table, const Item& item, Report& report) {
   report.faults |= item.first >= table.keys;
+  if (!kMakesRuns) return u64(item.first) < table.keys ? uint2{u32(item.first), u32(item.first)} : uint2{kNone, kNone};
   i64 start = min(max(item.first, -1ll), table.keys) * table.block_width;
   i64 stop = TABLE == kRanges ? item.stop : start + table.block_width;
   start = max(start, 0ll), stop = min(stop, table.keys);
   return start < stop ? uint2{u32(start), u32(stop)} : uint2{kNone, kNone};
 }
 
-// Pairing a line's starts and stops anew, in order, covers the same keys. Those that overlap or touch are one run.
-struct alignas(16) Batch {
-  u32 starts[kBatchItems], stops[kMakesRuns ? kBatchItems : 1];
+// The items that a block sorts at once, as its threads hold them, and later the distinct ones side by side.
+union Batch {
+  OwnItems by_thread[kThreads];
+  int distinct[kBatchItems];
+};
 
-  __device__ bool is_after_gap(int i) const { return starts[i] > (kMakesRuns ? stops : starts)[i - 1]; }
-  __device__ bool begins(int i, int span) const {
-    return starts[i] != kNone && ((i & span - 1) == 0 || is_after_gap(i));
+// A thread's consecutive items of one line. Pairing a line's starts and stops anew, in order, covers the same keys.
+struct Stretch {
+  const u32 line, place;
+  const int listed;  // how many of the table's items are left from `place` on
+  OwnItems starts, stops;
+  bool gaps[kItemsPerThread + 1];  // before each item, and after the last; items that overlap or touch are one run
+
+  __device__ void read(const Table& table, u32 pattern, Report& report) {
+    const int batch = pattern / table.heads, head = pattern % table.heads;
+    const INDEX_TYPE *firsts = table.first.at(batch, head, line) + place, *ends = table.stops.at(batch, head, line);
+    Item items[kItemsPerThread];  // all asked for before any is used
+#pragma unroll
+    for (int i = 0; i < kItemsPerThread; i++)
+      if (i < listed) items[i] = {firsts[i], TABLE == kRanges ? ends[place + i] : 0};
+#pragma unroll
+    for (int i = 0; i < kItemsPerThread; i++) {
+      const uint2 keys = keys_of(table, items[i], report);
+      starts.at[i] = keys.x, stops.at[i] = keys.y;
+    }
   }
-  __device__ bool ends(int i, int span) const {
-    return starts[i] != kNone && ((i + 1 & span - 1) == 0 || is_after_gap(i + 1));
+
+  __device__ void copy_to(int* pattern_copy, u32 width) const {
+    int* const own = pattern_copy + i64(line) * width + place;
+    const bool is_vector = width % kItemsPerThread == 0;
+    if (is_vector && listed > 0) *reinterpret_cast<OwnItems*>(own) = starts;
+#pragma unroll
+    for (int i = 0; i < kItemsPerThread; i++)
+      if (!is_vector && i < listed) own[i] = starts.at[i];
   }
+
+  // For entries, the two batches are one.
+  __device__ void sort(Batch& of_starts, Batch& of_stops, int count, int span) {
+    constexpr int kLast = kItemsPerThread - 1;
+    starts.sort_spans(of_starts.by_thread, count, span);
+    if (kMakesRuns) stops.sort_spans(of_stops.by_thread, count, span);
+    else stops = starts;
+    gaps[0] = place == 0 || starts.at[0] > of_stops.by_thread[threadIdx.x - 1].at[kLast];
+#pragma unroll
+    for (int i = 1; i <= kLast; i++) gaps[i] = starts.at[i] > stops.at[i - 1];
+    gaps[kLast + 1] = place + kLast + 1 == span || of_starts.by_thread[threadIdx.x + 1].at[0] > stops.at[kLast];
+  }
+
+  __device__ bool begins(int i) const { return starts.at[i] != kNone && gaps[i]; }
+  __device__ bool ends(int i) const { return starts.at[i] != kNone && gaps[i + 1]; }
 };
 
 // Offsets count from the share's start.
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kMakesRuns ? 1 : 2)
     sort_lines(const __grid_constant__ Table table, const __grid_constant__ Items loose,
                const __grid_constant__ Extras extras) {
-  __shared__ Batch batch;
+  __shared__ Batch batches[1 + kMakesRuns];
+  Batch &of_starts = batches[0], &of_stops = batches[kMakesRuns];
   const Share share(table);
   const i64 first_slot = share.first_slot + i64(share.first_line) * table.width;
   const u32 span = table.span, shift = __ffs(span) - 1, batch_lines = kBatchItems >> shift;
+  const u32 first = threadIdx.x * kItemsPerThread, place = first & span - 1;
   Report report = {};
-  int found = 0;
   for (u32 first_line = share.first_line; first_line < share.end_line; first_line += batch_lines) {
     const int count = min(batch_lines, share.end_line - first_line) * span;
-    const auto own_line = [&](int i) { return first_line + (i >> shift); };
-    const auto exists = [&](int i) { return i < count && (i & span - 1) < table.width; };
-    Item items[kItemsPerThread];  // all asked for before any is used
+    Stretch own = {first_line + (first >> shift), place, first < count ? int(table.width - place) : 0};
+    own.read(table, share.pattern, report);
+    if (!kMakesRuns) own.copy_to(extras.copy + share.first_slot, table.width);
+    own.sort(of_starts, of_stops, count, span);
+
+    int found = 0,
+        rank = exclusive_scan<kThreads>(own.begins(0) + own.begins(1) + own.begins(2) + own.begins(3), found);
+    if (place == 0 && first < count) loose.offset[share.first_offset + own.line] = report.entries + rank;
 #pragma unroll
-    for (int own = 0, i = threadIdx.x; own < kItemsPerThread; own++, i += kThreads)
-      if (exists(i)) items[own] = read_item(table, share.pattern, own_line(i), i & span - 1);
+    for (int i = 0; i < kItemsPerThread; i++) {
+      if (own.begins(i)) of_starts.distinct[rank++] = own.starts.at[i];
+      if (kMakesRuns && own.ends(i)) of_stops.distinct[rank - 1] = own.stops.at[i];
+    }
     __syncthreads();
 #pragma unroll
-    for (int own = 0, i = threadIdx.x; own < kItemsPerThread; own++, i += kThreads) {
-      const uint2 keys = keys_of(table, items[own], report);
-      batch.starts[i] = keys.x;
-      if (kMakesRuns) batch.stops[i] = keys.y;
-      else if (exists(i)) extras.copy[share.first_slot + i64(own_line(i)) * table.width + (i & span - 1)] = keys.x;
+    for (int turn = 0, i = threadIdx.x; turn < kItemsPerThread && i < found; turn++, i += kThreads) {
+      loose.starts[first_slot + report.entries + i] = of_starts.distinct[i];
+      if (kMakesRuns) loose.stops[first_slot + report.entries + i] = of_stops.distinct[i];
     }
-    sort_spans(batch.starts, count, span);
-    if (kMakesRuns) sort_spans(batch.stops, count, span);
-
-    const int first = threadIdx.x * kItemsPerThread, end = min(first + kItemsPerThread, count);
-    int own = 0;
-    for (int i = first; i < end; i++) own += batch.begins(i, span);
-    int rank = exclusive_scan<kThreads>(own, found);
-    for (int i = first; i < end; i++) {
-      if ((i & span - 1) == 0) loose.offset[share.first_offset + own_line(i)] = rank;
-      if (batch.begins(i, span)) loose.starts[first_slot + rank++] = batch.starts[i];
-      if (kMakesRuns && batch.ends(i, span)) loose.stops[first_slot + rank - 1] = batch.stops[i];
-    }
-    report.entries += own;
+    report.entries += found;
   }
+  if (threadIdx.x > 0) report.entries = 0;
   report.send(extras.reports);
 }
 

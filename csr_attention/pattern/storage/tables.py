@@ -21,7 +21,7 @@ from .runs import Runs
 
 Kind = Literal["keys", "blocks", "ranges"]
 
-THREADS, WIDEST = 1024, 4096
+THREADS, NARROWEST, WIDEST = 1024, 4, 4096
 BUSY_BLOCKS = 512
 RECIPES_KEPT = 64
 
@@ -104,7 +104,7 @@ def _routine(kind: Kind, given: dict[str, Tensor], block_width: int) -> Routine:
     (b, h, lines, width), recipe = first.shape, Recipe(first.device, 1 + len(given))
     keys, *addresses = recipe.given
     views = {name: View(address, *t.stride()[:3]) for address, (name, t) in zip(addresses, given.items())}
-    span = 1 << (width - 1).bit_length()
+    span = max(1 << (width - 1).bit_length(), NARROWEST)
     share = max(-(-lines // THREADS), -(-b * h * lines // BUSY_BLOCKS), THREADS // span)
     shares = -(-lines // share)
 
