@@ -1,6 +1,6 @@
 // Prefix sums over a warp and over a block.
 #pragma once
-#include "common/base.cuh"
+#include "ptx/instructions.cuh"
 
 __device__ inline int inclusive_warp_scan(int through) {
 #pragma unroll
@@ -38,10 +38,7 @@ template <int kBits>
 __device__ inline int rank_in_warp(int* counts, int digit, bool exists) {
   u32 peers = __ballot_sync(kWholeWarp, exists);
 #pragma unroll
-  for (int bit = 0; bit < kBits; bit++) {
-    const u32 ones = __ballot_sync(kWholeWarp, digit >> bit & 1);
-    peers &= digit >> bit & 1 ? ones : ~ones;
-  }
+  for (int bit = 0; bit < kBits; bit++) peers &= lanes_agreeing(digit, 1 << bit);
   const int before = counts[digit], rank = __popc(peers & ((1u << lane_in_warp()) - 1));
   __syncwarp();
   if (exists && rank == 0) counts[digit] = before + __popc(peers);

@@ -44,7 +44,7 @@ struct Share {
       : sorting(sorting),
         pattern(blockIdx.x / sorting.shares),
         number(blockIdx.x % sorting.shares),
-        offset(sorting.offset + i64(pattern) * (sorting.rows + 1)),
+        offset(opaque(sorting.offset + i64(pattern) * (sorting.rows + 1))),
         first_slot(i64(pattern) * sorting.slots),
         entries(__ldg(offset + sorting.rows)),
         begin(number * sorting.share),
@@ -55,7 +55,7 @@ struct Share {
   // The row that holds a slot, given one that starts no later. It is usually close.
   __device__ int row_of(int slot, int row) const {
     int step = 1;
-    for (; row + step < sorting.rows && __ldg(offset + row + step) <= slot; step *= 2) row += step;
+    for (; row + step < sorting.rows && __ldg(offset + u32(row + step)) <= slot; step *= 2) row += step;
     return row + count_below(offset + row + 1, min(step, sorting.rows - row) - 1, slot + 1);
   }
 };
@@ -118,23 +118,29 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   const Share share(sorting);
   int* const own_places = sorter.places[threadIdx.x / kWarpSize];
   const int first = threadIdx.x / kWarpSize * kWarpSize * kPerThread + lane_in_warp();
+  const auto own = [&](int i) { return first + i * kWarpSize; };
+  const auto slot = [&](u32 batch, int i) { return min(batch + own(i), share.end - 1); };
+  int2 cells[kPerThread];
+  const auto load = [&](u32 batch) {
+    if (batch >= share.end) return;
+    const int2* const moving = opaque(source.cells + share.first_slot);
+    const int* const columns = opaque(sorting.columns + share.first_slot);
+#pragma unroll
+    for (int i = 0; i < kPerThread; i++) {
+      if (round) cells[i] = __ldg(moving + slot(batch, i));
+      else cells[i].x = __ldg(columns + slot(batch, i));
+    }
+  };
+  load(share.begin);
   int next_place = first_place(share), row = 0;
   for (u32 batch = share.begin; batch < share.end; batch += kBatch) {
     const int count = min(share.end - batch, u32(kBatch));
-    const auto own = [&](int i) { return first + i * kWarpSize; };
-    const auto slot = [&](int i) { return batch + min(own(i), count - 1); };
-    int2 cells[kPerThread];
     int ranks[kPerThread];
-#pragma unroll
-    for (int i = 0; i < kPerThread; i++) {
-      if (round) cells[i] = __ldg(source.cells + share.first_slot + slot(i));
-      else cells[i].x = __ldg(sorting.columns + share.first_slot + slot(i));
-    }
     for (int bin = lane_in_warp(); bin < kBins; bin += kWarpSize) own_places[bin] = 0;
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kPerThread; i++) {
-      if (round == 0) cells[i].y = row = share.row_of(slot(i), row);
+      if (round == 0) cells[i].y = row = share.row_of(slot(batch, i), row);
       ranks[i] = rank_in_warp<kMostBits>(own_places, share.digit(cells[i].x, round), own(i) < count);
     }
     sorter.find_places(next_place);
@@ -143,6 +149,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
       const int place = own_places[share.digit(cells[i].x, round)] + ranks[i];
       if (own(i) < count) sorter.cells[place] = cells[i], sorter.sources[place] = own(i);
     }
+    load(batch + kBatch);  // or these loads would wait behind the stores
     __syncthreads();
     for (int i = threadIdx.x; i < count; i += kThreads) {
       const int2 cell = sorter.cells[i];

@@ -27,6 +27,16 @@ __device__ inline Scalar* opaque(Scalar* pointer) {
   return pointer;
 }
 
+// The lanes of the warp that agree with this one in `bit` of `value`. From C++ it takes twice the instructions.
+__device__ inline u32 lanes_agreeing(u32 value, u32 bit) {
+  u32 lanes;
+  asm volatile(
+      "{ .reg .pred is_set; setp.ne.u32 is_set, %1, 0; vote.sync.ballot.b32 %0, is_set, -1; @!is_set not.b32 %0, %0; }"
+      : "=r"(lanes)
+      : "r"(value & bit));
+  return lanes;
+}
+
 // The bits of `first` where `mask` is set, and of `second` elsewhere. The compiler cannot trace them back, so it tests
 // the result's bits seven at a time.
 __device__ inline u32 blend(u32 first, u32 second, u32 mask) {
