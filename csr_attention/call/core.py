@@ -71,6 +71,8 @@ class Call(NamedTuple):
     @property
     def edge_features(self) -> int:
         """How many each entry has, for its key and its value together."""
+        if not self.options:
+            return 0
         plain, projected = ([self.options[name] for name in pair if name in self.options] for pair in EDGE_PAIRS)
         return sum(term.shape[3] for term in plain) + sum(term.features.shape[2] for term in projected)
 

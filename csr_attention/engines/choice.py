@@ -9,6 +9,7 @@ import torch
 
 from ..call.core import Call
 from ..runtime.gpus import allows_tf32
+from ..runtime.private import unobserved
 from .chunked.engine import Chunked
 from .fused.gather.engine import Gather
 from .fused.tile.engine import Tile
@@ -47,7 +48,11 @@ def choose(call: Call, name: str) -> Engine:
     if (memo := call.memo) is None or type(name) is not str:
         return _look_up(call, name)
     asked = (name, _may_round(call), *call.options)
-    return memo.get(asked) or memo.setdefault(asked, _look_up(call, name))
+    if (engine := memo.get(asked)) is None:
+        _check_name(name)
+        with unobserved():
+            engine = memo[asked] = _decide(call, name).engine
+    return engine
 
 
 def _look_up(call: Call, name: str) -> Engine:

@@ -8,17 +8,18 @@ from torch import Tensor
 
 from ..runtime.cache import Cache
 from ..runtime.captures import refuse_waiting
+from ..runtime.gpus import runs_kernels
 from ..runtime.private import is_recorded, is_recording, is_traced, tracked_version, unobserved, unseen
 from ..runtime.store import Store, tensors_in
 from ..runtime.tracers import readable
 from . import origin as origins
 from . import owners, traced
 from .checks import Summary, check_count, check_layout, check_size, checked_copies, checked_when_run, listed
-from .head_start import HeadStart
+from .head_start import STARTERS
 from .limits import index_work
 from .origin import Origin, Table
 from .storage import csr, rectangles
-from .storage.cuda import Check
+from .storage.cuda import Check, SizeClass, copy_checked
 from .storage.entries import Entries
 from .storage.protocol import Storage
 from .storage.ragged import Ragged
@@ -35,7 +36,7 @@ _of_alike: Cache[Any] = Cache(ALIKE_KEPT)
 class PatternBase:
     """Checked, immutable indices and the facts about them. `Pattern` adds the operations."""
 
-    size_class: Hashable = None  # that of its `Check`, if it had one
+    size_class: SizeClass | None = None  # that of its `Check`, if it had one
     _tree: Any = None  # the leaves that a trace made it from
     _ticket: Tensor | None = None  # in a trace, for the pattern that `check=False` will have made when the graph runs
 
@@ -63,8 +64,7 @@ class PatternBase:
             built = Entries(*built.to_csr(), built.num_keys)
         pattern = cls.__new__(cls)
         with unobserved():
-            pattern._order = order if order is None else owned(order, torch.int64)
-            pattern._origin = origins.owned(origin, pattern._order)
+            pattern._own_lineage(order, origin)
             if isinstance(built, Runs):
                 check_shape(*built.shape)
                 built = built.with_tensors(*(owned(t, torch.int32) for t in built.tensors()))
@@ -78,22 +78,37 @@ class PatternBase:
     def _of_check(
         cls: type[Self], check: Check, order: Tensor | None = None, origin: Origin | None = None
     ) -> Self | None:
-        """As `_of`, if the check passes. Engines get their head start before the host waits for it."""
+        """As `_of`, if the check passes."""
+        check_size(check.offset, check.columns, check.num_keys)
+        pattern = cls.__new__(cls)
         with unobserved():
-            (head_start := HeadStart()).take(check)
-            if (summary := check.summary()) is None:
-                return None
-            pattern = cls._of(Entries(check.offset, check.columns, check.num_keys, Summary(*summary)), order, origin)
-            head_start.hand_to(pattern)
-        return pattern
+            pattern._own_lineage(order, origin)
+            return pattern if pattern._keep_if_sound(check) else None
+
+    def _own_lineage(self, order: Tensor | None, origin: Origin | None) -> None:
+        self._order = order if order is None else owned(order, torch.int64)
+        self._origin = origins.owned(origin, self._order)
 
     def _check_and_own(self, offset: Tensor, columns: Tensor, num_keys: int) -> None:
         check_size(offset, columns, num_keys)
         with unobserved():
             offset, columns = readable("offset", offset), readable("columns", columns)
-            offset, columns, summary = checked_copies(offset, columns, num_keys, (head_start := HeadStart()).take)
-            self._keep(Entries(offset, columns, num_keys, summary))
-            head_start.hand_to(self)
+            if not (runs_kernels(offset.device) and self._keep_if_sound(copy_checked(offset, columns, num_keys))):
+                offset, columns, summary = checked_copies(offset, columns, num_keys)
+                self._keep(Entries(offset, columns, num_keys, summary))
+
+    def _keep_if_sound(self, check: Check) -> bool:
+        """The GPU idles from the end of the wait until the next launch, so all that can be done is done before it."""
+        storage = Entries(check.offset, check.columns, check.num_keys)
+        store = Store(check.offset.device, storage=storage)
+        follow_ups = [follow_up for starter in STARTERS if (follow_up := starter(check, store))]
+        if (summary := check.summary()) is None:
+            return False
+        for follow_up in follow_ups:
+            follow_up()
+        storage.summary, self.size_class = Summary(*summary), check.size_class
+        self._keep(storage, store)
+        return True
 
     def _check_late(self) -> None:
         storage = self._storage
@@ -123,12 +138,12 @@ class PatternBase:
     def _adopt(self, storage: Entries | Runs) -> None:
         self._keep(storage.with_tensors(*(owned(t, torch.int32) for t in storage.tensors())))
 
-    def _keep(self, storage: Entries | Runs) -> None:
+    def _keep(self, storage: Entries | Runs, store: Store | None = None) -> None:
         """For tensors that are `owned` already."""
         self._hold(storage)
         self._outline = storage.bounds or storage.summary
         self._watch(*storage.tensors()[:2])
-        self._store = Store(self._device, storage=storage)
+        self._store = store or Store(self._device, storage=storage)
 
     def _watch(self, first: Tensor, second: Tensor) -> None:
         """From now on, notices writes to these tensors, and can be found by them."""

@@ -1,14 +1,14 @@
 """What makes `offset` and `columns` a pattern. No kernel reads indices that have not passed through here."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime.gpus import runs_kernels
-from .storage.cuda import Check, copy_checked
+from .storage.cuda import copy_checked
 
 MAX_SIZE = 2_000_000_000
 """The most rows, keys or entries in a pattern, over all its heads. It leaves int32 arithmetic room to round up."""
@@ -107,14 +107,10 @@ def listed(offset: Tensor, columns: Tensor) -> Tensor:
     return torch.arange(columns.shape[2], dtype=offset.dtype, device=offset.device) < offset[..., -1:]
 
 
-def checked_copies(
-    offset: Tensor, columns: Tensor, num_keys: int, meanwhile: Callable[[Check], None] = lambda check: None
-) -> tuple[Tensor, Tensor, Summary]:
-    """As `check_values`, but returns int32 copies. On CUDA it takes one launch, and after `meanwhile` one host sync."""
-    if runs_kernels(offset.device):
-        meanwhile(check := copy_checked(offset, columns, num_keys))
-        if summary := check.summary():
-            return check.offset, check.columns, Summary(*summary)
+def checked_copies(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, Summary]:
+    """As `check_values`, but returns int32 copies. On CUDA it takes one launch and one host sync."""
+    if runs_kernels(offset.device) and (summary := (check := copy_checked(offset, columns, num_keys)).summary()):
+        return check.offset, check.columns, Summary(*summary)
     columns, summary = check_values(offset, columns, num_keys)  # on CUDA, only to name the fault
     offset, columns = (t.to(torch.int32, memory_format=torch.contiguous_format, copy=True) for t in (offset, columns))
     return offset, columns, summary

@@ -4,26 +4,29 @@ A guess only changes when work is done, never what comes of it.
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from ..runtime.cache import Cache
-from .storage.cuda import Check
+from ..runtime.store import Store
+from .storage.cuda import Check, SizeClass
 
 Value = TypeVar("Value")
 
-FollowUp = Callable[[Any], Any]
-"""Is given the pattern, as soon as the check has passed."""
+FollowUp = Callable[[], Any]
+"""Runs as soon as the check has passed."""
 
-STARTERS: list[Callable[[Check], FollowUp | None]] = []
-"""Engines add theirs. They run before the check is read, and what they add to its `readback` comes with it."""
+STARTERS: list[Callable[[Check, Store], FollowUp | None]] = []
+"""Engines add theirs. They run before the check is read, and what they add to its `readback` comes with it. The store
+becomes the pattern's if the check passes."""
 
 SIZE_CLASSES_KEPT = 256
 
 
 @dataclasses.dataclass
 class _Precedent(Generic[Value]):
-    value: Value
+    setter: SizeClass
+    value: Value | None
     followers: int = 0
 
 
@@ -33,30 +36,28 @@ class Precedents(Generic[Value]):
     def __init__(self, patience: int) -> None:
         self._patience, self._last = patience, Cache[_Precedent[Value]](SIZE_CLASSES_KEPT)
 
-    def set(self, size_class: Hashable, value: Value) -> None:
+    def set(self, size_class: SizeClass | None, value: Value) -> None:
         """A pattern that has no size class could not have followed a precedent, and sets none."""
         if size_class is not None:
-            self._last.put(size_class, _Precedent(value))
+            self._last.put(size_class, _Precedent(size_class, value))
 
-    def follow(self, size_class: Hashable) -> Value | None:
-        precedent = self._last.find(size_class)
-        if precedent is None or precedent.followers >= self._patience:
+    def renew(self, size_class: SizeClass | None, build: Callable[[], Value]) -> Value:
+        """Sets the value that the class set last, or else a new one."""
+        last = self._last.find(size_class)
+        value = last.value if last and last.setter == size_class and last.value is not None else build()
+        self.set(size_class, value)
+        return value
+
+    def follow(self, size_class: SizeClass) -> Value | None:
+        precedent = self._last.find(size_class) or self._last.put(size_class, self._borrowed(size_class))
+        if precedent.followers >= self._patience:
             return None
         precedent.followers += 1
         return precedent.value
 
-
-class HeadStart:
-    """What the starters make of one check."""
-
-    def __init__(self) -> None:
-        self._size_class: Hashable = None
-        self._follow_ups: list[FollowUp | None] = []
-
-    def take(self, check: Check) -> None:
-        self._size_class, self._follow_ups = check.size_class, [starter(check) for starter in STARTERS]
-
-    def hand_to(self, pattern: Any) -> None:
-        pattern.size_class = self._size_class
-        for follow_up in filter(None, self._follow_ups):
-            follow_up(pattern)
+    def _borrowed(self, size_class: SizeClass) -> _Precedent[Value]:
+        """The first pattern of a class goes by the latest of the neighbouring ones."""
+        for other in reversed(self._last.values()):
+            if other.value is not None and size_class.adjoins(other.setter):
+                return dataclasses.replace(other)
+        return _Precedent(size_class, None)

@@ -14,15 +14,22 @@ class Chain {
     return place;
   }
 
+  // Blocks that start together post together, so it has far to look. It asks for several warps' worth at once.
   __device__ int look_back() const {
-    for (int sum = 0, earlier = place - 1 - lane_in_warp();; earlier -= kWarpSize) {
-      int post = 1;
-      if (earlier >= 0)
-        while ((post = posts[earlier]) == 0) {
-        }
-      const u32 summed = __ballot_sync(kWholeWarp, post > 0);
-      sum += warp_sum(summed & ((1u << lane_in_warp()) - 1) ? 0 : abs(post) - 1);
-      if (summed) return sum;
+    constexpr int kAtOnce = 8;
+    const auto post_of = [&](int earlier) { return earlier >= 0 ? posts[earlier] : 1; };
+    for (int sum = 0, earlier = place - 1 - lane_in_warp();;) {
+      int seen[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; i++) seen[i] = post_of(earlier - i * kWarpSize);
+#pragma unroll
+      for (int post : seen) {
+        while (post == 0) post = post_of(earlier);
+        const u32 summed = __ballot_sync(kWholeWarp, post > 0);
+        sum += warp_sum(summed & ((1u << lane_in_warp()) - 1) ? 0 : abs(post) - 1);
+        if (summed) return sum;
+        earlier -= kWarpSize;
+      }
     }
   }
 

@@ -5,6 +5,7 @@
 #pragma once
 #include "common/runs.cuh"
 #include "plan/counts.cuh"
+#include "ptx/instructions.cuh"
 
 struct Span {
   int begin, end;
@@ -68,12 +69,12 @@ struct ColumnBatch {
   __device__ bool ascends() const {
     int steps = previous < columns[0];
 #pragma unroll
-    for (int i = 1; i < kSize; i++) steps += columns[i - 1] < columns[i];
+    for (int i = 1; i < kSize; i++) steps += u32(columns[i - 1] - columns[i]) >> 31;
     return steps == distinct;
   }
 
-  // Calls `visit(index, word)` with a bit for each `number_of(column)` that is not negative. In a sorted line,
-  // neighbours often share a word.
+  // Calls `visit(index, word)` with a bit for each `number_of(column)`. In a sorted line, neighbours often share a
+  // word.
   template <typename Word, typename NumberOf, typename Visit>
   __device__ void gather(NumberOf number_of, Visit visit) const {
     constexpr u32 kBits = 8 * sizeof(Word);
@@ -84,9 +85,9 @@ struct ColumnBatch {
 #pragma unroll
     for (int i = 0; i < kSize; i++) {
       word |= Word(1) << numbers[i] % kBits;
-      if (i < kSize - 1 && (numbers[i] ^ numbers[(i + 1) % kSize]) < kBits) continue;
-      if (int(numbers[i]) >= 0) visit(numbers[i] / kBits, word);
-      word = 0;
+      const bool is_last = i == kSize - 1 || (numbers[i] ^ numbers[(i + 1) % kSize]) >= kBits;
+      if (is_last) visit(numbers[i] / kBits, word);
+      word = is_last ? 0 : word;
     }
   }
 
@@ -118,18 +119,18 @@ struct EntrySource {
 
   __device__ ColumnBatch load(int pattern, Span span, int number) const {
     constexpr int kSize = ColumnBatch::kSize;
-    const int* const from = of_pattern(pattern);
+    const int* const from = opaque(of_pattern(pattern));  // or each load would work it out again
     const int first = span.begin - lead(pattern, span) + number * kSize;
     ColumnBatch batch;
-    batch.previous = first > span.begin ? __ldg(from + first - 1) : -1;
+    batch.previous = first > span.begin ? __ldg(from + u32(first - 1)) : -1;
     batch.distinct = min(first + kSize, span.end) - max(first, span.begin);
     if (__all_sync(__activemask(), batch.distinct == kSize)) {  // a warp that took both ways would wait in between
-      const int4 low = __ldg(reinterpret_cast<const int4*>(from + first)),
-                 high = __ldg(reinterpret_cast<const int4*>(from + first) + 1);
+      const int4* const vectors = reinterpret_cast<const int4*>(from + u32(first));
+      const int4 low = __ldg(vectors), high = __ldg(vectors + 1);
       return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}, batch.previous, kSize};
     }
 #pragma unroll
-    for (int i = 0; i < kSize; i++) batch.columns[i] = __ldg(from + min(max(first + i, span.begin), span.end - 1));
+    for (int i = 0; i < kSize; i++) batch.columns[i] = __ldg(from + u32(min(max(first + i, span.begin), span.end - 1)));
     return batch;
   }
 

@@ -6,7 +6,7 @@
 #include "plan/window.cuh"
 
 constexpr int kFewItems = 1 << 14;  // so few, folded into one sweep, seldom collide
-constexpr int kMostCandidates = 6;
+constexpr int kMostCandidates = 9;
 
 // Several ways to cut the same lines into windows, so that one launch can compare them.
 struct Candidates {
@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
     count_tiles(const __grid_constant__ SOURCE source, const __grid_constant__ Candidates candidates, Sample* samples) {
   __shared__ Scratch scratch;
   const Windows* way = candidates.ways;
-  i64 number = blockIdx.x;
+  i64 number = gridDim.x - 1 - blockIdx.x;  // the tallest come last, and take longest
   for (; number >= way->sample; way++) number -= way->sample;
   const Windows& all = *way;
   if (all.grid && all.grid->side == 0) return;
@@ -56,8 +56,10 @@ struct Bits {
   }
 
   __device__ void add(const Window& window, int line, const ColumnBatch& batch) const {
-    const auto slot_of = [&](u32 column) { return window.is_swept(column / 64) ? window.slot_of(column) : -1; };
-    batch.gather<u64>(slot_of, [&](u32 tile, u64 bits) { atomicOr(words + line + i64(tile) * height, bits); });
+    const auto slot_of = [&](u32 column) { return window.slot_of(column) | -!window.is_swept(column / 64); };
+    batch.gather<u64>(slot_of, [&](u32 tile, u64 bits) {
+      if (tile < tiles) atomicOr(words + (u64(tile) * u32(height) + line), bits);
+    });
   }
 
   template <typename Masks>

@@ -46,7 +46,6 @@ class Window {
   const Windows& all;
   Scratch& scratch;
   Span reach, sweep;  // in words
-  int fold_shift = 0;
 
  public:
   const int pattern;
@@ -89,8 +88,9 @@ class Window {
 
   // Finds `columns`, but only roughly if it `folds` all sweeps into one.
   __device__ void count(bool folds) {
-    fold_shift = folds ? kFoldShift : 0, sweep = {0, all.words};
-    reach = mark(0);
+    const u32 turn = folds ? 2 * kFoldShift : 0;
+    const auto any = [](u32) { return true; };
+    reach = mark(any, any, turn);
     sweep = reach = folds ? Span{0, kSweepWords} : reach.end ? reach : Span{};
     if (is_narrow()) rank();
     else for_each_sweep([] {});
@@ -104,7 +104,8 @@ class Window {
     do {
       if (!is_narrow()) {
         sweep = {next, min(next + kSweepWords, reach.end)};
-        next = mark(sweep.end).begin;
+        const auto is_later = [&](u32 word) { return word >= sweep.end; };
+        next = mark([&](u32 word) { return is_swept(word); }, is_later, 0).begin;
         rank();
       }
       use();
@@ -134,34 +135,39 @@ class Window {
     }
   }
 
-  // Calls `visit(slot, column)` for the sweep's columns. A thread takes half a word.
+  // Calls `visit(slot, column)` for the sweep's columns. A thread takes half a word, or less if others would idle.
   template <typename Visit>
   __device__ void for_each_column(Visit visit) const {
-    for (int half = 2 * sweep.begin + threadIdx.x; half < 2 * sweep.end; half += blockDim.x) {
-      const u64 word = marked(half / 2);
-      int slot = first_slot(half / 2) + half % 2 * __popc(word);
-      for (u32 left = word >> half % 2 * 32; left; left &= left - 1) visit(slot++, half * 32 + __ffs(left) - 1);
+    const u32 bits = 1 << 31 - __clz(min(max(64 * sweep.length() / blockDim.x, 1), 32));
+    for (u32 first = 64u * sweep.begin + threadIdx.x * bits; first < 64u * sweep.end; first += blockDim.x * bits) {
+      const u64 word = marked(first / 64);
+      int slot = first_slot(first / 64) + __popcll(word & ~(~0ull << first % 64));
+      for (u32 left = word >> first % 64 & ~0u >> 32 - bits; left; left &= left - 1)
+        visit(slot++, first + __ffs(left) - 1);
     }
   }
 
  private:
-  // Marks the sweep's columns. Returns the words that hold any column from word `floor` on.
-  __device__ Span mark(int floor) {
+  // Marks the columns in the words that `is_marked`, with each sweep turned by `turn` halves against the one before.
+  // Returns the words, of those that `is_sought`, that hold any column.
+  template <typename IsMarked, typename IsSought>
+  __device__ Span mark(IsMarked is_marked, IsSought is_sought, u32 turn) {
+    constexpr u32 kHalves = 2 * kSweepWords;
     __syncthreads();
     for (int i = threadIdx.x; i < min(ceil_div(all.words, 2), kSweepWords / 2); i += blockDim.x)
       reinterpret_cast<uint4*>(scratch.bitmap)[i] = {};
     if (threadIdx.x == 0) scratch.found = {kNoWord, 0};
     __syncthreads();
-    Span found = {kNoWord, 0};
+    int lowest = kNoWord, highest = -1;  // in halves
     const auto put = [&](u32 half, u32 bits) {
-      const int word = half / 2;
-      if (word >= floor) found = {min(found.begin, word), max(found.end, word + 1)};
-      const u32 place = (half + half / (2 * kSweepWords) * 2 * fold_shift) % (2 * kSweepWords);
-      if (is_swept(word)) atomicOr(reinterpret_cast<u32*>(scratch.bitmap) + place, bits);
+      if (is_sought(half / 2)) lowest = min(lowest, int(half)), highest = max(highest, int(half));
+      u32* const halves = reinterpret_cast<u32*>(scratch.bitmap);
+      if (is_marked(half / 2)) atomicOr(halves + (half + half / kHalves * turn) % kHalves, bits);
     };
     for_each_batch([&](int, const auto& batch) { ascends &= batch.ascends(), batch.for_each_half(put); });
-    found = {warp_min(found.begin), warp_max(found.end)};
-    if (lane_in_warp() == 0) atomicMin(&scratch.found.begin, found.begin), atomicMax(&scratch.found.end, found.end);
+    lowest = warp_min(lowest), highest = warp_max(highest);
+    if (lane_in_warp() == 0 && highest >= 0)
+      atomicMin(&scratch.found.begin, lowest / 2), atomicMax(&scratch.found.end, highest / 2 + 1);
     __syncthreads();
     return scratch.found;
   }

@@ -170,6 +170,7 @@ def test_count_bits(device):
 
 
 def on_cpu(plan):
+    plan = plan.trimmed()
     moved = {name: field.cpu() for name, field in vars(plan).items() if isinstance(field, torch.Tensor)}
     return dataclasses.replace(plan, **moved)
 

@@ -31,7 +31,7 @@ def indices(name, *, shuffle=False):
 @pytest.fixture(autouse=True)
 def forget(monkeypatch):
     def forget():
-        monkeypatch.setattr(precedents, "_asked", Precedents(precedents.PATIENCE))
+        monkeypatch.setattr(precedents, "_precedents", Precedents(precedents.PATIENCE))
 
     forget()
     return forget
@@ -51,14 +51,17 @@ def readings(monkeypatch):
 
 
 def planned(csr, geometry=USUAL, *, is_moved=False):
+    return plans_of(Pattern(*(t.cpu() for t in csr)).to(CUDA) if is_moved else Pattern(*csr), geometry)
+
+
+def plans_of(pattern, geometry=USUAL):
     """All that kernels and the choice of engine get to see."""
-    pattern = Pattern(*(t.cpu() for t in csr)).to(CUDA) if is_moved else Pattern(*csr)
     found = [condenser.tiling(pattern, geometry), condenser.unpacked_tiles(pattern, geometry)]
     if condenser.refusal(pattern, geometry):
         return found
     for plan in (condenser.forward_plan(pattern, geometry), condenser.transposed_plan(pattern, geometry)):
         pieces, siblings, piece_count, split_count, even_tiles = plan.work
-        found += plan.lines, plan.first_tiles, plan.columns, plan.bits, plan.bands, plan.ascends
+        found += plan.lines, plan.first_tiles, plan.trimmed().columns, plan.trimmed().bits, plan.bands, plan.ascends
         found += pieces[:piece_count], siblings[:split_count], even_tiles
     return found
 
@@ -88,9 +91,10 @@ def test_a_wrong_precedent_changes_no_plan(forget, is_moved):
 
 def expect_tiles(csr, factors):
     """Of the forward's plan, and of its transpose."""
-    tiles = precedents._asked.follow(Pattern(*csr).size_class).questions.tiles
-    for cut in tiles:
-        tiles[cut] *= factors[cut.of is not None]
+    habits = precedents._precedents.follow(Pattern(*csr).size_class)._habits
+    for cut, (asker, *rates) in habits.items():
+        if isinstance(cut, drafter.Cut):
+            habits[cut] = precedents._Habit(asker, *(rate * factors[cut.of is not None] for rate in rates))
 
 
 @pytest.mark.parametrize("factors", [(0.3, 1), (1, 0.3)], ids=["forward", "transposed"])
@@ -109,6 +113,49 @@ def test_layers_with_few_and_many_tiles_take_turns(readings):
         readings.clear()
         condenser.forward_plan(Pattern(torch.arange(1025, device=CUDA) * 120, table.to(CUDA)), Geometry(1, 1))
     assert len(readings) == 1
+
+
+LAYOUTS = ("band", "dilated", "shuffled", "shuffled keys")
+
+
+@pytest.mark.parametrize("made_ahead", [False, True], ids=["in turn", "made ahead"])
+def test_layers_with_other_layouts_take_turns(forget, readings, made_ahead):
+    csrs = [indices(name) for name in LAYOUTS]
+    expected = [forget() or planned(csr) for csr in csrs]
+    for _ in range(2):
+        readings.clear()
+        made = (Pattern(*csr) for csr in csrs)
+        assert_same([plans_of(pattern) for pattern in (list(made) if made_ahead else made)], expected)
+    assert len(readings) == len(csrs)
+
+
+def test_drafts_for_other_layouts_go_once_a_pattern_is_planned_and_stop_when_those_do():
+    for name in LAYOUTS:
+        planned(indices(name))
+    drafted = []
+    for _ in range(precedents.PATIENCE + 1):
+        drafts = (pattern := Pattern(*indices("band"))).derived(drafter.Notes, None).drafts
+        drafted.append(len(drafts))
+        plans_of(pattern)
+        assert not drafts
+    assert drafted[0] > drafted[-1] == 2
+
+
+def test_one_pattern_for_two_geometries_waits_once(readings):
+    for _ in range(2):
+        readings.clear()
+        pattern = Pattern(*indices("band"))
+        plans_of(pattern, Geometry(1, 1)), plans_of(pattern, Geometry(4, 3))
+    assert len(readings) == 1
+
+
+@pytest.mark.parametrize(("rows", "is_near"), [(1000, True), (2100, True), (9000, False)])
+def test_the_first_of_a_size_goes_by_a_neighbouring_size(readings, rows, is_near):
+    for count in (2000, rows):
+        window = patterns.window(count, 100)
+        readings.clear()
+        planned([window.offset.to(CUDA), window.columns.to(CUDA)])
+    assert (len(readings) == 1) == is_near
 
 
 def test_far_too_much_room_is_given_back():
@@ -194,7 +241,7 @@ def waits_of_step(kind, rows, per_row, expected_engine, **options):
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("kind", MAKERS)
 def test_a_loop_on_new_patterns_waits_once_a_step(kind):
-    steps = [waits_of_step(kind, rows, 200, "tile") for rows in (3996, 3800, 3900)]
+    steps = [waits_of_step(kind, rows, 200, "tile") for rows in (3996, 3800, 4200)]
     assert list(map(len, steps[1:])) == [1, 1], steps
 
 

@@ -39,7 +39,7 @@ def test_thin_and_thick_tiles(passes, variant, shuffle):
     problem = make_problem(variant, counts, "cuda", batch=2, shuffle=shuffle, spare=3, padding=-1)
     TILES.check(problem.having(bias=problem.arguments["bias"][:1]))
     for name, (plan, positions) in passes.items():
-        is_thin = count_bits(plan.bits).sum(1) <= THIN_ENTRIES
+        is_thin = count_bits(plan.trimmed().bits).sum(1) <= THIN_ENTRIES
         assert is_thin.any() and not is_thin.all() and positions.thin is not None
         assert (positions.entries is not None) == shuffle
         assert (positions.by_column is not None) == (name == "KEY" and not shuffle)

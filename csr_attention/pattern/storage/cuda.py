@@ -1,7 +1,7 @@
 """Kernels on bare CSR indices, for the work that a never-seen pattern needs. See kernels/pattern/."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -69,10 +69,22 @@ CHECK_EDGES, EMPTY_IF_FAULTY, FIND_REPEATS = (
 )
 
 
-def size_class(offset: Tensor, columns: Tensor, num_keys: int) -> Hashable:
-    """Patterns within a factor of two. Only in a square one can the keys take the order of the rows."""
-    (b, h, slots), rows = columns.shape, offset.shape[2] - 1
-    return offset.device, rows == num_keys, *map(int.bit_length, (b * h, rows, num_keys, slots))
+class SizeClass(NamedTuple):
+    """Patterns within a factor of two."""
+
+    device: torch.device
+    is_square: bool  # only then can the keys take the order of the rows
+    magnitudes: tuple[int, ...]
+    is_checked: bool = True  # on this device
+
+    @staticmethod
+    def of(offset: Tensor, columns: Tensor, num_keys: int) -> "SizeClass":
+        (b, h, slots), rows = columns.shape, offset.shape[2] - 1
+        return SizeClass(offset.device, rows == num_keys, (*map(int.bit_length, (b * h, rows, num_keys, slots)),))
+
+    def adjoins(self, other: "SizeClass") -> bool:
+        is_near = all(abs(ours - theirs) <= 1 for ours, theirs in zip(self.magnitudes, other.magnitudes))
+        return is_near and self._replace(magnitudes=other.magnitudes) == other
 
 
 class Check:
@@ -80,7 +92,7 @@ class Check:
 
     def __init__(self, offset: Tensor, columns: Tensor, num_keys: int, reports: Tensor) -> None:
         self.offset, self.columns, self.num_keys, self._reports = offset, columns, num_keys, reports
-        self.readback, self.size_class = Readback(), size_class(offset, columns, num_keys)
+        self.readback, self.size_class = Readback(), SizeClass.of(offset, columns, num_keys)
 
     def make_safe(self) -> None:
         """Other kernels may read the indices after this, even if the check is going to fail. Call it once at most."""

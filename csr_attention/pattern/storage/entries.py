@@ -43,6 +43,10 @@ class Entries:
             self._summary = Summary(*facts)
         return Summary(*facts)
 
+    @summary.setter
+    def summary(self, found: Summary) -> None:
+        self._summary = found
+
     @property
     def num_slots(self) -> int:
         return self.columns.shape[2]

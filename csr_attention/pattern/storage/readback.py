@@ -1,7 +1,8 @@
 """Brings the findings of many launches to the host with one wait."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -23,9 +24,13 @@ class Readback:
 
     def add(self, numbers: Tensor) -> Reading:
         """For a few integers in one dimension, which launches on the current stream fill."""
+        return self.add_parts(numbers, [numbers.numel()])[0]
+
+    def add_parts(self, numbers: Tensor, sizes: Iterable[int]) -> list[Reading]:
         self._pending.append(numbers)
-        start, self._count = self._count, self._count + numbers.numel()
-        return functools.partial(self._read, start, self._count)
+        starts = [*itertools.accumulate(sizes, initial=self._count)]
+        self._count = starts[-1]
+        return [functools.partial(self._read, *part) for part in itertools.pairwise(starts)]
 
     def _read(self, start: int, end: int) -> list[int]:
         if end > len(self._arrived):

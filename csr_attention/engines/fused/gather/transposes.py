@@ -3,8 +3,6 @@
 The GPU has nothing to do after a check, so they are sorted while the host prepares the forward.
 """
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from ....pattern import Pattern
@@ -12,6 +10,7 @@ from ....pattern.checks import MAX_SIZE
 from ....pattern.head_start import STARTERS, FollowUp, Precedents
 from ....pattern.limits import check_total
 from ....pattern.storage.cuda import Check, Transpose, find_repeats, transposed, transposer
+from ....runtime.store import Store
 
 FEWEST_EARLY = 1 << 20
 """Fewer entries are sorted faster than the host can ask for it."""
@@ -24,7 +23,7 @@ def transpose_of(pattern: Pattern, with_order: bool) -> Transpose:
     check_total("keys", b * h * (keys + 1))
     _with_order.set(pattern.size_class, with_order)
     with_order = with_order or (transpose_of, True) in pattern.store
-    return _kept(pattern, with_order, lambda: transposed(*pattern.indices(), keys, with_order))
+    return pattern.derived((transpose_of, with_order), lambda: transposed(*pattern.indices(), keys, with_order))
 
 
 def repeats_in(pattern: Pattern) -> Tensor:
@@ -32,18 +31,14 @@ def repeats_in(pattern: Pattern) -> Tensor:
     return pattern.derived(repeats_in, lambda: find_repeats(*transpose_of(pattern, True)[:2]))
 
 
-def _kept(pattern: Pattern, with_order: bool, build: Callable[[], Transpose]) -> Transpose:
-    return pattern.derived((transpose_of, with_order), build)
-
-
-def _transpose_early(check: Check) -> FollowUp | None:
+def _transpose_early(check: Check, store: Store) -> FollowUp | None:
     b, h, slots = check.columns.shape
     if b * h * slots < FEWEST_EARLY or b * h * (check.num_keys + 1) > MAX_SIZE:
         return None
     if (with_order := _with_order.follow(check.size_class)) is None:
         return None
     transpose = transposer(check.offset, check.columns, check.num_keys, with_order)
-    return lambda pattern: _kept(pattern, with_order, transpose)
+    return lambda: store.get((transpose_of, with_order), transpose)
 
 
 STARTERS.append(_transpose_early)

@@ -3,15 +3,15 @@
 A pattern made with `check=False` keeps its order, and its plans get the room that its bounds allow.
 """
 
+import functools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
 from ..marks import Grid
 from . import orders, sources
-from .drafter import Cut, Drafter
+from .drafter import Cut, Drafter, Sample
 from .guess import Guess, lines_met
 from .plan import TILE, CondensedPlan, Geometry, Positions, Tiling
 from .positions import find_positions
@@ -97,7 +97,7 @@ def transposed_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
             return _bounded_plan(pattern, source, Grid.of(pattern, TILE, True), geometry.most_splits)
         drafter, of, for_keys = drafter_for(pattern), survey(pattern, geometry).cut, geometry.for_keys
         same, bands = of.order if rows == keys else orders.GIVEN, min(of.bands, for_keys.tall_bands)
-        cut, tiles = Cut(same, for_keys.height(bands), bands, of), forward.bits.shape[0]
+        cut, tiles = Cut(same, for_keys.height(bands), bands, of), forward.tiles
         most = TRANSPOSE_SLACK * tiles * of.bands / bands
         if geometry.pack > 1 or not drafter.has_at_most(cut, most):
             enough, lines = TRANSPOSE_SLACK * unpacked_tiles(pattern, geometry), _Lines(keys, tiles * TILE, of)
@@ -116,20 +116,21 @@ def unpacked_tiles(pattern: Pattern, geometry: Geometry) -> float:
     if guess := _guess(pattern):
         return guess.condensed(Grid.of(pattern, TILE))
     cut, key = Cut(layout.cut.order, TILE), ("unpacked tiles", geometry[:3])
-    return pattern.derived(key, lambda: pattern.nnz * drafter_for(pattern).tiles_per_item(cut)[0])
+    return pattern.derived(key, lambda: pattern.nnz * drafter_for(pattern).tiles_per_item((cut,))[0])
 
 
 def positions(pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> Positions:
     forward = _existing_plan(pattern, geometry)
     plans = (transposed_plan(pattern, geometry), forward) if is_transposed else (forward,)
-    return pattern.derived(("tile positions", geometry[:3], is_transposed), lambda: find_positions(pattern, *plans))
+    key = "tile positions", geometry[:3], is_transposed
+    return pattern.derived(key, lambda: find_positions(pattern, *[plan.trimmed() for plan in plans]))
 
 
 def _bounded_plan(pattern: Pattern, source: Source, grid: Grid, most_splits: int) -> CondensedPlan:
     room = _most_tiles(pattern, grid)
     expected = Expected(room, None if grid.is_transposed else room / grid.windows)
     written = source.write_tiles(Order(), grid.height, room, expected.cutting(grid.windows, most_splits), zeroed=True)
-    return written.plan(expected.work(grid.windows, written.pieces, written.siblings), 1, source.patterns)
+    return written.plan(expected.work(grid.windows, written.pieces, written.siblings), 1, source.patterns, room)
 
 
 def _most_tiles(pattern: Pattern, grid: Grid) -> int:
@@ -162,20 +163,21 @@ def _choose_layout(
     drafter: Drafter, lines: _Lines, geometry: Geometry, enough: float, likely: str, last_resort: str
 ) -> Layout:
     """Keeps the given order if it needs no more than `enough` tiles, or unless another clearly helps."""
-    choices = geometry.choices
 
-    def measure(*tried: str) -> Iterator[Layout]:
-        cuts = {order: {n: Cut(order, geometry.height(n), n, lines.of) for n in choices} for order in tried}
-        rates = iter(drafter.tiles_per_item(*[cut for own in cuts.values() for cut in own.values()]))
-        for own in cuts.values():
-            tiles = [lines.items * next(rates) for _ in choices]
-            bands = geometry.tallest(tiles)
-            yield Layout(own[bands], tiles[choices.index(bands)], tiles[0])
+    def measure(order: str, likely_next: Sample = ()) -> Layout:
+        cuts = _cuts(order, geometry, lines.of)
+        tiles = [lines.items * rate for rate in drafter.tiles_per_item(cuts, likely_next)]
+        place = geometry.choices.index(geometry.tallest(tiles))
+        return Layout(cuts[place], tiles[place], tiles[0])
 
-    layouts = list(measure(orders.GIVEN, likely))
-    given, other = layouts[0], layouts[-1]
-    if given.band_tiles <= enough or lines.count <= geometry.height(1):
-        return given
-    if other.band_tiles > REORDER_GAIN * given.band_tiles:
-        (other,) = measure(last_resort)
-    return other if other.band_tiles <= REORDER_GAIN * given.band_tiles else given
+    given = measure(orders.GIVEN, _cuts(likely, geometry, lines.of))
+    if given.band_tiles > enough and lines.count > geometry.height(1):
+        for order in (likely, last_resort):
+            if (other := measure(order)).band_tiles <= REORDER_GAIN * given.band_tiles:
+                return other
+    return given
+
+
+@functools.cache
+def _cuts(order: str, geometry: Geometry, of: Cut | None) -> Sample:
+    return tuple(Cut(order, geometry.height(bands), bands, of) for bands in geometry.choices)

@@ -4,7 +4,7 @@ A question takes some launches and a wait. If it was foreseen, both have been ma
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,9 +14,10 @@ from ....runtime.store import tensors_in
 from . import orders, sources
 from .plan import TILE, CondensedPlan
 from .schedule import REPEATS, UNSORTED, Cutting, Totals
-from .sources import Candidate, Order, Source, Written
+from .sources import INT_BYTES, MOST_CANDIDATES, Candidate, Order, Source, Written
 
-SAMPLE_BANDS = 128
+SAMPLE_BANDS, SAMPLES_AT_ONCE = 128, MOST_CANDIDATES // 3
+WORD_BYTES = 8
 SPARE_ROOM, SPARE_TILES = 1.25, 16
 """Beyond the tiles that a plan is expected to have."""
 MOST_SPARE_BYTES, MOST_BYTES = 1, 8
@@ -32,11 +33,14 @@ class Cut(NamedTuple):
     of: "Cut | None" = None
 
 
-class Questions(NamedTuple):
-    """What was asked about a pattern, in turn."""
+Sample = tuple[Cut, ...]
+"""The cuts of one order, whose tiles are estimated together."""
+Question = Cut | Sample
 
-    samples: list[tuple[Cut, ...]]
-    tiles: dict[Cut, float]  # of each plan, or 0 if they were only counted
+
+class Forecast(NamedTuple):
+    tiles: float  # of a plan, or 0 if they are only to be counted
+    asker: int  # the same for questions that were last asked of the same pattern
 
 
 class _Draft(NamedTuple):
@@ -52,9 +56,10 @@ class Notes:
     """What has been launched for one pattern."""
 
     def __init__(self, rows: Source, readback: Readback) -> None:
-        self.rows, self.readback, self.asked = rows, readback, Questions([], {})
-        self.foreseen: dict[Cut, float] = {}
-        self.samples: dict[tuple[Cut, ...], Reading] = {}
+        self.rows, self.readback = rows, readback
+        self.learn: Callable[[Question, int], None] | None = None  # is told each question, and its plan's tiles
+        self.foreseen: Mapping[Question, Forecast] = {}
+        self.samples: dict[Sample, Reading] = {}
         self.drafts: dict[Cut, _Draft] = {}
         self.plans: dict[Cut, CondensedPlan | None] = {}
 
@@ -66,35 +71,49 @@ class Notes:
         self.drafts.clear()
         self.samples = {cuts: reading for cuts, reading in self.samples.items() if cuts[0].of != wrong}
 
+    def forget_rivals(self, winner: Cut) -> None:
+        """Drops its draft, and those that were made in case it lost. Another call may yet want the others."""
+        del self.drafts[winner]
+        for cut in [*self.drafts]:
+            if cut.of == winner.of if winner.of else self._asker(cut.of or cut) != self._asker(winner):
+                del self.drafts[cut]
+
+    def _asker(self, cut: Cut) -> int | None:
+        return self.foreseen[cut].asker if cut in self.foreseen else None
+
 
 class Drafter:
     """Serves a few questions in a row. The orders and the sorted slots that it needs for them go with it."""
 
     def __init__(self, notes: Notes) -> None:
-        self._notes = notes
+        self._notes, self._learn = notes, notes.learn or (lambda question, tiles: None)
         self._sources: dict[Cut | None, Source] = {None: notes.rows}
         self._orders: dict[tuple[str, Cut | None], Order] = {}
 
-    def foresee(self, questions: Questions) -> None:
-        """Launches all that these would, and does not wait."""
-        self._notes.foreseen = questions.tiles
-        for cut, tiles in questions.tiles.items():
-            self._draft(cut, tiles)
-        for cuts in questions.samples:
-            self._sample(cuts)
+    def foresee(self, forecasts: Mapping[Question, Forecast]) -> None:
+        """Launches all that these questions would, and does not wait."""
+        self._notes.foreseen, samples = forecasts, []
+        for question, (tiles, _) in forecasts.items():
+            if isinstance(question, Cut):
+                self._draft(question, tiles)
+            else:
+                samples.append(question)
+        self._sample(samples)
 
-    def tiles_per_item(self, *cuts: Cut) -> list[float]:
+    def tiles_per_item(self, cuts: Sample, likely_next: Sample = ()) -> list[float]:
         """From a sample of each cut's windows. Going by items, not windows, allows for hubs that it missed."""
-        self._notes.asked.samples.append(cuts)
-        totals = self._sample(cuts)()  # one of nothing suggests the worst
+        self._learn(cuts, 0)
+        if cuts not in self._notes.samples:
+            self._sample([cuts, likely_next] if likely_next and likely_next != cuts else [cuts])
+        totals = self._notes.samples[cuts]()  # one of nothing suggests the worst
         return [tiles / items if items else 1 for tiles, items in zip(totals[::2], totals[1::2])]
 
     def has_at_most(self, cut: Cut, tiles: float) -> bool:
-        notes = self._notes
-        if plan := notes.plans.get(cut):
-            return plan.bits.shape[0] <= tiles
-        notes.asked.tiles[cut] = 0
-        return self._draft(cut, tiles / SPARE_ROOM).totals.tiles <= tiles
+        if plan := self._notes.plans.get(cut):
+            return plan.tiles <= tiles
+        if (found := self._draft(cut, tiles / SPARE_ROOM).totals.tiles) > tiles:
+            self._learn(cut, 0)
+        return found <= tiles
 
     def plan(self, cut: Cut, expected: float) -> CondensedPlan | None:
         """None if a line lists a column twice. The tiles that are `expected` only save work."""
@@ -107,33 +126,34 @@ class Drafter:
         if written.bits.shape[0] < totals.tiles:
             notes.forget_guesses(cut)
             written, totals = (draft := self._draft(cut, totals.tiles)).written, draft.totals
-        notes.asked.tiles[cut] = totals.tiles
+        self._learn(cut, totals.tiles)
         notes.plans[cut] = None if totals.flaws & REPEATS else self._finished(cut, written, totals)
-        del notes.drafts[cut]
-        if cut.of:  # its rivals have lost
-            notes.drafts = {other: draft for other, draft in notes.drafts.items() if other.of != cut.of}
+        notes.forget_rivals(cut)
         return notes.plans[cut]
 
     def _finished(self, cut: Cut, written: Written, totals: Totals) -> CondensedPlan:
         rows, (room, height), tiles = self._notes.rows, written.bits.shape, totals.tiles
-        if room > tiles:
-            columns, bits = written.columns[:tiles], written.bits[:tiles]
-            tile_bytes = TILE * columns.itemsize + height * bits.itemsize
-            if tile_bytes * max((room - tiles) / MOST_SPARE_BYTES, room / MOST_BYTES) > rows.items:
-                columns, bits = columns.clone(), bits.clone()
-            written = written._replace(columns=columns, bits=bits)
+        tile_bytes = TILE * INT_BYTES + height * WORD_BYTES
+        if room > tiles and tile_bytes * max((room - tiles) / MOST_SPARE_BYTES, room / MOST_BYTES) > rows.items:
+            written = written._replace(columns=written.columns[:tiles].clone(), bits=written.bits[:tiles].clone())
         work = totals.work(written.lines.shape[0], written.pieces, written.siblings)
         known = {"ascends": not totals.flaws & UNSORTED, "keeps_order": cut.order == orders.GIVEN}
-        return written.plan(work, cut.bands, rows.patterns, **known)
+        return written.plan(work, cut.bands, rows.patterns, tiles, **known)
 
-    def _sample(self, cuts: tuple[Cut, ...]) -> Reading:
-        notes = self._notes
-        if cuts not in notes.samples:
-            source, lines = self._source(cuts[0].of), SAMPLE_BANDS * cuts[0].height
-            sizes = [min(source.windows(cut.height), lines // cut.height) for cut in cuts]
-            candidates = [Candidate(self._order(cut), cut.height, size) for cut, size in zip(cuts, sizes)]
-            notes.samples[cuts] = notes.readback.add(source.count_tiles(candidates))
-        return notes.samples[cuts]
+    def _sample(self, samples: list[Sample]) -> None:
+        """Those of the same lines share a launch."""
+        while samples:
+            of = samples[0][0].of
+            source, together = self._source(of), [cuts for cuts in samples if cuts[0].of == of][:SAMPLES_AT_ONCE]
+            candidates = [
+                Candidate(self._order(cut), cut.height, min(source.windows(cut.height), SAMPLE_BANDS // cut.bands))
+                for cuts in together
+                for cut in cuts
+            ]
+            counts = source.count_tiles(candidates)
+            readings = self._notes.readback.add_parts(counts, [2 * len(cuts) for cuts in together])
+            self._notes.samples.update(zip(together, readings))
+            samples = [cuts for cuts in samples if cuts not in together]
 
     def _draft(self, cut: Cut, expected: float) -> _Draft:
         notes = self._notes
@@ -149,8 +169,8 @@ class Drafter:
     def _source(self, of: Cut | None) -> Source:
         if of not in self._sources:
             assert of is not None
-            notes = self._notes
-            self._sources[of] = sources.keys_of(notes.rows, notes.plans.get(of) or notes.drafts[of].written, of.bands)
+            plan = self._notes.plans.get(of) or self._draft(of, 0).written
+            self._sources[of] = sources.keys_of(self._notes.rows, plan, of.bands)
         return self._sources[of]
 
     def _order(self, cut: Cut) -> Order:

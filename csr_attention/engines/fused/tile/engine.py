@@ -1,5 +1,6 @@
 """The `tile` engine: tensor cores on the tiles of any pattern."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import torch
 
 from ....call.core import Call
 from ....pattern import Pattern
-from ....runtime.gpus import allows_tf32
+from ....runtime import gpus
 from ....runtime.private import is_deterministic
 from ...interface import Estimate
 from .. import architectures
@@ -28,6 +29,7 @@ MAX_PACK = 32
 SPLIT_BANDS = 1024
 """Where the host does not see how long the windows are, a launch has room for this many splits of one band."""
 SCALES = (1e-30, 1e30)
+VARIANTS_KEPT = 256
 
 QUICK_SECONDS = 100e-6
 """A step this quick is all launch overhead, so no plan can pay for itself."""
@@ -59,11 +61,11 @@ class Tile(FusedEngine):
 
     def own_refusal(self, call: Call) -> str | None:
         query = call.query
-        if not (architecture := architecture_of(query.device)).back_ends:
+        if not architecture_of(query.device).back_ends:
             return "it needs a GPU of compute capability 8.0 or more"
-        if query.dtype == torch.float32 and not allows_tf32():
+        if query.dtype == torch.float32 and not gpus.allows_tf32():
             return "it multiplies float32 as TF32, which needs torch.set_float32_matmul_precision('high')"
-        if not architecture.serves(variant_of(call)):
+        if _traits_of(call, variant_of(call)) is None:
             latent = ", or on Hopper keys of {} with values of {}".format(*LATENT) * (query.itemsize == 2)
             return f"it needs head dimensions of at most {WIDE_BYTES // query.itemsize}{latent}"
         if not SCALES[0] <= call.scale <= SCALES[1]:
@@ -83,7 +85,7 @@ class Tile(FusedEngine):
         return Estimate(seconds, "the rows share too few keys to fill tiles", fill)
 
     def plan_refusal(self, call: Call) -> str | None:
-        pattern, _, geometry, planner, _ = Tiles.of(call)
+        pattern, _, _, geometry, planner, _ = Tiles.of(call)
         return planner.refusal(pattern, geometry)
 
     def plans(self, call: Call, *, is_backward: bool) -> tuple[Fields, ...] | None:
@@ -118,11 +120,21 @@ class Tile(FusedEngine):
             launches.add_pass(job, Pass.KEY, *tiles.plan_for(Pass.KEY), problem, grads)
 
 
+class Traits(NamedTuple):
+    """What a GPU's tiles make of a variant, whatever the pattern."""
+
+    most_pack: int
+    most_bands: tuple[int, int]
+    tile_cycles: float
+    band_cycles: float
+
+
 class Tiles(NamedTuple):
     """A call's pattern, as the planner that suits it sees it."""
 
     pattern: Pattern
     variant: Variant
+    traits: Traits
     geometry: Geometry
     planner: Planner
     given: tuple[Fields, ...] = ()  # the forward's plan and its transpose, as stand-ins for any pattern's
@@ -131,8 +143,10 @@ class Tiles(NamedTuple):
     def of(call: Call) -> "Tiles":
         memo = {} if call.options or call.memo is None else call.memo
         if Tiles not in memo:
-            geometry = geometry_of(call, variant := variant_of(call))
-            memo[Tiles] = variant, geometry, marker if marker.suits(call.pattern, geometry) else condenser
+            traits = _traits_of(call, variant := variant_of(call))
+            assert traits is not None, "the choice of engine asks refusal first"
+            geometry = _geometry_of(call, traits)
+            memo[Tiles] = variant, traits, geometry, marker if marker.suits(call.pattern, geometry) else condenser
         return Tiles(call.pattern, *memo[Tiles])
 
     @property
@@ -147,7 +161,7 @@ class Tiles(NamedTuple):
     @property
     def scatters(self) -> bool:
         """Whether atomics from the query pass beat a key pass. Latent heads are too wide for one."""
-        pattern, variant, geometry, planner, _ = self
+        pattern, variant, _, geometry, planner, _ = self
         if geometry.pack < LEAST_SCATTER_PACK or not is_narrow(variant) or variant.dtype.itemsize > 2:
             return is_latent(variant)
         bands, of_rows = planner.tiling(pattern, geometry)
@@ -157,7 +171,7 @@ class Tiles(NamedTuple):
         return not deterministic and self.scatters
 
     def plan_for(self, which: Pass) -> tuple[Plan, Positions | None]:
-        is_transposed, (pattern, variant, geometry, planner, given) = which == Pass.KEY, self
+        is_transposed, (pattern, variant, _, geometry, planner, given) = which == Pass.KEY, self
         if given:
             work, bands, height, *others = given[is_transposed]
             return CondensedPlan(work, int(bands), int(height), *others), None
@@ -166,21 +180,30 @@ class Tiles(NamedTuple):
         return plan, planner.positions(pattern, geometry, is_transposed=is_transposed) if has_bias(variant) else None
 
 
-def geometry_of(call: Call, variant: Variant) -> Geometry:
-    bands = architecture_of(call.query.device).back_end(variant).most_bands(variant)
+def _traits_of(call: Call, variant: Variant) -> Traits | None:
+    return _traits(gpus.describe(call.query.device).capability, variant)
+
+
+@functools.lru_cache(VARIANTS_KEPT)
+def _traits(capability: tuple[int, int], variant: Variant) -> Traits | None:
+    if not (architecture := architectures.of_capability(capability)).serves(variant):
+        return None
+    back_end = architecture.back_end(variant)
+    per_tile, per_band = back_end.cycles(variant)
+    per_tile *= BIAS_COST if has_bias(variant) else 1
+    per_tile = max(per_tile, STEP_PRODUCTS * TILE * TILE * variant.row_bytes / 2 / architecture.products)
+    return Traits(TILE if is_latent(variant) else MAX_PACK, back_end.most_bands(variant), per_tile, per_band)
+
+
+def _geometry_of(call: Call, traits: Traits) -> Geometry:
     (batch, heads, _, _), (b, h, _, _), shared = call.query.shape, call.pattern.shape, heads_per_unit(call)
-    batch_heads, pack = batch * heads // (b * h * shared), math.gcd(shared, TILE if is_latent(variant) else MAX_PACK)
-    return Geometry(pack, *bands, SPLIT_BANDS >> (batch_heads - 1).bit_length())
+    batch_heads, pack = batch * heads // (b * h * shared), math.gcd(shared, traits.most_pack)
+    return Geometry(pack, *traits.most_bands, SPLIT_BANDS >> (batch_heads - 1).bit_length())
 
 
 def _seconds_and_fill(call: Call, tiles: Tiles) -> tuple[float, float]:
     """The fill is the share of the tiles' cells that are entries, in the thinner of the call's plans."""
-    (batch, heads, rows, _), (pattern, variant, geometry, *_) = call.query.shape, tiles
-    architecture = architecture_of(pattern.device)
-    per_tile, per_band = architecture.back_end(variant).cycles(variant)
-    per_tile *= BIAS_COST if has_bias(variant) else 1
-    per_tile = max(per_tile, STEP_PRODUCTS * TILE * TILE * variant.row_bytes / 2 / architecture.products)
-
+    (batch, heads, rows, _), (pattern, _, (_, _, per_tile, per_band), geometry, _, _) = call.query.shape, tiles
     of_rows, scatters = tiles.of_rows, tiles.scatters
     of_keys = SCATTER_TILES * of_rows if scatters else tiles.of_keys
     fill = pattern.outline.nnz * geometry.pack / ((of_rows if scatters else of_keys) * TILE * TILE)

@@ -39,7 +39,7 @@ class _Survey(NamedTuple):
 
 
 def suits(pattern: Pattern, geometry: Geometry) -> bool:
-    if not isinstance(runs := pattern.storage, stored.Runs):
+    if not (pattern.is_compact and isinstance(runs := pattern.storage, stored.Runs)):
         return False
     nnz, (b, h, rows, _) = pattern.outline.nnz, pattern.shape
     if marks.has_loose_bounds(pattern):

@@ -6,7 +6,7 @@ A window's tiles have 64 columns each, and every entry is a cell of exactly one 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -84,11 +84,15 @@ class CondensedPlan(Plan):
 
     lines: Tensor  # [windows, height] int32; -1 pads a pattern's last window
     first_tiles: Tensor  # [windows + 1] int32
-    # The next two may have spare tiles at the end, without bits.
-    columns: Tensor  # [tiles, 64] int32; a window's spare slots repeat its last column, and have no bits
-    bits: Tensor  # [tiles, height] int64; bit s says whether the line lists the column in slot s
+    columns: Tensor  # [tiles or more, 64] int32; a window's spare slots repeat its last column, and have no bits
+    bits: Tensor  # [tiles or more, height] int64; bit s says whether the line lists the column in slot s
+    tiles: int  # or a bound, and then those that no window has are without bits
     ascends: bool = False  # whether every line is known to list its columns in the order of their slots
     keeps_order: bool = False  # whether the lines are known to stand as given
+
+    def trimmed(self) -> "CondensedPlan":
+        """Without the room past its `tiles`, which holds anything. Kernels have no need of this."""
+        return replace(self, columns=self.columns[: self.tiles], bits=self.bits[: self.tiles])
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Plans a new pattern while it is being checked, by asking what the last one of its size class was asked.
+"""Plans a new pattern while it is being checked, by asking what the last few of its size class were asked.
 
 The answers then come back with the check's, so a loop that brings a new pattern in every step waits once a step. They
 are the answers that it would have got later, so a wrong guess costs more waits, and changes nothing else. Entries that
@@ -6,58 +6,71 @@ had no check on this device, such as those that were moved here, are asked every
 """
 
 import functools
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
-from ....pattern.head_start import STARTERS, FollowUp, Precedents
-from ....pattern.storage.cuda import Check, size_class
+from ....pattern.head_start import STARTERS, Precedents
+from ....pattern.storage.cuda import Check, SizeClass
 from ....pattern.storage.readback import Readback
 from ....runtime.launch import load_together
+from ....runtime.store import Store
 from . import orders, sources
-from .drafter import Cut, Drafter, Notes, Questions
+from .drafter import Drafter, Forecast, Notes, Question
 from .schedule import SCHEDULE
 from .sources import Source
 
 PATIENCE = 16
-"""A model may make the patterns of so many layers before it uses the first."""
+"""A model may make the patterns of so many layers before it uses the first, or use so many before a layout recurs."""
 FADING = 0.995
 """Room shrinks only so fast from one pattern to the next, since some layers of a model need more than others."""
 
 
-class _Asked(NamedTuple):
-    questions: Questions
-    foreseen: dict[Cut, float]  # the tiles that were expected of it
-    lines: int
-    items: int
-
-    def of(self, rows: Source) -> Questions:
-        samples = self.questions.samples[:]  # first, as another thread may be asking more
-        growth, tiles = rows.items / self.items, self.questions.tiles.copy()
-        for cut, last in tiles.items():
-            if last:
-                tiles[cut] = max(growth * max(last, FADING * self.foreseen.get(cut, 0)), last * rows.lines / self.lines)
-        return Questions(samples, tiles)
+class _Habit(NamedTuple):
+    asker: int  # the last pattern that was asked the question
+    tiles_per_item: float = 0
+    tiles_per_line: float = 0
 
 
-_asked = Precedents[_Asked](PATIENCE)
+class _Habits:
+    """What the patterns of a size class have been asked. They are numbered as they are first used."""
+
+    def __init__(self) -> None:
+        self.count, self._habits = 0, dict[Question, _Habit]()
+
+    def learn(self, asker: int, rows: Source, question: Question, tiles: int) -> None:
+        last = self._habits.get(question)
+        faded = FADING * last.tiles_per_item if last and last.asker > asker - PATIENCE else 0
+        self._habits[question] = _Habit(asker, max(tiles / (rows.items or 1), faded), tiles / (rows.lines or 1))
+
+    def forecasts(self, rows: Source) -> dict[Question, Forecast]:
+        return {
+            question: Forecast(max(per_item * rows.items, per_line * rows.lines), asker)
+            for question, (asker, per_item, per_line) in self._habits.copy().items()  # another thread may be learning
+            if asker > self.count - PATIENCE
+        }
+
+
+_precedents = Precedents[_Habits](PATIENCE)
 
 
 def drafter_for(pattern: Pattern) -> Drafter:
-    """What it is asked becomes the precedent."""
-    notes = _notes_of(pattern)
-    source: Any = type(notes.rows.struct)
-    _compile_planner(pattern.device, source)
-    _asked.set(_class_of(pattern), _Asked(notes.asked, notes.foreseen, notes.rows.lines, notes.rows.items))
+    """What it is asked becomes a precedent."""
+    notes = pattern.derived(Notes, lambda: _begin(pattern))
+    if notes.learn is None:
+        source: Any = type(notes.rows.struct)
+        _compile_planner(pattern.device, source)
+        habits = _precedents.renew(_class_of(pattern), _Habits)
+        habits.count += 1
+        notes.learn = functools.partial(habits.learn, habits.count, notes.rows)
     return Drafter(notes)
 
 
 def drop_drafts(pattern: Pattern) -> None:
     """For a pattern that goes to another engine, whatever its precedent did."""
-    if Notes in pattern.store and (notes := _notes_of(pattern)).drafts:
+    if Notes in pattern.store and (notes := pattern.derived(Notes, lambda: _begin(pattern))).drafts:
         pattern.derived(drop_drafts, lambda: notes.drafts.clear())  # under the store's lock, as all drafting is
 
 
@@ -68,35 +81,31 @@ def _compile_planner(device: torch.device, source: Any) -> None:
     load_together([*of_rows, sources.WRITE_TILES[sources.SlotSource], sources.COUNT_KEYS], device)
 
 
-def _class_of(pattern: Pattern) -> Hashable:
+def _class_of(pattern: Pattern) -> SizeClass | None:
     """Those without a check stand apart, or a checked pattern that they are made from would be planned in vain."""
     if pattern.size_class or pattern.is_compact:
         return pattern.size_class
-    return "without a check", size_class(*pattern.indices(), pattern.shape[3])
+    return SizeClass.of(*pattern.indices(), pattern.shape[3])._replace(is_checked=False)
 
 
-def _notes_of(pattern: Pattern) -> Notes:
-    def begin() -> Notes:
-        notes = Notes(rows := sources.rows_of(pattern), Readback())
-        if questions := _likely_questions(_class_of(pattern), rows):
-            Drafter(notes).foresee(questions)
-        return notes
-
-    return pattern.derived(Notes, begin)
+def _begin(pattern: Pattern) -> Notes:
+    notes = Notes(rows := sources.rows_of(pattern), Readback())
+    if (size_class := _class_of(pattern)) and (habits := _precedents.follow(size_class)) and _is_within_limit(rows):
+        Drafter(notes).foresee(habits.forecasts(rows))
+    return notes
 
 
-def _likely_questions(of_class: Hashable, rows: Source) -> Questions | None:
-    asked = _asked.follow(of_class)
-    return asked.of(rows) if asked and rows.patterns * rows.columns <= MAX_SIZE else None
+def _plan_early(check: Check, store: Store) -> None:
+    if (habits := _precedents.follow(check.size_class)) is None:
+        return
+    if _is_within_limit(rows := sources.of_entries(check.offset, check.columns, check.num_keys)):
+        check.make_safe()
+        Drafter(notes := Notes(rows, check.readback)).foresee(habits.forecasts(rows))
+        store.get(Notes, lambda: notes)
 
 
-def _plan_early(check: Check) -> FollowUp | None:
-    rows = sources.of_entries(check.offset, check.columns, check.num_keys)
-    if (questions := _likely_questions(check.size_class, rows)) is None:
-        return None
-    check.make_safe()
-    Drafter(notes := Notes(rows, check.readback)).foresee(questions)
-    return lambda pattern: pattern.derived(Notes, lambda: notes)
+def _is_within_limit(rows: Source) -> bool:
+    return rows.items > 0 and rows.patterns * rows.columns <= MAX_SIZE
 
 
 STARTERS.append(_plan_early)

@@ -15,7 +15,7 @@ from ..totals import clear, cleared_scratch
 from .plan import TILE, CondensedPlan, Work
 from .schedule import Cutting, add_schedule
 
-MOST_CANDIDATES = 6
+MOST_CANDIDATES = 9
 TRANSPOSE_THREADS = 256
 FEWEST_THREADS, FEWEST_SAMPLING_THREADS, MOST_THREADS, BUSY_THREADS = 128, 512, 1024, 1 << 18
 THREAD_ENTRIES, THREAD_SLOTS = 48, 4
@@ -118,9 +118,9 @@ class Written(NamedTuple):
     siblings: Tensor
     totals: Tensor
 
-    def plan(self, work: Work, bands: int, patterns: int, **known: Any) -> CondensedPlan:
+    def plan(self, work: Work, bands: int, patterns: int, tiles: int, **known: Any) -> CondensedPlan:
         windows, height = self.lines.shape
-        return CondensedPlan(work, bands, height, windows // patterns, *self[:4], **known)
+        return CondensedPlan(work, bands, height, windows // patterns, *self[:4], tiles, **known)
 
 
 class Source(NamedTuple):
