@@ -102,10 +102,8 @@ class PatternBase:
         storage = Entries(check.offset, check.columns, check.num_keys)
         store = Store(check.offset.device, storage=storage)
         follow_ups = [follow_up for starter in STARTERS if (follow_up := starter(check, store))]
-        if (summary := check.summary()) is None:
+        if (summary := check.summary(follow_ups)) is None:
             return False
-        for follow_up in follow_ups:
-            follow_up()
         storage.summary, self.size_class = Summary(*summary), check.size_class
         self._keep(storage, store)
         return True

@@ -14,7 +14,7 @@ from .storage.cuda import Check, SizeClass
 Value = TypeVar("Value")
 
 FollowUp = Callable[[], Any]
-"""Runs as soon as the check has passed."""
+"""Launches work whose results the host does not read. It keeps the GPU busy once the check is done."""
 
 STARTERS: list[Callable[[Check, Store], FollowUp | None]] = []
 """Engines add theirs. They run before the check is read, and what they add to its `readback` comes with it. The store

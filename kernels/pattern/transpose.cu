@@ -4,7 +4,7 @@
 // them after those of lower digits and earlier shares. Padding is left out, and ends up where it was.
 #include "common/scan.cuh"
 
-constexpr int kThreads = 512, kWarps = kThreads / kWarpSize;
+constexpr int kThreads = 512, kWarps = kThreads / kWarpSize, kCountingThreads = 1024;
 constexpr int kPerThread = 6, kBatch = kThreads * kPerThread;
 constexpr int kMostBits = 8, kBins = 1 << kMostBits;
 
@@ -60,16 +60,22 @@ struct Share {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kCountingThreads)
     count_digits(const __grid_constant__ Sorting sorting, const __grid_constant__ Moving source, i64 round) {
   __shared__ int counts[kBins];
   const Share share(sorting);
   if (threadIdx.x < kBins) counts[threadIdx.x] = 0;
   __syncthreads();
   const int* keys = round ? &source.cells[share.first_slot].x : sorting.columns + share.first_slot;
-#pragma unroll 8
-  for (u32 slot = share.begin + threadIdx.x; slot < share.end; slot += kThreads)
-    atomicAdd(&counts[share.digit(__ldg(keys + (round ? 2 * slot : slot)), round)], 1);
+  for (u32 first = share.begin + threadIdx.x; first < share.end; first += kPerThread * kCountingThreads) {
+    int own[kPerThread];  // all asked for before any is used
+#pragma unroll
+    for (u32 i = 0, slot = first; i < kPerThread; i++, slot += kCountingThreads)
+      own[i] = slot < share.end ? __ldg(keys + (round ? 2 * slot : slot)) : -1;
+#pragma unroll
+    for (const int key : own)
+      if (key >= 0) atomicAdd(&counts[share.digit(key, round)], 1);
+  }
   __syncthreads();
   if (threadIdx.x < kBins) sorting.counts[i64(blockIdx.x) * kBins + threadIdx.x] = counts[threadIdx.x];
 }

@@ -56,7 +56,10 @@ struct Bits {
   }
 
   __device__ void add(const Window& window, int line, const ColumnBatch& batch) const {
-    const auto slot_of = [&](u32 column) { return window.slot_of(column) | -!window.is_swept(column / 64); };
+    const auto slot_of = [&](u32 column) {
+      const int slot = window.slot_of(column);  // in any case, to save a branch
+      return window.is_swept(column / 64) ? slot : -1;
+    };
     batch.gather<u64>(slot_of, [&](u32 tile, u64 bits) {
       if (tile < tiles) atomicOr(words + (u64(tile) * u32(height) + line), bits);
     });

@@ -62,6 +62,19 @@ extern "C" __global__ void __launch_bounds__(kThreads) sum_counts(int* posts, i6
   if (quad < quads) counts[quad] = {before + sums.x, before + sums.y, before + sums.z, before + sums.w};
 }
 
+// A slot is two vectors. Neighbouring lanes swap one, so that each store fills whole sectors.
+__device__ inline void store_in_pairs(KeySlot* slots, int place, const KeySlot& slot) {
+  const auto swapped = [](auto value) { return __shfl_xor_sync(kWholeWarp, value, 1); };
+  const bool is_odd = lane_in_warp() % 2;
+  ulonglong2 halves[2];
+  memcpy(halves, &slot, sizeof slot);
+  const auto [front, back] = halves;
+  const ulonglong2 given = is_odd ? front : back, taken = {swapped(given.x), swapped(given.y)};
+  const int other_place = swapped(place);
+  reinterpret_cast<ulonglong2*>(slots + (is_odd ? other_place : place))[is_odd] = is_odd ? taken : front;
+  reinterpret_cast<ulonglong2*>(slots + (is_odd ? place : other_place))[is_odd] = is_odd ? back : taken;
+}
+
 // Dealing moves each key's start on to its end, which is the next key's start.
 extern "C" __global__ void __launch_bounds__(kThreads)
     place_slots(const __grid_constant__ Tiles tiles, int* starts, KeySlot* slots) {
@@ -79,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     low.masks[band] = transpose_square(upper) | u64(transpose_square(lower)) << 32;
     high.masks[band] = transpose_square(upper >> 32) | u64(transpose_square(lower >> 32)) << 32;
   }
-  slots[low_place] = low, slots[high_place] = high;
+  store_in_pairs(slots, low_place, low), store_in_pairs(slots, high_place, high);
 }
 
 // The median of the numbers of each key's slots, found bit by bit. Keys without any get the largest.

@@ -40,13 +40,8 @@ def forget(monkeypatch):
 @pytest.fixture
 def readings(monkeypatch):
     """Grows by one whenever numbers are fetched from the device."""
-    found, read = [], Readback._read
-
-    def counted(self, start, end):
-        found.extend([start] * (end > len(self._arrived)))
-        return read(self, start, end)
-
-    monkeypatch.setattr(Readback, "_read", counted)
+    found, fetch = [], Readback.fetch
+    monkeypatch.setattr(Readback, "fetch", lambda *arguments: found.append(fetch(*arguments)))
     return found
 
 
@@ -201,6 +196,19 @@ def test_gather_transposes_at_once_while_that_pays(monkeypatch, options):
         pattern = Pattern(problem.arguments["offset"], problem.arguments["columns"])
         assert (pattern.nbytes > pattern.offset.nbytes + pattern.columns.nbytes) == has_precedent
         target.check(problem.having(offset=pattern, columns=None))
+
+
+def test_an_early_transpose_of_bad_indices_changes_neither_the_error_nor_the_waits(monkeypatch):
+    monkeypatch.setattr(transposes, "FEWEST_EARLY", 0)
+    offset, columns = indices("ragged")
+    zigzag = (torch.arange(N + 1, device=CUDA) % 2 * (2**31 - 1)).view(1, 1, -1)
+    for csr, message in [((zigzag, columns), "must never decrease"), ((offset, columns + N), "there are 700 keys")]:
+        transposes.transpose_of(Pattern(offset, columns), True)
+        with pytest.raises(ValueError, match=message):
+            Pattern(*csr)
+    with waits() as found:
+        assert (transposes.transpose_of, True) in Pattern(offset, columns).store
+    assert len(found) == 1
 
 
 def as_csr(table):

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from unittest import mock
 
 import torch
 
@@ -26,7 +27,9 @@ def step(target, problem):
 def waits():
     """Gives a list that, after the block, says where the host waited for a GPU."""
     found, set_mode = [], torch.cuda.set_sync_debug_mode if torch.cuda.is_available() else lambda mode: None
-    with warnings.catch_warnings(record=True) as caught:
+    synchronize = torch.cuda.Event.synchronize  # of which the debug mode says nothing
+    on_events = mock.patch.object(torch.cuda.Event, "synchronize", lambda e: synchronize(e) or found.append(repr(e)))
+    with warnings.catch_warnings(record=True) as caught, on_events:
         warnings.simplefilter("always")
         set_mode("warn")
         try:

@@ -1,7 +1,7 @@
 """Kernels on bare CSR indices, for the work that a never-seen pattern needs. See kernels/pattern/."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -93,16 +93,20 @@ class Check:
     def __init__(self, offset: Tensor, columns: Tensor, num_keys: int, reports: Tensor) -> None:
         self.offset, self.columns, self.num_keys, self._reports = offset, columns, num_keys, reports
         self.readback, self.size_class = Readback(), SizeClass.of(offset, columns, num_keys)
+        self._is_safe = False
 
     def make_safe(self) -> None:
-        """Other kernels may read the indices after this, even if the check is going to fail. Call it once at most."""
-        device, reports, offset = self.offset.device, self._reports, self.offset
-        sizes = device, reports, reports.numel() // 3, offset, offset.numel()
-        (self._reports,) = routine_for(_empty, device, _empty, *sizes).run([])
+        """Other kernels may read the indices after this, even if the check is going to fail."""
+        if not self._is_safe:
+            device, reports, offset = self.offset.device, self._reports, self.offset
+            sizes = device, reports, reports.numel() // 3, offset, offset.numel()
+            (self._reports,), self._is_safe = routine_for(_empty, device, _empty, *sizes).run([]), True
 
-    def summary(self) -> tuple[int, int] | None:
-        """The number of entries and the longest row, or None if a block met a fault. It waits for the device."""
-        values = self.readback.add(self._reports)()
+    def summary(self, meanwhile: Sequence[Callable[[], object]] = ()) -> tuple[int, int] | None:
+        """The number of entries and the longest row, or None if a block met a fault. It waits as `Readback.fetch`."""
+        reports = self.readback.add(self._reports)
+        self.readback.fetch(meanwhile)
+        values = reports()
         return None if any(values[2::3]) else (sum(values[1::3]), max(values[::3]))
 
 
@@ -162,11 +166,6 @@ def _empty(device: torch.device, reports: Pointer, report_count: int, offset: Po
 
 def transposed(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> Transpose:
     """As `csr.transposed`. Sorting by `torch.sort` would move three times the bytes."""
-    return transposer(offset, columns, keys, with_order)()
-
-
-def transposer(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> Callable[[], Transpose]:
-    """Leaves only the launches of `transposed` to be made."""
     (b, h, slots), bits = columns.shape, max(keys - 1, 1).bit_length()
     rounds, batches = -(-bits // DIGIT_BITS), max(-(-slots // SORT_BATCH), 1)
     shares = min(max(batches, keys // SORT_BATCH), max(SORT_BLOCKS // max(b * h, 1), 1))
@@ -175,8 +174,7 @@ def transposer(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> 
         share=-(-batches // shares) * SORT_BATCH, bits=-(-bits // rounds),
     )  # fmt: skip
     device = offset.device
-    routine = routine_for(_sort, device, _sort, device, sorting, b, h, rounds, with_order)
-    return lambda: tuple(routine.run([]))
+    return tuple(routine_for(_sort, device, _sort, device, sorting, b, h, rounds, with_order).run([]))
 
 
 def _sort(device: torch.device, sorting: Sorting, b: int, h: int, rounds: int, with_order: bool) -> Recipe:
@@ -192,7 +190,7 @@ def _sort(device: torch.device, sorting: Sorting, b: int, h: int, rounds: int, w
     for number in range(rounds):
         shared = {"sorting": sorting, "source": source, "round": number}
         source, last = (buffers[number % 2], Sorted()) if number < rounds - 1 else (Moving(), result)
-        recipe.launch(COUNT_DIGITS, blocks, SORT_THREADS, **shared)
+        recipe.launch(COUNT_DIGITS, blocks, THREADS, **shared)
         recipe.launch(MOVE_ENTRIES, blocks, SORT_THREADS, **shared, target=source, sorted=last)
     recipe.launch(FINISH_TRANSPOSE, blocks, SORT_THREADS, sorting=sorting, sorted=result, offset=offset)
     return recipe

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ Reading = Callable[[], list[int]]
 class Readback:
     """The first `Reading` that has to wait fetches every tensor that has been added.
 
-    The GPU is idle from then until the next launch, so kernels should leave the host nothing to add up.
+    The GPU may be idle from then until the next launch, so kernels should leave the host nothing to add up.
     """
 
     def __init__(self) -> None:
@@ -32,8 +32,19 @@ class Readback:
         self._count = starts[-1]
         return [functools.partial(self._read, *part) for part in itertools.pairwise(starts)]
 
+    def fetch(self, meanwhile: Sequence[Callable[[], object]] = ()) -> None:
+        """Waits for all that has been added, but not for what is launched `meanwhile`."""
+        numbers = torch.cat(self._pending) if len(self._pending) > 1 else self._pending[0]
+        if meanwhile:
+            stream, numbers = torch.cuda.current_stream(numbers.device), numbers.to("cpu", non_blocking=True)
+            arrival = stream.record_event()
+            for launch in meanwhile:
+                launch()
+            arrival.synchronize()
+        self._arrived += numbers.tolist()
+        self._pending.clear()
+
     def _read(self, start: int, end: int) -> list[int]:
         if end > len(self._arrived):
-            self._arrived += (torch.cat(self._pending) if len(self._pending) > 1 else self._pending[0]).tolist()
-            self._pending.clear()
+            self.fetch()
         return self._arrived[start:end]

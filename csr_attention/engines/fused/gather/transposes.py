@@ -1,7 +1,9 @@
 """The keys of a pattern of entries. If the last one of its size class needed them, a new one gets them at once.
 
-The GPU has nothing to do after a check, so they are sorted while the host prepares the forward.
+They are sorted behind the check, while the host reads it and prepares the forward.
 """
+
+import functools
 
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
 from ....pattern.head_start import STARTERS, FollowUp, Precedents
 from ....pattern.limits import check_total
-from ....pattern.storage.cuda import Check, Transpose, find_repeats, transposed, transposer
+from ....pattern.storage.cuda import Check, Transpose, find_repeats, transposed
 from ....runtime.store import Store
 
 FEWEST_EARLY = 1 << 20
@@ -37,8 +39,9 @@ def _transpose_early(check: Check, store: Store) -> FollowUp | None:
         return None
     if (with_order := _with_order.follow(check.size_class)) is None:
         return None
-    transpose = transposer(check.offset, check.columns, check.num_keys, with_order)
-    return lambda: store.get((transpose_of, with_order), transpose)
+    check.make_safe()
+    build = functools.partial(transposed, check.offset, check.columns, check.num_keys, with_order)
+    return lambda: store.get((transpose_of, with_order), build)
 
 
 STARTERS.append(_transpose_early)

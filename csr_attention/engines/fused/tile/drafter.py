@@ -74,12 +74,14 @@ class Notes:
     def forget_rivals(self, winner: Cut) -> None:
         """Drops its draft, and those that were made in case it lost. Another call may yet want the others."""
         del self.drafts[winner]
-        for cut in [*self.drafts]:
-            if cut.of == winner.of if winner.of else self._asker(cut.of or cut) != self._asker(winner):
-                del self.drafts[cut]
+        for cut in [cut for cut in self.drafts if self._is_rival(cut, winner)]:
+            del self.drafts[cut]
 
-    def _asker(self, cut: Cut) -> int | None:
-        return self.foreseen[cut].asker if cut in self.foreseen else None
+    def _is_rival(self, cut: Cut, winner: Cut) -> bool:
+        if winner.of:
+            return cut.of == winner.of
+        first, second = self.foreseen.get(cut.of or cut), self.foreseen.get(winner)
+        return not (first and second and first.asker == second.asker)
 
 
 class Drafter:

@@ -15,7 +15,7 @@ MIN_HASH, SAMPLE_DISTANCES, FIND_GRID = (
 )
 THREADS, GRID_THREADS = 256, 1024
 SAMPLING_BLOCKS, SAMPLING_THREADS = 64, 64
-SHORT_ROW = 64
+SHORT_ROW, LONG_ROW = 64, 1024
 SORTED_BITS = 31
 """Of a row's min-hash. A 64-bit one takes twice as long to sort."""
 
@@ -39,7 +39,8 @@ def by_middle_slot(keys: Source) -> Order:
 
 def _hash(rows: Source) -> Recipe:
     recipe, count = Recipe(rows.device), rows.patterns * rows.lines
-    keys, lanes = recipe.output([rows.patterns, rows.lines], torch.int32), 4 if rows.items < SHORT_ROW * count else 32
+    keys = recipe.output([rows.patterns, rows.lines], torch.int32)
+    lanes = 4 if rows.items < SHORT_ROW * count else 8 if rows.items < LONG_ROW * count else 32
     recipe.launch(
         MIN_HASH[type(rows.struct)], -(-count * lanes // THREADS), THREADS,
         source=rows.struct, patterns=rows.patterns, rows=rows.lines, lanes=lanes,
