@@ -260,7 +260,7 @@ def small_builds() -> Iterator[Build]:
         *(totals.CLEAR_TOTALS, totals.ROUND_TOTAL, totals.SUM_SINK_TERMS),
         *(lines.MEASURE_LINES, lines.CUT_LONG_LINES, lister.LIST_ROWS),
         *(positions.FIND_COLUMN_WORDS, positions.LIST_THIN_TILES),
-        *(*sources.COUNT_TILES.values(), *sources.WRITE_TILES.values()),
+        *(sources.kernel(name, source) for name in ("count_tiles", "write_tiles") for source in sources.SOURCES),
         *(sources.COUNT_KEYS, sources.SUM_COUNTS, sources.PLACE_SLOTS, sources.FIND_MIDDLES),
         *orders.SAMPLE_DISTANCES.values(),
         *(*orders.FIND_GRID.values(), *orders.MIN_HASH.values(), schedule.SCHEDULE),

@@ -89,11 +89,11 @@ class Recipe:
         self._counter_count = max(self._counter_count, first + count)
         return Placeholder(_COUNTERS, first * torch.int32.itemsize)
 
-    def launch(self, kernel: Kernel, blocks: int, threads: int, /, **arguments: Any) -> None:
-        """As a call of the kernel. A tensor among the arguments is kept."""
+    def launch(self, kernel: Kernel, blocks: int, threads: int, shared: int | None = None, /, **arguments: Any) -> None:
+        """As a call of the kernel, perhaps with less `shared` memory. A tensor among the arguments is kept."""
         if blocks:
             table = self._append([Placeholder(_SLOTS, self._place(each)) for each in kernel.in_order(arguments)])
-            self._launches.append((kernel, blocks, threads, table))
+            self._launches.append((kernel, blocks, threads, kernel.shared_bytes if shared is None else shared, table))
 
     def routine(self) -> "Routine":
         return Routine(self.device, self.steps(), self._held)
@@ -181,9 +181,8 @@ class Routine:
             slots[place] += values[source]
         enter_context(index := self._index)
         with workspace.lock:
-            for kernel, blocks, threads, table in self._launches:
-                function, shared_bytes = kernel.handles[index], kernel.shared_bytes
-                self._launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, start + table, 0)
+            for kernel, blocks, threads, shared_bytes, table in self._launches:
+                self._launch(kernel.handles[index], blocks, 1, 1, threads, 1, 1, shared_bytes, stream, start + table, 0)
         return outputs
 
 

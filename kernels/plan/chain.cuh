@@ -38,10 +38,13 @@ class Chain {
 
   __device__ explicit Chain(int* posts) : posts(posts), place(draw_place(posts + gridDim.x)) {}
 
-  // The sum of the earlier blocks' amounts.
-  __device__ int join(int amount) const {
-    __shared__ int before;
+  __device__ void post(int amount) const {
     if (threadIdx.x == 0) posts[place] = -1 - amount;
+  }
+
+  // The sum of the earlier blocks' amounts, once this one has posted its own.
+  __device__ int sum_before(int amount) const {
+    __shared__ int before;
     if (threadIdx.x < kWarpSize) {
       const int sum = look_back();
       if (threadIdx.x == 0) before = sum, posts[place] = 1 + sum + amount;

@@ -2,8 +2,8 @@
 // format.
 //
 // Compile with SOURCE, one of the structs of plan/sources.cuh.
+#include "plan/cells.cuh"
 #include "plan/chain.cuh"
-#include "plan/window.cuh"
 
 constexpr int kFewItems = 1 << 14;  // so few, folded into one sweep, seldom collide
 constexpr int kMostCandidates = 9;
@@ -34,58 +34,6 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
     atomicAdd(&sample.tiles, u64(ceil_div(window.columns, kTileSize))), atomicAdd(&sample.items, u64(items));
 }
 
-// The bits of `mask`, moved down over the places that `kept` lacks.
-__device__ inline u64 compress(u64 mask, u64 kept) {
-  if (kept == ~0ull) return mask;
-  u64 compressed = 0;
-  for (; mask; mask &= mask - 1) compressed |= 1ull << __popcll(kept & ~mask & (mask - 1));
-  return compressed;
-}
-
-// One window's part of a plan's bits.
-struct Bits {
-  u64* const words;
-  const int tiles, height;
-
-  // Gives each line the bits of its `slots`, and no others.
-  __device__ void start(const Span* slots) const {
-    const int line = threadIdx.x % height, at_once = blockDim.x / height;
-    const Span own = slots[line];
-    for (int tile = threadIdx.x / height; tile < tiles && threadIdx.x < at_once * height; tile += at_once)
-      words[i64(tile) * height + line] = bits_between(own.begin - tile * kTileSize, own.end - tile * kTileSize);
-  }
-
-  __device__ void add(const Window& window, int line, const ColumnBatch& batch) const {
-    const auto slot_of = [&](u32 column) {
-      const int slot = window.slot_of(column);  // in any case, to save a branch
-      return window.is_swept(column / 64) ? slot : -1;
-    };
-    batch.gather<u64>(slot_of, [&](u32 tile, u64 bits) {
-      if (tile < tiles) atomicOr(words + (u64(tile) * u32(height) + line), bits);
-    });
-  }
-
-  template <typename Masks>
-  __device__ void add(const Window& window, int line, const Masks& batch) const {
-    batch.for_each_word([&](int word, u64 mask) {
-      if (!window.is_swept(word)) return;
-      const u64 slots = compress(mask, window.marked(word));
-      const int shift = window.first_slot(word) % kTileSize;
-      u64* first = words + i64(window.first_slot(word) / kTileSize) * height + line;
-      if (slots << shift) atomicOr(first, slots << shift);
-      if (shift && slots >> (kTileSize - shift)) atomicOr(first + height, slots >> (kTileSize - shift));
-    });
-  }
-
-  // This thread's share of them.
-  __device__ int count() const {
-    const volatile u64* written = words;
-    int own = 0;
-    for (i64 i = threadIdx.x; i < i64(tiles) * height; i += blockDim.x) own += __popcll(written[i]);
-    return own;
-  }
-};
-
 // The slots of this thread's line, if they are consecutive, as in a band. Then it need not be read again.
 __device__ inline Span unbroken_slots(const EntrySource& source, const Window& window) {
   const Span span = window.own_span;
@@ -107,7 +55,8 @@ struct Output {
   int* first_tiles;
   int* columns;
   u64* bits;
-  i64 room;  // in tiles; windows past it are only counted
+  i64 room;          // in tiles; windows past it are only counted
+  i64 staged_words;  // of the launch's shared memory
 };
 
 extern "C" __global__ void __launch_bounds__(kMostThreads)
@@ -118,12 +67,28 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
   const Chain chain(out.posts);
   Window window(source, all, scratch, chain.place);
   window.count(false);
+  const int tiles = ceil_div(window.columns, kTileSize);
+  chain.post(tiles);
   const bool is_unsorted = __syncthreads_or(!window.ascends);
   const Span own_slots = window.is_narrow() && !is_unsorted ? unbroken_slots(source, window) : Span{};
   if (threadIdx.x < all.height)
     out.lines[i64(chain.place) * all.height + threadIdx.x] = window.own_line, unbroken[threadIdx.x] = own_slots;
+  if (__syncthreads_or(own_slots.length())) window.read_only(own_slots.length() ? Span{} : window.own_span);
 
-  const int tiles = ceil_div(window.columns, kTileSize), first_tile = chain.join(tiles);
+  const auto start = [&](const auto& cells) {
+    set_all(cells, [&](int tile, int line) {
+      return bits_between(unbroken[line].begin - tile * kTileSize, unbroken[line].end - tile * kTileSize);
+    });
+    __syncthreads();
+  };
+  const auto add_sweep = [&](const auto& cells) {
+    window.for_each_batch([&](int line, const auto& batch) { add(cells, window, line, batch); });
+  };
+  const StagedCells staged = {tiles, all.height};
+  const bool is_staged = window.is_narrow() && staged.fit(out.staged_words);
+  if (is_staged) start(staged), add_sweep(staged);  // while the earlier windows post
+
+  const int first_tile = chain.sum_before(tiles);
   if (threadIdx.x == 0) {
     out.counts[chain.place] = {tiles, 0, is_unsorted ? kUnsorted : 0};
     out.first_tiles[chain.place + 1] = first_tile + tiles;
@@ -132,16 +97,16 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
   if (first_tile + tiles > out.room) return;
 
   int* const columns = out.columns + i64(first_tile) * kTileSize;
-  const Bits bits = {out.bits + i64(first_tile) * all.height, tiles, all.height};
-  bits.start(unbroken);
-  if (__syncthreads_or(own_slots.length())) window.read_only(own_slots.length() ? Span{} : window.own_span);
+  const StoredCells stored = {out.bits + i64(first_tile) * all.height, tiles, all.height};
+  if (is_staged) set_all(stored, [&](int tile, int line) { return staged.at(tile, line); });
+  else start(stored);
   window.for_each_sweep([&] {
-    window.for_each_batch([&](int line, const auto& batch) { bits.add(window, line, batch); });
+    if (!is_staged) add_sweep(stored);
     window.for_each_column([&](int slot, int index) { columns[slot] = source.column(window.pattern, index); });
   });
 
   const int spare = window.columns + threadIdx.x;  // the last tile's unused slots repeat its last column
   if (spare < tiles * kTileSize) columns[spare] = columns[window.columns - 1];
-  if (is_unsorted && block_sum<kMostThreads>(window.own_items() - bits.count()) && threadIdx.x == 0)
+  if (is_unsorted && block_sum<kMostThreads>(window.own_items() - stored.count()) && threadIdx.x == 0)
     out.counts[chain.place].flaws |= kRepeats;
 }

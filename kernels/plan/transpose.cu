@@ -58,7 +58,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) sum_counts(int* posts, i6
   int4 sums = quad < quads ? counts[quad] : int4{};
   sums.y += sums.x, sums.z += sums.y, sums.w += sums.z;
   int in_block = 0, before = exclusive_scan<kThreads>(sums.w, in_block);
-  before += chain.join(in_block);
+  chain.post(in_block);
+  before += chain.sum_before(in_block);
   if (quad < quads) counts[quad] = {before + sums.x, before + sums.y, before + sums.z, before + sums.w};
 }
 

@@ -15,6 +15,8 @@ from csr_attention.engines.fused.tile.plan import TILE, Geometry
 from csr_attention.engines.fused.tile.positions import by_table, count_bits
 from csr_attention.engines.fused.tile.sources import Order
 from csr_attention.pattern.storage.readback import Readback
+from csr_attention.runtime import recipe
+from csr_attention.runtime.cache import Cache
 
 CUDA = "cuda"
 SWEEP = 131_072
@@ -250,6 +252,15 @@ def test_every_kind_of_order_at_every_height(monkeypatch, kind, pack, bands):
     assert forward.ascends == (bands > 1)
     assert_same_plan(on_cpu(forward), plain_planner.forward_plan(pattern, rows, bands * TILE // pack, bands))
     assert_same_plan(on_cpu(transposed), plain_planner.transposed_plan(pattern, rows, keys, bands * TILE, bands))
+
+
+@with_tiles
+@pytest.mark.parametrize("staged_bytes", [0, 3 * TILE * 8], ids=["none", "some"])
+@pytest.mark.parametrize("name", ["band", "heads", "hubs", "many keys"])
+def test_windows_whose_bits_do_not_fit_in_shared_memory(monkeypatch, name, staged_bytes):
+    monkeypatch.setattr(recipe, "_general", Cache(recipe.RECIPES_KEPT))
+    monkeypatch.setattr(sources, "_staged_bytes", lambda *sizes: staged_bytes)
+    checked_plans((SMALL | LARGE)[name](), Geometry(1, 1))
 
 
 @with_tiles

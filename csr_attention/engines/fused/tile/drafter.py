@@ -14,10 +14,9 @@ from ....runtime.store import tensors_in
 from . import orders, sources
 from .plan import TILE, CondensedPlan
 from .schedule import REPEATS, UNSORTED, Cutting, Totals
-from .sources import INT_BYTES, MOST_CANDIDATES, Candidate, Order, Source, Written
+from .sources import INT_BYTES, MOST_CANDIDATES, WORD_BYTES, Candidate, Order, Source, Written
 
 SAMPLE_BANDS, SAMPLES_AT_ONCE = 128, MOST_CANDIDATES // 3
-WORD_BYTES = 8
 SPARE_ROOM, SPARE_TILES = 1.25, 16
 """Beyond the tiles that a plan is expected to have."""
 MOST_SPARE_BYTES, MOST_BYTES = 1, 8

@@ -77,8 +77,8 @@ def drop_drafts(pattern: Pattern) -> None:
 @functools.cache
 def _compile_planner(device: torch.device, source: Any) -> None:
     """One kernel of each file, side by side. Their launches would compile them one after another."""
-    of_rows = sources.WRITE_TILES[source], orders.MIN_HASH[source], SCHEDULE
-    load_together([*of_rows, sources.WRITE_TILES[sources.SlotSource], sources.COUNT_KEYS], device)
+    writers = [sources.writing_kernel(each, device) for each in (source, sources.SlotSource)]
+    load_together([*writers, orders.MIN_HASH[source], SCHEDULE, sources.COUNT_KEYS], device)
 
 
 def _class_of(pattern: Pattern) -> SizeClass | None:

@@ -1,5 +1,6 @@
 """What kernels/plan/tiles.cu reads columns from: a pattern's entries or runs, or the slots of a finished plan."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -10,6 +11,7 @@ from ....pattern import Pattern
 from ....runtime.launch import Kernel
 from ....runtime.recipe import Recipe, routine_for
 from ....runtime.structs import Pointer
+from ..architectures import architecture_of
 from ..runs import Runs, runs_of
 from ..totals import clear, cleared_scratch
 from .plan import TILE, CondensedPlan, Work
@@ -21,7 +23,9 @@ FEWEST_THREADS, FEWEST_SAMPLING_THREADS, MOST_THREADS, BUSY_THREADS = 128, 512, 
 THREAD_ENTRIES, THREAD_SLOTS = 48, 4
 """A window gets few threads, which waste little on its bitmap, unless the GPU would idle, or each thread had more than
 this. Then the windows that run together would not fit in L2."""
-INT_BYTES, COUNT_INTS, SLOT_INTS = 4, 3, 8
+INT_BYTES, WORD_BYTES, COUNT_INTS, SLOT_INTS = 4, 8, 3, 8
+WINDOW_BYTES, FEWEST_STAGED_BYTES = 30 << 10, 4 << 10
+"""The shared memory that a block takes in any case, at most; and what it may always have on top."""
 
 
 class EntrySource(NamedTuple):
@@ -77,15 +81,22 @@ class Output(NamedTuple):
     columns: Pointer
     bits: Pointer
     room: int
+    staged_words: int
 
 
-COUNT_TILES, WRITE_TILES = (
-    {
-        source: Kernel("plan/tiles.cu", name, {"SOURCE": source.__name__}, (source, Windows, Candidates, Output))
-        for source in (EntrySource, RunSource, SlotSource)
-    }
-    for name in ("count_tiles", "write_tiles")
-)
+SOURCES: tuple[type, ...] = (EntrySource, RunSource, SlotSource)
+
+
+@functools.cache
+def kernel(name: str, source: type, shared_bytes: int = 0) -> Kernel:
+    structs = source, Windows, Candidates, Output
+    return Kernel("plan/tiles.cu", name, {"SOURCE": source.__name__}, structs, shared_bytes=shared_bytes)
+
+
+def writing_kernel(source: type, device: torch.device) -> Kernel:
+    return kernel("write_tiles", source, architecture_of(device).shared_bytes - WINDOW_BYTES)
+
+
 COUNT_KEYS, SUM_COUNTS, PLACE_SLOTS, FIND_MIDDLES = (
     Kernel("plan/transpose.cu", name, {}, (Tiles,))
     for name in ("count_keys", "sum_counts", "place_slots", "find_middles")
@@ -193,13 +204,19 @@ def _count(source: Source, *candidates: Candidate) -> Recipe:
     samples = recipe.output([2 * len(ways)], torch.int64).address
     clear(recipe, samples, 2 * len(ways) * torch.int64.itemsize)
     padded = Candidates((*ways, *ways[:1] * (MOST_CANDIDATES - len(ways))))
-    kernel, threads = COUNT_TILES[type(source.struct)], _threads(source, ways[0], FEWEST_SAMPLING_THREADS, busy=0)
-    recipe.launch(kernel, windows, threads, source=source.struct, candidates=padded, samples=samples)
+    kind: Any = type(source.struct)
+    threads = _threads(source, ways[0], FEWEST_SAMPLING_THREADS, busy=0)
+    recipe.launch(
+        kernel("count_tiles", kind), windows, threads, source=source.struct, candidates=padded, samples=samples
+    )
     return recipe
 
 
 def _write(source: Source, order: Order, height: int, room: int, cutting: Cutting, zeroed: bool) -> Recipe:
     recipe, windows = Recipe(source.device), source.windows(height)
+    every_window = source.cut(order, height, windows)
+    threads = _threads(source, every_window, FEWEST_THREADS, BUSY_THREADS)
+    staged_bytes = _staged_bytes(source.device, threads, (room // windows + 1) * height * WORD_BYTES)
     out = Output(
         posts=cleared_scratch(recipe, (windows + 1) * INT_BYTES),
         counts=recipe.scratch(windows * COUNT_INTS * INT_BYTES),
@@ -208,11 +225,17 @@ def _write(source: Source, order: Order, height: int, room: int, cutting: Cuttin
         columns=recipe.output([room, TILE], torch.int32).address,
         bits=recipe.output([room, height], torch.int64, zeroed=zeroed).address,
         room=room,
+        staged_words=staged_bytes // WORD_BYTES,
     )
-    every_window = source.cut(order, height, windows)
-    threads = _threads(source, every_window, FEWEST_THREADS, BUSY_THREADS)
-    recipe.launch(WRITE_TILES[type(source.struct)], windows, threads, source=source.struct, all=every_window, out=out)
+    writer = writing_kernel(type(source.struct), source.device)
+    recipe.launch(writer, windows, threads, staged_bytes, source=source.struct, all=every_window, out=out)
     return add_schedule(recipe, out.counts, windows, cutting, out.first_tiles)
+
+
+def _staged_bytes(device: torch.device, threads: int, mean: int) -> int:
+    """Shared memory for the bits of windows of up to twice the `mean` bytes, as far as it costs few blocks."""
+    spare = architecture_of(device).shared_bytes * threads // MOST_THREADS - WINDOW_BYTES
+    return min(2 * mean, max(spare, FEWEST_STAGED_BYTES))
 
 
 def _threads(source: Source, windows: Windows, threads: int, busy: int) -> int:
