@@ -108,7 +108,7 @@ def check_call(
 def check_with_memo(
     query: Any, key: Any, value: Any, offset: Any, columns: Any, scale: Any, options: Mapping[str, Any]
 ) -> Call | None:
-    """As `check_call`, for an eager call on plain tensors and a pattern that exists already. None for any other."""
+    """As `check_call`, for an eager call on plain tensors. None for any other."""
     if not (type(query) is type(key) is type(value) is Tensor and type(scale) in _PLAIN_SCALES) or is_traced(query):
         return None
     try:
@@ -122,9 +122,13 @@ def check_with_memo(
         )  # fmt: skip
     except (AttributeError, IndexError, RuntimeError):  # wrapped by a transform, or what the checks will refuse
         return None
-    if not isinstance(pattern, Pattern) or pattern.device != query.device:
+    if pattern is None and columns is not None and not is_traced(offset):
+        fitted, pattern = _fit(query, key, value, offset, columns, scale)
+        _, memo = pattern.for_alike(facts, lambda: (fitted, Memo()))
+    elif isinstance(pattern, Pattern) and pattern.device == query.device:
+        fitted, memo = pattern.for_alike(facts, _fit_with_memo, query, key, value, offset, columns, scale)
+    else:
         return None
-    fitted, memo = pattern.for_alike(facts, _fit_with_memo, query, key, value, offset, columns, scale)
     return fitted.bind(query, key, value, pattern, options, memo)
 
 

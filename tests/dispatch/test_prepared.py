@@ -9,6 +9,7 @@ from problems import BF16, EVERY_OPTION, F32, Variant, make_counts, make_problem
 
 from csr_attention import Pattern, patterns, sparse_attention
 from csr_attention.dispatch import prepared
+from csr_attention.engines import choice
 from csr_attention.runtime.cache import Cache
 
 
@@ -75,6 +76,14 @@ def test_causality_needs_a_start_as_soon_as_the_keys_outgrow_the_queries():
     sparse_attention(query, query, query, pattern, is_causal=True)
     with pytest.raises(ValueError, match="query_start is required"):
         sparse_attention(query, key, key, pattern, is_causal=True)
+
+
+def test_raw_indices_get_their_engine_once(monkeypatch):
+    decided, decide, given = [], choice._decide, arguments()
+    monkeypatch.setattr(choice, "_decide", lambda *args: decided.append(None) or decide(*args))
+    for _ in range(3):
+        sparse_attention(**given)
+    assert len(decided) == 1
 
 
 def test_autocast_is_part_of_the_signature():
