@@ -11,7 +11,7 @@ from ...call.layouts import VECTOR_BYTES, empty_rows
 from ...call.options import EDGE_PAIRS, FUNCTIONS, tensors_of
 from ...runtime.captures import is_capturing
 from ...runtime.gpus import kernel_refusal, runs_kernels
-from ...runtime.private import is_deterministic, stream_handle, unobserved
+from ...runtime.private import is_deterministic, stream_handle
 from ...runtime.recipe import Recipe, routine_for
 from ...runtime.structs import float_bits
 from . import copies, functions
@@ -107,16 +107,13 @@ class FusedEngine:
             values.append(address := tensor.data_ptr())
             facts += tensor.dtype, tensor.shape, tensor.stride(), address % VECTOR_BYTES
         if not (memo and (prepared := memo.get(tuple(facts)))):
+            dense = [(t.dtype, t.shape, t.stride(), t.data_ptr() % VECTOR_BYTES) for t in (query, key, value)]
             takes_indices = not (mode or more or pattern.is_measured) and self.needs_no_plan(call)
-            arguments = call, structure, tensors, inputs, takes_indices
+            keep = pattern.for_alike if takes_indices else pattern.store.recent
+            prepared = keep((*facts, *dense), self._prepare, call, structure, tensors, inputs, takes_indices)
             may_keep = takes_indices or (pattern.is_measured and not is_capturing(stream))
             if may_keep and memo is not None and len(memo) < MEMO_KEYS:
-                with unobserved():
-                    prepared = memo[tuple(facts)] = self._prepare(*arguments)
-            else:
-                dense = [(t.dtype, t.shape, t.stride(), t.data_ptr() % VECTOR_BYTES) for t in (query, key, value)]
-                keep = pattern.for_alike if takes_indices else pattern.store.recent
-                prepared = keep((*facts, *dense), self._prepare, *arguments)
+                memo[tuple(facts)] = prepared
         if prepared.indices:
             values += [tensor.data_ptr() for tensor in indices_of(pattern)]
         return prepared, numbers, values, inputs
