@@ -1,7 +1,9 @@
 import gc
 import os
+import random
 import sys
 
+import numpy as np
 import pytest
 import torch
 from problems import TARGETS
@@ -65,6 +67,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def seeded():
+    random.seed(0)
+    np.random.seed(0)
     torch.manual_seed(0)
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import random
 from types import SimpleNamespace
 
 import pytest
@@ -127,7 +126,6 @@ def test_get_ops_gives_the_same_attention(device):
 
 def test_a_used_module_can_be_copied_compiled_and_reloaded(device):
     q = torch.randn(1, 2, 128, 16, device=device, dtype=torch.float64)
-    random.seed(0)
     module, other = bigbird().to(device), bigbird().to(device)
     expected = module(q, q, q)
     assert not torch.allclose(other(q, q, q), expected)

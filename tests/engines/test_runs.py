@@ -95,7 +95,6 @@ def test_gather_walks_runs(name, options):
 
 @pytest.mark.parametrize("target", [TILES, GATHER], ids=["tile", "gather"])
 def test_random_ranges(target):
-    random.seed(0)
     for _ in range(12):
         pattern, mask = random_ranges(random.randint(60, 400), random.randint(60, 400), heads=(2, 2))
         if mask.any():

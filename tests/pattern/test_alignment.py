@@ -16,11 +16,6 @@ from csr_attention.pattern.core import _restore
 EDGES = [[1, 2, 0], [2, 0, 1]]
 
 
-@pytest.fixture(autouse=True)
-def seeded_python():
-    random.seed(0)
-
-
 def graph(n, device):
     """A pattern, its rows as lists of `(key, label)`, and the number of labels. Labels count the edges from 1."""
     if random.random() < 0.5:

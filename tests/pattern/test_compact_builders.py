@@ -13,7 +13,6 @@ from csr_attention.pattern import Entries
 
 
 def test_ranges_match_their_mask(device):
-    random.seed(0)
     for _ in range(60):
         heads = random.choice([(1, 1), (2, 3)])
         pattern, mask = random_ranges(random.choice([0, 1, 13, 16]), random.choice([0, 1, 15, 24]), device, heads)

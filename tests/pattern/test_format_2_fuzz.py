@@ -61,7 +61,6 @@ def test_wrong_arrays(tmp_path, kind):
     SAVED[kind]().save(path)
     whole = dict(np.load(path))
     assert whole["csr_attention_version"] == 2
-    random.seed(0)
     for _ in range(CASES):
         arrays = spoiled(whole if random.random() < 0.7 else spoiled(whole))
         np.savez(path, **arrays)

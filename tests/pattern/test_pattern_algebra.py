@@ -7,11 +7,6 @@ from pattern_samples import as_lists, assert_is, messy
 from csr_attention import patterns
 
 
-@pytest.fixture(autouse=True)
-def seeded_python():
-    random.seed(0)
-
-
 def test_set_operations(device):
     for _ in range(40):
         m, n = random.randrange(7), random.randrange(7)

@@ -13,8 +13,7 @@ from csr_attention.pattern.builders import sampling
 
 
 @pytest.fixture(autouse=True)
-def seeded_with_small_chunks(monkeypatch):
-    random.seed(0)
+def small_chunks(monkeypatch):
     monkeypatch.setattr(conversions, "CHUNK", 50)
     monkeypatch.setattr(nearest, "_CHUNK", 50)
     monkeypatch.setattr(sampling, "_CHUNK", 4096)

@@ -21,8 +21,7 @@ LAYOUTS = [
 
 
 @pytest.fixture(autouse=True)
-def seeded_with_small_chunks(monkeypatch):
-    random.seed(0)
+def small_chunks(monkeypatch):
     monkeypatch.setattr(conversions, "CHUNK", 50)
 
 

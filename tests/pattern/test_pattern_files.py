@@ -1,7 +1,6 @@
 import gzip
 import io
 import os
-import random
 import zipfile
 from pathlib import Path
 
@@ -22,7 +21,6 @@ def load(tmp_path):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         return Pattern.load(tmp_path / name, **options)
 
-    random.seed(0)
     return load
 
 

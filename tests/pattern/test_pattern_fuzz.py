@@ -31,7 +31,6 @@ def load(tmp_path):
             return None
         return Pattern(pattern.offset, pattern.columns, pattern.shape[3])
 
-    random.seed(0)
     return load
 
 
@@ -119,7 +118,6 @@ def test_damaged_matrix_market(load, whole):
 
 
 def test_indices_are_accepted_exactly_when_valid(device):
-    random.seed(0)
     for _ in range(CASES):
         keys = random.randrange(5)
         pattern = messy(1, 2, random.randrange(4), keys)

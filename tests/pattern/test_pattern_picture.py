@@ -1,4 +1,3 @@
-import random
 import shutil
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from csr_attention.pattern import picture
 
 @pytest.fixture
 def ax(monkeypatch):
-    random.seed(0)
     monkeypatch.setattr(picture, "_CHUNK", 7)
     return pytest.importorskip("matplotlib.figure").Figure().subplots()
 
