@@ -93,6 +93,11 @@ __device__ inline u32 load_acquiring(const u32* from) {
   return word;
 }
 
+// Lets L2 forget these 128 bytes instead of writing them back. They must be written before they are read again.
+__device__ inline void discard_cache_line(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 // The copy engine writes bytes of shared memory to global memory, or adds them as floats. One thread calls these.
 __device__ inline void bulk_store(void* to, u32 from, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)

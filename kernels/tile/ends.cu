@@ -1,5 +1,6 @@
 // Before and after a key pass with SCATTER or RELAYS, which does without a query pass. A subwarp takes one row of one
 // head.
+#include "common/bits.cuh"
 #include "common/grid.cuh"
 #include "common/rows.cuh"
 #include "common/runs.cuh"
@@ -18,8 +19,8 @@ struct OwnRow {
   int pattern;
   bool exists;
 
-  __device__ OwnRow(const Rows& all, const QuerySums& sums) {
-    const i64 subwarp = thread_in_grid() / kLanes;
+  __device__ OwnRow(const Rows& all, const QuerySums& sums, int round = 0) {
+    const i64 subwarp = (i64(round) * gridDim.x * kThreads + thread_in_grid()) / kLanes;
     const u32 number = all.first + subwarp / QuerySums::kHeads, unit = number / sums.rows;
     exists = number < all.first + all.count, pattern = unit / all.schedule.batch_heads;
     site = all.schedule.site(pattern, unit % all.schedule.batch_heads, min(number % sums.rows, all.runs.rows - 1));
@@ -38,11 +39,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 }
 
 // Scales and rounds the sums. A tile may have spread a NaN to them, so rows that are not finite are redone.
-extern "C" __global__ void __launch_bounds__(kThreads)
-    finish_rows(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
-                const __grid_constant__ Rows rows, const __grid_constant__ QuerySums query_sums) {
-  const OwnRow own(rows, query_sums);
-  if (!own.exists) return;
+__device__ inline void finish_row(const Problem& problem, const Gradients& grads, const Rows& rows,
+                                  const QuerySums& query_sums, const OwnRow& own) {
   const Site& site = own.site;
   const float* const sums = query_sums.at(site.batch, site.unit, site.line);
   const bool has_sums = query_sums.has_sums(site.batch, site.unit, site.line);
@@ -69,4 +67,15 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       row.add<1>({{key < stop ? key : 0, 0, key < stop}});
   }
   row.store();
+}
+
+// A warp's rows are all due or none is, so each lane can look at one of its ROUNDS.
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
+    finish_rows(const __grid_constant__ Problem problem, const __grid_constant__ Gradients grads,
+                const __grid_constant__ Rows rows, const __grid_constant__ QuerySums query_sums) {
+  const OwnRow seen(rows, query_sums, lane_in_warp() % ROUNDS);
+  const bool is_due = seen.exists && !query_sums.is_rounded(seen.site.batch, seen.site.unit, seen.site.line);
+#pragma unroll 1
+  for (u32 due = __ballot_sync(kWholeWarp, is_due) & lowest_bits(ROUNDS); due; due &= due - 1)
+    finish_row(problem, grads, rows, query_sums, OwnRow(rows, query_sums, ROUNDS > 1 ? __ffs(due) - 1 : 0));
 }

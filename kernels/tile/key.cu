@@ -6,6 +6,7 @@
 #include "tile/roles.cuh"
 #include "tile/scatter.cuh"
 #include "tile/sm90/relay.cuh"
+#include "tile/sm90/rounding.cuh"
 
 // The values of this thread's columns, by cell. They are read at once, unless other work needs the registers.
 class PerColumn {
@@ -68,6 +69,7 @@ __device__ inline void find_gradients(const Problem& problem, const Gradients& g
     if (kOfValues) pin(values);
   };
   consumer.for_each_tile([&](const Tile& tile) {
+    if (tile.is_empty) return relay.skip_tile();
     const ColumnTerms terms = {consumer.metadata()};
     TileGradients found;
     pin_sums();
@@ -109,6 +111,7 @@ __device__ inline void find_gradients(const Problem& problem, const Gradients& g
     if (kOfKeys) store_gradient<kKeyDim>(grads.key, keys, problem.scale, plan, consumer);
     if (kOfValues) store_gradient<kValueDim>(grads.value, values, 1, plan, consumer, kKeyDim);
   }
+  round_query_sums(problem, grads, plan, consumer);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)

@@ -82,9 +82,11 @@ struct TilePlan {
 
   // For a key pass that also finds the query gradients.
   QuerySums query_sums;
-  MarkedTiles squares;        // with RELAYS: the windows of 64 rows
-  alignas(8) u32 first_task;  // and where this launch starts among the tasks of all heads
-  Divisor period;             // with SLIDES: in places, see sm90/courier.cuh
+  MarkedTiles squares;                // with RELAYS: the windows of 64 rows,
+  alignas(8) u32 first_task;          // where this launch starts among the tasks of all heads,
+  alignas(8) u32 first_closing_task;  // and where its last heads start,
+  Divisor closing_interleave;         // of which so many run side by side
+  Divisor period;                     // with SLIDES: in places, see sm90/courier.cuh
 };
 
 struct alignas(16) Task {
@@ -132,10 +134,11 @@ struct alignas(16) StageMetadata {
 
 // The tile in the current stage, or a part of it.
 struct Tile {
-  int first_slot;        // of the part
-  int repeat;            // which head of the unit, in the key pass
-  bool is_last;          // of the task
-  bool is_full = false;  // whether all this warp's cells are already known to be visible
+  int first_slot;         // of the part
+  int repeat;             // which head of the unit, in the key pass
+  bool is_last;           // of the task
+  bool is_full = false;   // whether all this warp's cells are already known to be visible
+  bool is_empty = false;  // with RELAYS, whether the band is known to have no cell in it
 
   __device__ bool is_first_part() const { return first_slot == 0; }
   __device__ bool is_last_part() const { return first_slot == kTileSize - kStageLines; }

@@ -51,9 +51,11 @@ struct Loader {
   __device__ bool start_task(u32 number) {
     const bool in_tail = number >= plan.first_tail_task;
     const u32 tail_task = number - plan.first_tail_task;
+    Schedule order = plan.schedule;
+    if (kRelays && number >= plan.first_closing_task) order.interleave = plan.closing_interleave;
     u32 item;
-    plan.schedule.locate(in_tail ? plan.first_tail_task + tail_task / plan.tail_splits : number, plan.piece_count, item,
-                         batch_head);
+    order.locate(in_tail ? plan.first_tail_task + tail_task / plan.tail_splits : number, plan.piece_count, item,
+                 batch_head);
     piece =
         kRelays ? Piece{int(item), 0, plan.marked.tiles_before(item, plan.marked.words), kWhole} : plan.pieces[item];
     if (uniform(piece.segment) == kNoSegment) return false;

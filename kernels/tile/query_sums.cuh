@@ -7,10 +7,15 @@
 #if RELAYS
 // A tile of rows at a time, and in it eight channels at a time.
 struct QuerySums {
-  static constexpr int kHeads = 1, kRows = 64, kChannels = 8, kStepFloats = kRows * kChannels;
+  static constexpr int kHeads = 1, kRows = 64, kWarpRows = 16, kChannels = 8, kStepFloats = kRows * kChannels;
+
+  struct alignas(8) Progress {
+    u32 squares;                         // see sm90/courier.cuh
+    bool is_rounded[kRows / kWarpRows];  // see sm90/rounding.cuh
+  };
 
   float* data;
-  u32* progress;          // for each tile: see sm90/courier.cuh
+  Progress* progress;     // for each tile
   alignas(8) int groups;  // the heads of a batch element
   alignas(8) int rows;    // in whole tiles
   alignas(8) u32 held;    // how many heads have sums at a time
@@ -26,9 +31,14 @@ struct QuerySums {
 
   // The first window to reach a tile overwrites it.
   __device__ void clear(int batch, int head, u32 row, int lane, int) const {
-    if (row % kRows == 0 && lane == 0) progress[tile_of(batch, head, row)] = 0;
+    if (row % kRows == 0 && lane == 0) progress[tile_of(batch, head, row)] = {};
   }
-  __device__ bool has_sums(int batch, int head, int row) const { return progress[tile_of(batch, head, row)] > 0; }
+  __device__ bool has_sums(int batch, int head, int row) const {
+    return progress[tile_of(batch, head, row)].squares > 0;
+  }
+  __device__ bool is_rounded(int batch, int head, u32 row) const {
+    return progress[tile_of(batch, head, row)].is_rounded[row % kRows / kWarpRows];
+  }
 
   // Four channels, from a multiple of four.
   __device__ static float4 read(const float* row, u32 channel) {
@@ -79,6 +89,7 @@ struct QuerySums {
     }
   }
   __device__ bool has_sums(int, int, int) const { return true; }
+  __device__ bool is_rounded(int, int, int) const { return false; }
 
   __device__ static float4 read(const float* head, int channel) {
     const float2 first = read_pair(head, channel), second = read_pair(head, channel + 2);

@@ -17,6 +17,7 @@ TARGET = Target("cuda", "tile")
 DIM = 128
 PATTERNS = {
     "causal": lambda: patterns.causal(1333),
+    "short causal": lambda: patterns.causal(333),
     "window": lambda: patterns.window(2200, 1000, 200),
     "narrow window": lambda: patterns.window(2500, 800),
     "full": lambda: patterns.full(250, num_keys=1010),
@@ -73,7 +74,7 @@ def test_the_period_changes_no_bit_of_the_query_gradient(relays, monkeypatch, na
         return torch.autograd.grad(attend(**problem.arguments)[0], query, problem.grad_out)[0]
 
     usual = gradients()
-    monkeypatch.setattr(relay, "Relay", lambda *fields, make=relay.Relay: make(*fields[:2], period))
+    monkeypatch.setattr(relay, "Relay", lambda *fields, make=relay.Relay: make(*fields[:-1], period))
     assert torch.equal(gradients(), usual) and relays[-1].period == period
 
 
@@ -100,6 +101,29 @@ def test_the_sums_of_a_few_heads_at_a_time(relays, monkeypatch, name, in_a_launc
     attend, problem = case(name, batch=2, heads=6, kv_heads=3)
     assert_agrees(attend, *problem)
     assert sorted({each.in_a_launch for each in relays}) == in_a_launch
+
+
+@pytest.mark.parametrize("in_a_launch", [8, 4])
+def test_more_heads_close_a_launch_than_open_it(relays, monkeypatch, in_a_launch):
+    monkeypatch.setattr(relay, "FILLS", 0.15)
+    monkeypatch.setattr(relay, "MOST_BYTES", in_a_launch * 1333 * DIM * 4)
+    attend, problem = case("causal", batch=2, heads=4)
+    assert_agrees(attend, *problem)
+    assert set(relays) == {relay.Relay(side_by_side=1, closing=2, in_a_launch=in_a_launch, period=1)}
+
+
+def test_more_heads_to_a_key_than_a_warp_has_lanes(relays):
+    attend, problem = case("short causal", heads=35, kv_heads=1)
+    assert_agrees(attend, *problem)
+    assert relays
+
+
+@pytest.mark.parametrize("query_start", [0, 1, 63, 64, 65, -1, -63])
+@pytest.mark.parametrize("name", ["full", "batch of documents"])
+def test_a_causal_mask_decides_which_window_is_the_last_to_reach_a_row(relays, name, query_start):
+    attend, problem = case(name, heads=2, kv_heads=1)
+    assert_agrees(attend, *problem.having(is_causal=True, query_start=query_start))
+    assert relays
 
 
 def test_gradients_repeat_exactly(relays):

@@ -147,14 +147,17 @@ class Consumer : public Band<Consumer> {
     if (PASS != FORWARD_PASS) visit(value_operands, held_lines().value_like());
   }
 
-  // Each tile comes for all its heads before the next. None is skipped, and the relay releases the held lines.
+  // Each tile comes for all its heads before the next. Empty ones are looked for only at both ends. The relay
+  // skips them, and releases the held lines.
   template <typename Body>
   __device__ void for_each_relayed_tile(int tiles, Body body) {
     const int repeats = Band::repeats();
+    bool is_empty = true;
 #pragma unroll 1
     for (int left = tiles * repeats, repeat = 0; left > 0; left--) {
       wait_for_stage();
-      body(Tile{0, repeat, false});
+      is_empty = (is_empty || left <= repeats) && !band_has_bits();
+      body(Tile{0, repeat, false, false, is_empty});
       repeat = repeat + 1 < repeats ? repeat + 1 : 0;
     }
   }

@@ -79,7 +79,7 @@ class Courier {
 
   // The last band's parcel is ready first.
   __device__ void deliver(i64 tile, int squares_before, int squares_after) {
-    u32* const progress = plan.query_sums.progress + tile;
+    u32* const progress = &plan.query_sums.progress[tile].squares;
     while (squares_before > 0 && load_acquiring(progress) != squares_before) continue;
 #pragma unroll
     for (int band = kBands - 1; band >= 0; band--) {

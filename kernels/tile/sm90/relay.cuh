@@ -43,6 +43,15 @@ class QueryRelay {
     if (tiles > is_behind()) send(sums);
   }
 
+  // For a tile in which only the other band has cells.
+  __device__ void skip_tile() {
+    consumer.take_turn();
+#pragma unroll
+    for (int half = 0; half < kHalves; half++) stash({}, half);
+    consumer.pass_turn();
+    finish_tile();
+  }
+
   __device__ void finish_task() {
     if (tiles == 0) return;
     consumer.take_turn(), consumer.pass_turn();
@@ -84,6 +93,7 @@ struct QueryRelay {
   __device__ explicit QueryRelay(Consumer&) {}
   __device__ void stash(const HalfWeights&, int) {}
   __device__ void finish_tile() {}
+  __device__ void skip_tile() {}
   __device__ void finish_task() {}
 };
 #endif

@@ -45,6 +45,8 @@ class TilePlan(NamedTuple):
     query_sums: QuerySums = QuerySums()
     squares: MarkedTiles = MarkedTiles()
     first_task: int = 0
+    first_closing_task: int = 0
+    closing_interleave: Divisor = Divisor.of(1)
     period: Divisor = Divisor.of(1)
 
 

@@ -14,6 +14,9 @@ from ..variants import Pass, Variant
 from .plan import TILE
 
 THREADS, HEADS, CHANNELS, FEWEST_LANES = 256, 8, 16, 4
+PROGRESS_WORDS = 2
+RELAYED_ROUNDS = 16
+"""A relay rounds most sums itself, so a warp that finishes rows takes this many times as many."""
 
 
 class QuerySums(NamedTuple):
@@ -33,7 +36,7 @@ class Rows(NamedTuple):
 
 @functools.cache
 def kernel(name: str, variant: Variant, *, relays: bool) -> Kernel:
-    defines = {**variant.defines(Pass.QUERY), "LANES": _lanes(variant), "RELAYS": relays}
+    defines = {**variant.defines(Pass.QUERY), "LANES": _lanes(variant), "RELAYS": relays, "ROUNDS": _rounds(relays)}
     return Kernel("tile/ends.cu", name, defines, (Problem, Gradients, Rows, QuerySums))
 
 
@@ -47,7 +50,7 @@ def relayed_sums(job: Job, held: int) -> QuerySums:
     """With room for so many heads."""
     _, heads, rows, dim = job.query.shape
     tiles = -(-rows // TILE)
-    data, progress = (job.recipe.scratch(4 * held * tiles * words) for words in (TILE * dim, 1))
+    data, progress = (job.recipe.scratch(4 * held * tiles * words) for words in (TILE * dim, PROGRESS_WORDS))
     return QuerySums(data, progress, heads, tiles * TILE, held)
 
 
@@ -56,12 +59,16 @@ def around(job: Job, problem: Problem, grads: Gradients, sums: QuerySums, first_
     """The launch within must add to the `sums`, of as many heads as they hold. Heads count through the batch."""
     variant, group, lines = job.variant(Pass.QUERY), job.heads // sums.groups, sums.held * sums.rows
     rows = Rows(runs_of(job.pattern, with_lengths=False), job.schedule(group), first_head * sums.rows, lines // group)
-    launch, relays = (-(-lines * _lanes(variant) // THREADS), THREADS), sums.progress is not None
+    blocks, relays = -(-lines * _lanes(variant) // THREADS), sums.progress is not None
     structs = {"problem": problem, "grads": grads, "rows": rows, "query_sums": sums}
-    job.recipe.launch(kernel("start_rows", variant, relays=relays), *launch, **structs)
+    job.recipe.launch(kernel("start_rows", variant, relays=relays), blocks, THREADS, **structs)
     yield
-    job.recipe.launch(kernel("finish_rows", variant, relays=relays), *launch, **structs)
+    job.recipe.launch(kernel("finish_rows", variant, relays=relays), -(-blocks // _rounds(relays)), THREADS, **structs)
 
 
 def _lanes(variant: Variant) -> int:
     return max(variant.vectors // 2, FEWEST_LANES)
+
+
+def _rounds(relays: bool) -> int:
+    return RELAYED_ROUNDS if relays else 1

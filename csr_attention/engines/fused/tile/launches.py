@@ -24,6 +24,8 @@ CACHED_SHARE = 0.38
 """Heads run side by side, so that long windows start early, as long as all that they stream fits in this much of L2."""
 TALL_CACHED_SHARE = 5.7
 """Tall windows stream so little for their work that they can afford misses."""
+BALANCED_ROUNDS = 8
+"""But on a marked plan, which is small, no more heads run side by side than have this many rounds of tasks."""
 SHARING_HEADS = 4
 """Without producers, a block waits whenever its plan misses L2, so this many heads take it together in any case."""
 UNPACED_SHARE = 1.5
@@ -67,12 +69,15 @@ def add_relay(job: Job, plan: Plan, relay: Relay, problem: Problem, grads: Gradi
         schedule=arguments.schedule.interleaving(relay.side_by_side),
         query_sums=ends.relayed_sums(job, unit_heads * relay.in_a_launch),
         squares=marks.numbered(job.pattern, grid).tiles,
+        closing_interleave=Divisor.of(relay.closing),
         period=Divisor.of(relay.period),
     )
     structs = {"problem": problem, "grads": grads, "key_sums": KeySums()}
     for first in range(0, arguments.schedule.batch_heads, relay.in_a_launch):
+        closing = first + relay.in_a_launch - relay.closing
+        arguments = arguments._replace(first_task=first * windows, first_closing_task=closing * windows)
         with ends.around(job, problem, grads, arguments.query_sums, first * unit_heads):
-            _launch(job, build, arguments._replace(first_task=first * windows), structs)
+            _launch(job, build, arguments, structs)
 
 
 def _launch(job: Job, build: Build, arguments: TilePlan, structs: dict[str, Any]) -> None:
@@ -169,5 +174,10 @@ def _interleave(job: Job, which: Pass, plan: Plan, schedule: Schedule, wanted: i
     head_bytes = job.dtype.itemsize * streamed.shape[2] * (job.key.shape[3] + job.value.shape[3])
     if "bias" in job.inputs and which == Pass.KEY and _sharing_batches(job, schedule) == 1:  # it is read out of order
         head_bytes += 4 * job.pattern.num_slots
-    budget = gpus.describe(job.recipe.device).cache_bytes * (TALL_CACHED_SHARE if plan.bands > 1 else CACHED_SHARE)
-    return divisors(schedule.batch_heads, max(1, wanted, int(budget) // (heads * head_bytes)))[-1]
+    gpu = gpus.describe(job.recipe.device)
+    budget = gpu.cache_bytes * (TALL_CACHED_SHARE if plan.bands > 1 else CACHED_SHARE)
+    counts = divisors(schedule.batch_heads, max(1, wanted, int(budget) // (heads * head_bytes)))
+    if isinstance(plan, MarkedPlan) and plan.bands > 1:
+        enough = BALANCED_ROUNDS * gpu.multiprocessors
+        return next((count for count in counts if count * plan.windows_per_pattern >= enough), counts[-1])
+    return counts[-1]

@@ -21,8 +21,9 @@ SHORTEST_ROW = 1024
 LEAST_ROUNDS = 12
 """Of tasks in a launch. With fewer, the last one may waste more than is saved."""
 FILLS, STEP_FILLS = 1.5, 3
-"""How often the windows along a longest row must fill the GPU, over the heads that run side by side. Over key heads,
-so that a launch does not end on a few long tasks; and over query heads, so that tasks do not tread on each other."""
+"""How often the windows along a longest row must fill the GPU, over the heads that run side by side. Over the key heads
+that close a launch, so that it does not end on a few long tasks; and over query heads, so that tasks do not tread on
+each other."""
 EVEN, EVEN_STEPS = 0.75, 2
 """Rows that average this share of the longest make even tasks, which need only start this many steps apart."""
 MOST_BYTES = 512 << 20
@@ -31,6 +32,7 @@ MOST_BYTES = 512 << 20
 
 class Relay(NamedTuple):
     side_by_side: int  # batch-heads
+    closing: int  # a multiple of that: so many run side by side at the end of a launch
     in_a_launch: int
     period: int  # at least the tiles of a window if the band slides over more rows than those, and otherwise 1
 
@@ -50,13 +52,21 @@ def relay_for(job: Job, plan: Plan) -> Relay | None:
         return None
     if mean_row >= EVEN * longest_row and "is_causal" not in job.call.options:
         steps = _tiles_across(min(longest_row, rows), plan) * job.heads_per_unit
-        needed = EVEN_STEPS * workers / steps
+        needed = to_close = EVEN_STEPS * workers / steps
     else:
         windows = math.ceil(min(longest_row, rows) / plan.height)
-        needed = max(FILLS, STEP_FILLS / job.heads_per_unit) * workers / windows
+        needed = STEP_FILLS / job.heads_per_unit * workers / windows
+        to_close = max(FILLS * workers / windows, needed)
+    if not (closing := _least_divisor(in_a_launch, to_close)):
+        return None
     across = _tiles_across(longest_row, plan)
     period = across if runs.slides and across * TILE < rows else 1
-    return next((Relay(count, in_a_launch, period) for count in divisors(in_a_launch) if count >= needed), None)
+    return Relay(_least_divisor(closing, needed), closing, in_a_launch, period)
+
+
+def _least_divisor(heads: int, needed: float) -> int:
+    """Or 0, if there are not so many."""
+    return next((count for count in divisors(heads) if count >= needed), 0)
 
 
 def _tiles_across(rows: int, plan: Plan) -> int:
