@@ -80,7 +80,7 @@ __device__ inline void find_gradients(const Problem& problem, const Gradients& g
     } else {
       found.find(own, mods, grads, tile, terms, [&](int half) {
         relay.stash(found.score_grads[half], half);
-        if (half == kHalves - 1) consumer.pass_turn();
+        if (half == kHalves - 1) consumer.pass_turn(), relay.begin_tile();
         begin_products();
         issue_weighted_half(keys, found.score_grads[half], consumer.streamed().key_like(), half);
         issue_weighted_half(values, found.weights[half], consumer.streamed().value_like(), half);

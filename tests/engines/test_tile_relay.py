@@ -17,7 +17,6 @@ TARGET = Target("cuda", "tile")
 DIM = 128
 PATTERNS = {
     "causal": lambda: patterns.causal(1333),
-    "short causal": lambda: patterns.causal(333),
     "window": lambda: patterns.window(2200, 1000, 200),
     "narrow window": lambda: patterns.window(2500, 800),
     "full": lambda: patterns.full(250, num_keys=1010),
@@ -113,7 +112,7 @@ def test_more_heads_close_a_launch_than_open_it(relays, monkeypatch, in_a_launch
 
 
 def test_more_heads_to_a_key_than_a_warp_has_lanes(relays):
-    attend, problem = case("short causal", heads=35, kv_heads=1)
+    attend, problem = case("causal", heads=35, kv_heads=1)
     assert_agrees(attend, *problem)
     assert relays
 

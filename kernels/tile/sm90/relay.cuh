@@ -10,9 +10,8 @@
 static_assert(kBands == 2 && kKeyDim == kBands * kPanelWidth, "each band takes a panel of the keys");
 
 class QueryRelay {
-  using Sums = float[sums_for(kPanelWidth)];
-
   Consumer& consumer;
+  float sums[sums_for(kPanelWidth)];
   int tiles = 0;  // stashed in this task
 
  public:
@@ -31,16 +30,19 @@ class QueryRelay {
     if (half == kHalves - 1) publish_stores(), tiles++;
   }
 
-  // While the tile's other products run. It releases their stage.
-  __device__ void finish_tile() {
+  // After the turn, and before the tile's last products.
+  __device__ void begin_tile() {
     if (!is_behind()) consumer.sync();
-    Sums sums;
-    issue(sums, tiles - 1 - is_behind());  // which means nothing before the first pair is whole
+    issue(tiles - 1 - is_behind());  // which means nothing before the first pair is whole
+  }
+
+  // The parcel is sent while those run. It releases their stage.
+  __device__ void finish_tile() {
     wait_for_products<1>();
-    consumer.release_stage();
-    wait_for_products();
     pin(sums);
-    if (tiles > is_behind()) send(sums);
+    if (tiles > is_behind()) send();
+    wait_for_products();
+    consumer.release_stage();
   }
 
   // For a tile in which only the other band has cells.
@@ -49,25 +51,24 @@ class QueryRelay {
 #pragma unroll
     for (int half = 0; half < kHalves; half++) stash({}, half);
     consumer.pass_turn();
-    finish_tile();
+    begin_tile(), commit_products(), finish_tile();
   }
 
   __device__ void finish_task() {
     if (tiles == 0) return;
     consumer.take_turn(), consumer.pass_turn();
     if (!is_behind()) return consumer.release_held();
-    Sums sums;
-    issue(sums, tiles - 1);
+    issue(tiles - 1);
     wait_for_products();
     pin(sums);
     consumer.release_held();
-    send(sums);
+    send();
   }
 
  private:
   __device__ bool is_behind() const { return consumer.band == 0; }
 
-  __device__ void issue(Sums& sums, u32 tile) const {
+  __device__ void issue(u32 tile) {
     auto& held = matrices_of(0).held[0];
     const auto& stashes = matrices_of(0).score_grads[tile % 2];
     const int channel = consumer.band * kPanelWidth;
@@ -77,7 +78,7 @@ class QueryRelay {
     commit_products();
   }
 
-  __device__ void send(const Sums& sums) {
+  __device__ void send() {
     Post& post = state_of(0).posts[consumer.band];
     Parcel& parcel = matrices_of(0).parcels[consumer.band];
     post.empty.wait(consumer.parcels_sent % 2 ^ 1);
@@ -92,6 +93,7 @@ class QueryRelay {
 struct QueryRelay {
   __device__ explicit QueryRelay(Consumer&) {}
   __device__ void stash(const HalfWeights&, int) {}
+  __device__ void begin_tile() {}
   __device__ void finish_tile() {}
   __device__ void skip_tile() {}
   __device__ void finish_task() {}
