@@ -237,3 +237,8 @@ def heads_per_unit(call: Call) -> int:
 def divisors(number: int, most: int = sys.maxsize) -> list[int]:
     """In ascending order: the sizes of equal groups of heads."""
     return [each for each in range(1, min(number, most) + 1) if number % each == 0]
+
+
+def least_divisor(number: int, needed: float) -> int:
+    """The smallest equal group of at least so many heads, or 0 if there are not so many."""
+    return next((each for each in divisors(number) if each >= needed), 0)

@@ -85,7 +85,7 @@ class Courier {
     for (int band = kBands - 1; band >= 0; band--) {
       state.posts[band].full[number].wait(sent / kCouriers % 2);
       const u32 from = shared_address(&matrices_of(0).parcels[band]);
-      Parcel* const to = reinterpret_cast<Parcel*>(plan.query_sums.data) + tile * kBands + band;
+      Parcel* const to = Parcel::of(plan.query_sums, tile) + band;
       if (squares_before == 0) bulk_store(to, from, sizeof(Parcel));
       else bulk_add_floats(to, from, sizeof(Parcel));
       wait_for_bulk_reads();

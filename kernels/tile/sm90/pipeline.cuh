@@ -63,6 +63,11 @@ union Workspace {
 // With RELAYS, one band's share of a tile's query gradients, as `QuerySums` lays them out.
 struct Parcel {
   float2 pairs[kPanelWidth / 8][kTileSize][4];
+
+  // A tile's first.
+  __device__ static Parcel* of(const QuerySums& sums, i64 tile) {
+    return reinterpret_cast<Parcel*>(sums.data) + tile * kBands;
+  }
 };
 struct Post {
   Mbarrier full[2], empty;  // a full one for each courier

@@ -31,8 +31,7 @@ class WarpSums {
   float values[kBands * kParcelSums];
 
  public:
-  __device__ WarpSums(const QuerySums& all, i64 tile)
-      : parcels(reinterpret_cast<const Parcel*>(all.data) + tile * kBands), progress(all.progress[tile]) {
+  __device__ WarpSums(const QuerySums& all, i64 tile) : parcels(Parcel::of(all, tile)), progress(all.progress[tile]) {
 #pragma unroll
     for (int i = 0; i < kBands * kParcelSums; i += 2) {
       const Parcel& parcel = parcels[i / kParcelSums];

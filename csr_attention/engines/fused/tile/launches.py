@@ -11,7 +11,7 @@ from ....runtime.tensor_maps import TensorMap
 from ...structs import Gradients, KeySums, Problem, Schedule, broadcast_view
 from .. import marks
 from ..architectures import architecture_of
-from ..job import Job, divisors
+from ..job import Job, divisors, least_divisor
 from ..runs import runs_of
 from ..totals import cleared_scratch
 from ..variants import Pass
@@ -176,8 +176,8 @@ def _interleave(job: Job, which: Pass, plan: Plan, schedule: Schedule, wanted: i
         head_bytes += 4 * job.pattern.num_slots
     gpu = gpus.describe(job.recipe.device)
     budget = gpu.cache_bytes * (TALL_CACHED_SHARE if plan.bands > 1 else CACHED_SHARE)
-    counts = divisors(schedule.batch_heads, max(1, wanted, int(budget) // (heads * head_bytes)))
+    most = divisors(schedule.batch_heads, max(1, wanted, int(budget) // (heads * head_bytes)))[-1]
     if isinstance(plan, MarkedPlan) and plan.bands > 1:
-        enough = BALANCED_ROUNDS * gpu.multiprocessors
-        return next((count for count in counts if count * plan.windows_per_pattern >= enough), counts[-1])
-    return counts[-1]
+        needed = BALANCED_ROUNDS * gpu.multiprocessors / plan.windows_per_pattern
+        return min(most, least_divisor(schedule.batch_heads, needed) or most)
+    return most

@@ -11,7 +11,7 @@ from ....pattern import Runs
 from ....runtime import gpus
 from ..architectures import architecture_of
 from ..functions import functions_of
-from ..job import Job, divisors
+from ..job import Job, divisors, least_divisor
 from ..variants import Pass
 from .plan import TILE, MarkedPlan, Plan
 
@@ -57,16 +57,11 @@ def relay_for(job: Job, plan: Plan) -> Relay | None:
         windows = math.ceil(min(longest_row, rows) / plan.height)
         needed = STEP_FILLS / job.heads_per_unit * workers / windows
         to_close = max(FILLS * workers / windows, needed)
-    if not (closing := _least_divisor(in_a_launch, to_close)):
+    if not (closing := least_divisor(in_a_launch, to_close)):
         return None
     across = _tiles_across(longest_row, plan)
     period = across if runs.slides and across * TILE < rows else 1
-    return Relay(_least_divisor(closing, needed), closing, in_a_launch, period)
-
-
-def _least_divisor(heads: int, needed: float) -> int:
-    """Or 0, if there are not so many."""
-    return next((count for count in divisors(heads) if count >= needed), 0)
+    return Relay(least_divisor(closing, needed), closing, in_a_launch, period)
 
 
 def _tiles_across(rows: int, plan: Plan) -> int:
