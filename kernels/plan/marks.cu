@@ -133,7 +133,7 @@ struct Partial {
   int window, place;
 };
 
-// Partial tiles are numbered from 1 in no fixed order, on which no result depends. Those below `room` get their bits.
+// Partial tiles are numbered in no fixed order, on which no result depends. Those below `room` get their bits.
 struct Numbering {
   const Marks* marks;  // [window, words]
   int* before;
@@ -157,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) number_tiles(const __grid
     if (word <= all.words) all.before[window * (all.words + 1) + word] = tiles + through - own;
     tiles += __shfl_sync(kWholeWarp, through, kWarpSize - 1);
     if (!marks.partial()) continue;
-    u32 number = all.room > 1 ? min(1 + atomicAdd(all.partial_count, u64(__popc(marks.partial()))), u64(all.room)) : 1;
+    u32 number = all.room ? min(atomicAdd(all.partial_count, u64(__popc(marks.partial()))), u64(all.room)) : 0;
     all.first_bits[window * all.words + word] = number;
     for (u32 left = marks.partial(); left && number < all.room; left &= left - 1)
       all.partials[number++] = {window, word * kWordTiles + __ffs(left) - 1};
@@ -165,17 +165,12 @@ extern "C" __global__ void __launch_bounds__(kThreads) number_tiles(const __grid
   if (lane_in_warp() == 0) all.counts[window] = {tiles};
 }
 
-// A block writes one tile's bits, with a thread for each line: the first a full tile's, the others a partial one's.
+// A block writes one partial tile's bits, with a thread for each line.
 extern "C" __global__ void __launch_bounds__(kThreads)
     write_bits(const __grid_constant__ Runs runs, const __grid_constant__ Numbering all, i64 windows_per_pattern,
                i64 height, i64 is_transposed, u64* bits) {
-  if (threadIdx.x >= height || blockIdx.x > *all.partial_count) return;
-  bits += blockIdx.x * height;
-  if (blockIdx.x == 0) {
-    bits[threadIdx.x] = ~0ull;
-    return;
-  }
+  if (threadIdx.x >= height || blockIdx.x >= *all.partial_count) return;
   const auto [window, place] = all.partials[blockIdx.x];
   const int pattern = window / int(windows_per_pattern), first_line = window % int(windows_per_pattern) * height;
-  find_bits(bits, runs, pattern, first_line, place, threadIdx.x, is_transposed);
+  find_bits(bits + blockIdx.x * height, runs, pattern, first_line, place, threadIdx.x, is_transposed);
 }

@@ -3,6 +3,7 @@
 #include "common/runs.cuh"
 
 constexpr int kWordTiles = 32;
+constexpr u32 kAllBits = ~0u;  // what a full tile has in place of a number
 
 // For 32 consecutive places of a window: whether the tile there holds an entry, and whether it holds nothing else.
 struct alignas(8) Marks {
@@ -15,7 +16,7 @@ struct alignas(8) Marks {
 struct MarkedTiles {
   const Marks* marks;     // [window, words]
   const int* before;      // [window, words + 1]: the tiles of the window's earlier words
-  const int* first_bits;  // [window, words]: the number of the word's first partial tile, counting from 1
+  const int* first_bits;  // [window, words]: the number of the word's first partial tile
   alignas(8) int words;
 
   __device__ Marks at(int window, int place) const {
@@ -25,11 +26,11 @@ struct MarkedTiles {
 
   __device__ bool is_full(int window, int place) const { return at(window, place).full >> u32(place) % kWordTiles & 1; }
 
-  // Which bits a tile has. Full tiles share the first.
+  // The number of a tile's bits.
   __device__ u32 bits_of(int window, int place) const {
     const u32 partial = at(window, place).partial(), bit = 1u << u32(place) % kWordTiles;
     const int word = window * words + u32(place) / kWordTiles;
-    return partial & bit ? __ldg(first_bits + word) + __popc(partial & (bit - 1)) : 0;
+    return partial & bit ? __ldg(first_bits + word) + __popc(partial & (bit - 1)) : kAllBits;
   }
 
   __device__ int tiles_before(int window, int word) const { return __ldg(before + (window * (words + 1) + word)); }

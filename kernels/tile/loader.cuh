@@ -155,7 +155,7 @@ struct Loader {
 
   // The number of a marked tile's bits.
   __device__ u32 bits_of(const Step& step) const {
-    return kIsMarked ? uniform(plan.marked.bits_of(piece.segment, step.found.place)) : 0;
+    return kIsMarked ? uniform(plan.marked.bits_of(piece.segment, step.found.place)) : kAllBits;
   }
 
   // It comes after the lines' copies, and runs while they do.
@@ -178,6 +178,7 @@ struct Loader {
       if (kNeedsColumns) copy_array<sizeof(metadata.columns)>(metadata.columns, plan.columns + i64(place) * kTileSize);
     } else {
       if (kIsListed) window().list_bits(metadata, place, copy_thread(), problem.masks, site.batch);
+      else if (bits == kAllBits) window().fill_bits(metadata, copy_thread());
       else if (bits >= plan.kept_bits) window().mark_bits(metadata, place, copy_thread());
       else copy_array<kWindowLines * sizeof(u64)>(metadata.bits, plan.bits + i64(bits) * kWindowLines);
       if (kNeedsColumns) window().write_columns(metadata, place, copy_thread());

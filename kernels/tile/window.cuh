@@ -49,6 +49,11 @@ struct Window {
         thread, [&](u32 i) { find_bits(metadata.bits, plan.runs, pattern(), first_line(), place, i, kIsKeyPass); });
   }
 
+  // For a full tile. Stores are quicker than a copy, for which the whole GPU would ask the same few lines of L2.
+  __device__ static void fill_bits(StageMetadata& metadata, int thread) {
+    share_out<kWindowLines>(thread, [&](u32 i) { metadata.bits[i] = ~0ull; });
+  }
+
   // A listed row has every key of the window, but for those that the masks hide.
   __device__ void list_bits(StageMetadata& metadata, int place, int thread, const Masks& masks, int batch) const {
     share_out<kWindowLines>(thread, [&](u32 i) {

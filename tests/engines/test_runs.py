@@ -154,7 +154,7 @@ def test_marks_are_the_tiles_that_hold_entries(monkeypatch, geometry, busy_warps
         listed, full = decoded(plan, columns)
         assert torch.equal(listed, counts > 0) and torch.equal(full & listed, counts == TILE * plan.height)
         assert torch.equal(plan.tiles.before[:, -1].cpu(), listed.sum(1).int())
-        assert len(plan.bits) == 1 + (listed & ~full).sum()
+        assert len(plan.bits) == (listed & ~full).sum()
 
 
 def test_a_step_on_more_than_four_billion_entries():

@@ -93,7 +93,7 @@ class Grid(NamedTuple):
 class Numbered(NamedTuple):
     tiles: MarkedTiles
     counts: Tensor  # [windows, 3], as in kernels/plan/counts.cuh
-    bits: Tensor  # [1 + partial tiles, height] int64: those of a full tile, then of the partial ones that had room
+    bits: Tensor  # [room, height] int64: those of the partial tiles that had room
 
 
 def has_loose_bounds(pattern: Pattern) -> bool:
@@ -101,11 +101,11 @@ def has_loose_bounds(pattern: Pattern) -> bool:
     return not pattern.is_measured and isinstance(runs := pattern.storage, stored.Runs) and runs.known_width is None
 
 
-def numbered(pattern: Pattern, grid: Grid, partial_tiles: int = 0) -> Numbered:
-    """With room for the bits of so many `partial_tiles`."""
+def numbered(pattern: Pattern, grid: Grid, room: int = 0) -> Numbered:
+    """With `room` for the bits of so many partial tiles."""
 
     def build() -> Numbered:
-        marks, room = _marks(pattern, grid, squares_of(pattern) if grid.is_transposed else None), partial_tiles + 1
+        marks = _marks(pattern, grid, squares_of(pattern) if grid.is_transposed else None)
         before, first_bits, counts = (marks.new_empty(grid.windows, size) for size in (grid.words + 1, grid.words, 3))
         numbering = Numbering(
             marks=marks, before=before, first_bits=first_bits, counts=counts, partials=marks.new_empty(room, 2),
@@ -120,7 +120,7 @@ def numbered(pattern: Pattern, grid: Grid, partial_tiles: int = 0) -> Numbered:
         )  # fmt: skip
         return Numbered(MarkedTiles(marks, before, first_bits, grid.words), counts, bits)
 
-    return pattern.derived(("marks", grid, partial_tiles), build)
+    return pattern.derived(("marks", grid, room), build)
 
 
 def squares_of(pattern: Pattern, counts: Tensor | None = None) -> Squares:

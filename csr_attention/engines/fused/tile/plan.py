@@ -104,7 +104,7 @@ class MarkedPlan(Plan):
     """
 
     tiles: MarkedTiles
-    bits: Tensor  # [1 + room, height] int64, as in a condensed plan; the first serve every full tile
+    bits: Tensor  # [room, height] int64, as in a condensed plan
 
 
 @dataclass(frozen=True)
