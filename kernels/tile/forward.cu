@@ -20,7 +20,8 @@ struct OutputBand {
     Cells cells(own, tile);
     const CellBias bias(cells);
     wait_for_products();
-    pin(scores);
+    pin(scores), pin(sums);
+    consumer.release_left_stage();
     if (tile.is_last) consumer.release_held();
 
     bias.add_to(scores);
@@ -43,9 +44,7 @@ struct OutputBand {
       issue_weighted_half(sums, weights[half], consumer.streamed().value_like(), half, consumer.first_channel(kOwnDim));
     }
     commit_products();
-    wait_for_products();
-    pin(sums);
-    consumer.release_stage();
+    consumer.leave_stage();
   }
 
   __device__ void raise_peaks(const float (&scores)[kCells], float scale) {
@@ -109,6 +108,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     const CellMods mods(problem, Gradients{}, consumer);
     OutputBand band;
     consumer.for_each_tile([&](const Tile& tile) { band.add_tile(own, mods, consumer, tile); });
+    pin(band.sums);
     if (needs_repair(consumer, band.is_sound()))
       repair_rows(plan, consumer, [&](const Site& site) { return OutputRow(problem, site); });
     else band.store(problem, plan, consumer);

@@ -10,7 +10,7 @@ from reference import assert_agrees, attention, differentiate
 
 from csr_attention import Pattern, patterns
 from csr_attention.engines.fused.tile import launches as launcher
-from csr_attention.engines.fused.tile.plan import TILE, Plan
+from csr_attention.engines.fused.tile.plan import TILE, Geometry, Plan
 from csr_attention.engines.fused.variants import Pass
 from csr_attention.runtime import gpus, launch, tensor_maps
 
@@ -137,6 +137,22 @@ def test_wide_heads_in_tall_windows(launches, use_multiprocessors, name, options
     counts = blocks if name == "blocks" else make_counts(name, 1150, 1150)
     TARGET.check(make_problem(Variant(BF16, 128, 128, options), counts, TARGET.device, heads=2))
     assert [each.plan.bands for each in launches] == bands
+
+
+@pytest.mark.parametrize("dim, options, nan", [(80, "", None), (128, "masks", None), (128, "", "query")])
+@on_hopper
+def test_two_bands_finish_a_tile_before_they_skip_one(launches, use_multiprocessors, monkeypatch, dim, options, nan):
+    """Their forward leaves each tile's last products running."""
+    use_multiprocessors(3)
+    monkeypatch.setattr(Geometry, "tallest", lambda *_: 2)
+    counts = make_counts("causal", 1150, 1150)
+    problem = make_problem(Variant(BF16, dim, dim, options), counts, TARGET.device, heads=2)
+    if nan:
+        check_with_nan(problem, counts, nan, torch.tensor([5, 700]))
+    else:
+        TARGET.check(problem)
+    plan = launches[0].plan
+    assert plan.bands == 2 and (~plan.trimmed().bits.view(-1, 2, TILE).any(2)).any()
 
 
 @pytest.fixture

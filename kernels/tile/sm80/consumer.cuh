@@ -97,6 +97,8 @@ class Consumer : public Band<Consumer> {
 
   // The one barrier stands for all of these.
   __device__ void release_stage() const {}
+  __device__ void leave_stage() const {}
+  __device__ void release_left_stage() const {}
   __device__ void release_held() const {}
   __device__ void skip(const Tile&) const {}
   __device__ void take_turn() const {}

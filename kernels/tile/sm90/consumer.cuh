@@ -7,12 +7,17 @@
 
 class Consumer : public Band<Consumer> {
   static constexpr bool kTakesTurns = TAKES_TURNS;
+  // Whether a tile's last products may still run when the next tile's begin. Three bands fill each other's gaps anyway.
+  static constexpr bool kRunsOn = PASS == FORWARD_PASS && kBands == 2 && kHoldsInRegisters;
+  static_assert(!kRunsOn || kStages > 2, "two stages are then in use at a time, and copies need another");
+  static constexpr int kNoStage = -1;
 
   const TilePlan& plan;
   const int number, pipeline;  // of the band, among those of all pipelines
   Cursor<kStages> stage;
   Cursor<kHeldStages> held;
   Cursor<kTaskSlots> task_slot;
+  int left_stage = kNoStage;  // the last tile's, while its products run on
   Operands<kKeyDim> key_operands;
   Operands<kValueDim> value_operands;
 
@@ -96,10 +101,11 @@ class Consumer : public Band<Consumer> {
         // A band's own columns usually start late or end early, so only those tiles are looked at.
         const bool may_be_empty = kIsTall && (skipped || step == begin || end - step <= (kBands - 1) * kParts);
         skipped = may_be_empty && !band_has_bits();
-        if (skipped) skip(tile);
+        if (skipped) catch_up(), skip(tile);
         else body(tile);
       }
     }
+    catch_up();
     // Only a pass that scatters has a `pace`.
     if (kHoldsInRegisters) for_held([&](auto& operands, const auto&) { operands.keep_until_here(plan.pace); });
   }
@@ -112,6 +118,18 @@ class Consumer : public Band<Consumer> {
   __device__ void release_stage() {
     state_of(pipeline).stage_ring.empty[stage.slot()].arrive();
     stage.advance();
+  }
+
+  // Instead of a wait for the tile's last products and the release of its stage. Both may be put off until the next
+  // tile has waited for its first, and calls `release_left_stage`.
+  __device__ void leave_stage() {
+    if (kRunsOn) left_stage = stage.slot(), stage.advance();
+    else wait_for_products(), release_stage();
+  }
+
+  __device__ void release_left_stage() {
+    if (kRunsOn && left_stage != kNoStage) state_of(pipeline).stage_ring.empty[left_stage].arrive();
+    left_stage = kNoStage;
   }
 
   __device__ void release_held() const {
@@ -141,6 +159,10 @@ class Consumer : public Band<Consumer> {
   }
 
  private:
+  __device__ void catch_up() {
+    if (kRunsOn) wait_for_products(), release_left_stage();
+  }
+
   template <typename Visit>
   __device__ void for_held(Visit visit) {
     visit(key_operands, held_lines().key_like());
