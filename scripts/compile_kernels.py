@@ -252,7 +252,7 @@ def small_builds() -> Iterator[Build]:
         warp_softmax.kernel("softmax_backward", F32, 32, False),
         warp_softmax.kernel("softmax_backward", torch.float64, 8, False),
         *(indices.check_kernel(*pair) for pair in itertools.product(index_types, repeat=2)),
-        *(indices.CHECK_EDGES, indices.EMPTY_IF_FAULTY, indices.FIND_REPEATS),
+        *(indices.CHECK_EDGES, indices.GIVE_VERDICT, indices.FIND_REPEATS),
         *(indices.COUNT_DIGITS, indices.MOVE_ENTRIES, indices.FINISH_TRANSPOSE),
         few_edges.SORT_EDGES,
         *(tables.kernel(name, kind, dtype) for name in ("sort_lines", "pack_lines") for kind, dtype in table_types),

@@ -108,7 +108,7 @@ def listed(offset: Tensor, columns: Tensor) -> Tensor:
 
 
 def checked_copies(offset: Tensor, columns: Tensor, num_keys: int) -> tuple[Tensor, Tensor, Summary]:
-    """As `check_values`, but returns int32 copies. On CUDA it takes one launch and one host sync."""
+    """As `check_values`, but returns int32 copies. On CUDA it takes one host sync."""
     if runs_kernels(offset.device) and (summary := (check := copy_checked(offset, columns, num_keys)).summary()):
         return check.offset, check.columns, Summary(*summary)
     columns, summary = check_values(offset, columns, num_keys)  # on CUDA, only to name the fault

@@ -15,7 +15,7 @@ from .base import PatternBase
 from .checks import Summary, check_count, check_extremes
 from .limits import check_rows, check_total, index_work
 from .storage import edges, few_edges
-from .storage.cuda import Check, report_on_edges
+from .storage.cuda import Check, verdict_of, verdict_on_edges
 from .storage.entries import Entries
 
 Made = TypeVar("Made", bound=PatternBase)
@@ -32,8 +32,8 @@ def from_edge_index(cls: type[Made], edge_index: Any, rows: int, keys: int | Non
         with unobserved():
             edge_index = readable("edge_index", edge_index).as_subclass(Tensor)
             offset, columns, places, order, survey = _sorted(edge_index, rows, keys, loops)
-            reports = report_on_edges(edge_index, offset, keys) if survey is None else survey[:-1]
-            if pattern := cls._of_check(Check(offset, columns, keys, reports), order, _origin(places, order)):
+            verdict = verdict_on_edges(edge_index, offset, keys) if survey is None else verdict_of(survey, offset)
+            if pattern := cls._of_check(Check(offset, columns, keys, verdict), order, _origin(places, order)):
                 return pattern
     check_ends(edge_index, rows, keys)  # on CUDA, only to name the fault
     offset, columns, places, order, _ = _sorted(edge_index.as_subclass(Tensor), rows, keys, loops)

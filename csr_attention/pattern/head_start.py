@@ -17,8 +17,8 @@ FollowUp = Callable[[], Any]
 """Launches work whose results the host does not read. It keeps the GPU busy once the check is done."""
 
 STARTERS: list[Callable[[Check, Store], FollowUp | None]] = []
-"""Engines add theirs. They run before the check is read, and what they add to its `readback` comes with it. The store
-becomes the pattern's if the check passes."""
+"""Engines add theirs. They run before the check is read, and what they reserve in its `readback` comes with it. The
+store becomes the pattern's if the check passes."""
 
 SIZE_CLASSES_KEPT = 256
 

@@ -22,7 +22,7 @@ class Workspace:
 
     def __init__(self, scratch: Tensor, counters: Tensor, *, is_lasting: bool) -> None:
         self.scratch, self.counters, self.is_lasting = scratch, counters, is_lasting
-        self.addresses = scratch.data_ptr(), counters.data_ptr()
+        self.addresses, self.sizes = (scratch.data_ptr(), counters.data_ptr()), (scratch.numel(), counters.numel())
         self.lock = threading.Lock()
 
 
@@ -37,7 +37,7 @@ def workspace_for(device: torch.device, stream: int, scratch_bytes: int, counter
     if is_capturing(stream):  # graphs may be replayed side by side, so they share nothing
         return _allocate(device, scratch_bytes, counters, is_lasting=False)
     found = _shared.find((device.index, stream))
-    sizes = (found.scratch.numel(), found.counters.numel()) if found else (0, 0)
+    sizes = found.sizes if found else (0, 0)
     if found and scratch_bytes <= sizes[0] and counters <= sizes[1]:
         return found
     grown = [1 << max(needed - 1, had - 1, 0).bit_length() for needed, had in zip((scratch_bytes, counters), sizes)]

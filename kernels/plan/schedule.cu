@@ -56,7 +56,8 @@ struct OwnWindows {
   }
 };
 
-// Without `first_tiles`, each window's tiles count from 0. There is room for `windows + most_splits` pieces.
+// Without `first_tiles`, each window's tiles count from 0. There is room for `windows + most_splits` pieces. `totals`
+// may be null.
 extern "C" __global__ void __launch_bounds__(kThreads)
     schedule_windows(const Count* counts, i64 windows, const __grid_constant__ Cutting cutting, const int* first_tiles,
                      Piece* pieces, Siblings* siblings, Totals* totals) {
@@ -106,5 +107,5 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   });
   for (int spare = listed + threadIdx.x; spare < windows + cutting.most_splits; spare += kThreads)
     pieces[spare] = {kNoSegment};
-  if (threadIdx.x == 0) *totals = {i64(all_tiles), listed, splits, longest, flaws};
+  if (threadIdx.x == 0 && totals) *totals = {i64(all_tiles), listed, splits, longest, flaws};
 }

@@ -16,6 +16,7 @@ struct Span {
 // The rest of a batch that has `for_each_word`.
 template <typename Batch>
 struct Words {
+  __device__ const Batch& trimmed() const { return *static_cast<const Batch*>(this); }
   __device__ bool ascends() const { return true; }
 
   template <typename Visit>
@@ -58,19 +59,31 @@ struct SlotSource {
   __device__ Batch load(int, Span span, int number) const { return {{}, slots[span.begin + number], band_lines}; }
 };
 
-// Consecutive entries of a line, with the first or the last repeated where the line lacks some.
+// Consecutive entries. Once it is `trimmed`, its line's first or last is repeated in place of other lines'.
 struct ColumnBatch {
   static constexpr int kSize = 8;
   int columns[kSize];
-  int previous;  // or -1
-  int distinct;  // how many there should be
+  int previous;  // in the line, or -1
+  Span own;      // the line's places, counting from this batch's first
+
+  // Loads need not have arrived before this.
+  __device__ ColumnBatch trimmed() const {
+    ColumnBatch batch = *this;
+#pragma unroll
+    for (int i = kQuad - 2; i >= 0; i--)
+      if (i < own.begin) batch.columns[i] = batch.columns[i + 1];
+#pragma unroll
+    for (int i = 1; i < kSize; i++)
+      if (i >= own.end) batch.columns[i] = batch.columns[i - 1];
+    return batch;
+  }
 
   // Strictly.
   __device__ bool ascends() const {
     int steps = previous < columns[0];
 #pragma unroll
     for (int i = 1; i < kSize; i++) steps += u32(columns[i - 1] - columns[i]) >> 31;
-    return steps == distinct;
+    return steps == min(own.end, kSize) - max(own.begin, 0);
   }
 
   // Calls `visit(index, word)` with a bit for each `number_of(column)`. In a sorted line, neighbours often share a
@@ -121,13 +134,12 @@ struct EntrySource {
     constexpr int kSize = ColumnBatch::kSize;
     const int* const from = opaque(of_pattern(pattern));  // or each load would work it out again
     const int first = span.begin - lead(pattern, span) + number * kSize;
-    ColumnBatch batch;
-    batch.previous = first > span.begin ? __ldg(from + u32(first - 1)) : -1;
-    batch.distinct = min(first + kSize, span.end) - max(first, span.begin);
-    if (__all_sync(__activemask(), batch.distinct == kSize)) {  // a warp that took both ways would wait in between
+    ColumnBatch batch = {
+        {}, first > span.begin ? __ldg(from + u32(first - 1)) : -1, {span.begin - first, span.end - first}};
+    if (__all_sync(__activemask(), first >= 0 && first + kSize <= entries)) {  // one that took both ways would wait
       const int4* const vectors = reinterpret_cast<const int4*>(from + u32(first));
       const int4 low = __ldg(vectors), high = __ldg(vectors + 1);
-      return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}, batch.previous, kSize};
+      return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}, batch.previous, batch.own};
     }
 #pragma unroll
     for (int i = 0; i < kSize; i++) batch.columns[i] = __ldg(from + u32(min(max(first + i, span.begin), span.end - 1)));

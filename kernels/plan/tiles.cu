@@ -59,6 +59,18 @@ struct Output {
   i64 staged_words;  // of the launch's shared memory
 };
 
+// Counts a window that may well list every column, and sets its bits in the same pass, as if it did.
+__device__ inline void count_as_full(Window& window, const StagedCells& cells) {
+  set_all(cells, [](int, int) { return 0; });
+  __syncthreads();
+  window.for_each_batch([&](int line, const auto& batch) {
+    window.ascends &= batch.ascends();
+    batch.for_each_half([&](u32 half, u32 bits) { cells.merge_half(half, line, bits); });
+  });
+  __syncthreads();
+  window.count_in(cells);
+}
+
 extern "C" __global__ void __launch_bounds__(kMostThreads)
     write_tiles(const __grid_constant__ SOURCE source, const __grid_constant__ Windows all,
                 const __grid_constant__ Output out) {
@@ -66,11 +78,16 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
   __shared__ Span unbroken[kTallestWindow];
   const Chain chain(out.posts);
   Window window(source, all, scratch, chain.place);
-  window.count(false);
+  const StagedCells as_full = {all.words, all.height};
+  const bool may_be_full =
+      out.room >= all.total * all.words && all.words <= kSweepWords && as_full.fit(out.staged_words);
+  if (may_be_full) count_as_full(window, as_full);
+  else window.count(false);
+  const bool has_bits = may_be_full && window.has_no_gaps();
   const int tiles = ceil_div(window.columns, kTileSize);
   chain.post(tiles);
   const bool is_unsorted = __syncthreads_or(!window.ascends);
-  const Span own_slots = window.is_narrow() && !is_unsorted ? unbroken_slots(source, window) : Span{};
+  const Span own_slots = window.is_narrow() && !is_unsorted && !has_bits ? unbroken_slots(source, window) : Span{};
   if (threadIdx.x < all.height)
     out.lines[i64(chain.place) * all.height + threadIdx.x] = window.own_line, unbroken[threadIdx.x] = own_slots;
   if (__syncthreads_or(own_slots.length())) window.read_only(own_slots.length() ? Span{} : window.own_span);
@@ -84,9 +101,9 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
   const auto add_sweep = [&](const auto& cells) {
     window.for_each_batch([&](int line, const auto& batch) { add(cells, window, line, batch); });
   };
-  const StagedCells staged = {tiles, all.height};
+  const StagedCells staged = has_bits ? as_full : StagedCells{tiles, all.height};
   const bool is_staged = window.is_narrow() && staged.fit(out.staged_words);
-  if (is_staged) start(staged), add_sweep(staged);  // while the earlier windows post
+  if (is_staged && !has_bits) start(staged), add_sweep(staged);  // while the earlier windows post
 
   const int first_tile = chain.sum_before(tiles);
   if (threadIdx.x == 0) {

@@ -96,6 +96,23 @@ class Window {
     else for_each_sweep([] {});
   }
 
+  // As `count`, where `cells` hold each line's columns as they are, in a word for each of a narrow source's.
+  template <typename Cells>
+  __device__ void count_in(const Cells& cells) {
+    for (int word = threadIdx.x / kWarpSize; word < all.words; word += blockDim.x / kWarpSize) {
+      u64 listed = 0;
+      for (int line = lane_in_warp(); line < all.height; line += kWarpSize) listed |= cells.at(word, line);
+      listed = warp_or(u32(listed)) | u64(warp_or(u32(listed >> 32))) << 32;
+      if (lane_in_warp() == 0) scratch.bitmap[word] = listed;
+    }
+    __syncthreads();
+    sweep = reach = {0, all.words};
+    rank();
+  }
+
+  // After `count_in`: whether each column is its own slot.
+  __device__ bool has_no_gaps() const { return columns == 0 || slot_of(columns - 1) == columns - 1; }
+
   // After `count`, calls `use` with the bitmap and the ranks of each range of words that may hold a column.
   template <typename Use>
   __device__ void for_each_sweep(Use use) {
@@ -128,7 +145,7 @@ class Window {
       return source.load(pattern, scratch.spans[line], number - firsts[line]);
     };
     for (auto next = load(); number < end;) {
-      const auto batch = next;
+      const auto batch = next.trimmed();
       const int its_line = line;
       if ((number += kWarpSize) < end) next = load();
       visit(its_line, batch);

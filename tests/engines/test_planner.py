@@ -48,6 +48,13 @@ def far_apart():
     return patterns.top_k(table, 5 * SWEEP + 1)
 
 
+def scattered(lacks=(), **csr_options):
+    """So thick that no window saves a tile, in heads enough for a full transposed plan. Four of them lack some keys."""
+    counts = (torch.rand(2, 12, 570, 530) < 0.3).long()
+    counts[0, :4, :, list(lacks)] = 0
+    return Pattern(*to_csr(counts, **csr_options), 530)
+
+
 SMALL = {
     "one entry": lambda: counted("full", 1, 1),
     "band": lambda: counted("band", 500, 500),
@@ -63,6 +70,10 @@ SMALL = {
     "narrow": lambda: counted("ragged", 1500, 63, 2, 1),
 }
 LARGE = {
+    "every key in every window": scattered,
+    "nearly every key": lambda: scattered(lacks=[0, 63, 300]),
+    "all but the last keys": lambda: scattered(lacks=range(500, 530)),
+    "every key, unsorted": lambda: scattered(shuffle=True),
     "many keys": far_apart,
     "many keys, unsorted": lambda: unsorted(far_apart()),
     "across a sweep's end": lambda: patterns.top_k(torch.randint(SWEEP - 900, SWEEP + 900, (150, 70)), 3 * SWEEP),
@@ -172,7 +183,10 @@ def test_count_bits(device):
 
 
 def on_cpu(plan):
-    plan = plan.trimmed()
+    """Without spare tiles, which must have no bits."""
+    tiles = int(plan.first_tiles[-1])
+    assert not plan.trimmed().bits[tiles:].any()
+    plan = dataclasses.replace(plan, tiles=tiles).trimmed()
     moved = {name: field.cpu() for name, field in vars(plan).items() if isinstance(field, torch.Tensor)}
     return dataclasses.replace(plan, **moved)
 
@@ -231,7 +245,7 @@ def test_the_gpu_planner_agrees_with_the_plain_one(name, geometry):
 def test_every_kind_of_order_at_every_height(monkeypatch, kind, pack, bands):
     pattern = counted("ragged", 333, 410, 1, 2, shuffle=bands == 1)
 
-    drafter = Drafter(Notes(sources.rows_of(pattern.to(CUDA)), Readback()))
+    drafter = Drafter(Notes(rows := sources.rows_of(pattern.to(CUDA)), Readback(rows.device)))
 
     def build(dim, pack, of=None):
         length = pattern.shape[dim]
@@ -261,6 +275,15 @@ def test_windows_whose_bits_do_not_fit_in_shared_memory(monkeypatch, name, stage
     monkeypatch.setattr(recipe, "_general", Cache(recipe.RECIPES_KEPT))
     monkeypatch.setattr(sources, "_staged_bytes", lambda *sizes: staged_bytes)
     checked_plans((SMALL | LARGE)[name](), Geometry(1, 1))
+
+
+@with_tiles
+@pytest.mark.parametrize("shuffle", [False, True], ids=["sorted", "unsorted"])
+def test_a_full_transposed_plan_has_room_to_spare_where_keys_are_unused(shuffle):
+    pattern = scattered(lacks=range(192, 384), shuffle=shuffle)
+    transposed = condenser.transposed_plan(pattern.to(CUDA), Geometry(1, 3))
+    assert transposed.tiles > transposed.first_tiles[-1]
+    checked_plans(pattern, Geometry(1, 3))
 
 
 @with_tiles

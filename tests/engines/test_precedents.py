@@ -9,10 +9,10 @@ from steps import waits
 
 from csr_attention import Pattern, explain, patterns, sparse_attention
 from csr_attention.engines.fused.gather import transposes
-from csr_attention.engines.fused.tile import condenser, drafter, engine, precedents
+from csr_attention.engines.fused.tile import condenser, drafter, engine, precedents, sources
 from csr_attention.engines.fused.tile.plan import Geometry
 from csr_attention.pattern.head_start import Precedents
-from csr_attention.pattern.storage.readback import Readback
+from csr_attention.pattern.storage.readback import PAGE, Readback
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tiles]
 
@@ -56,7 +56,8 @@ def plans_of(pattern, geometry=USUAL):
         return found
     for plan in (condenser.forward_plan(pattern, geometry), condenser.transposed_plan(pattern, geometry)):
         pieces, siblings, piece_count, split_count, even_tiles = plan.work
-        found += plan.lines, plan.first_tiles, plan.trimmed().columns, plan.trimmed().bits, plan.bands, plan.ascends
+        columns = plan.columns[: plan.first_tiles[-1]]
+        found += plan.lines, plan.first_tiles, columns, plan.trimmed().bits, plan.bands, plan.ascends
         found += pieces[:piece_count], siblings[:split_count], even_tiles
     return found
 
@@ -82,6 +83,32 @@ def test_a_wrong_precedent_changes_no_plan(forget, is_moved):
     expected = [forget() or planned(csr) for csr in csrs]
     for place in [*range(len(csrs)), *reversed(range(len(csrs))), 3, 0, 4]:
         assert_same(planned(csrs[place], is_moved=is_moved), expected[place])
+
+
+@pytest.mark.parametrize("is_moved", [False, True], ids=["checked here", "moved here"])
+def test_a_full_transposed_plan_is_made_early_and_never_read(forget, readings, is_moved):
+    """A band of the same size class comes between, for which it is made in vain."""
+    thick = (torch.rand(2, 12, 570, 570) < 0.3).long()
+    band = ((torch.arange(570)[:, None] - torch.arange(570)).abs() < 90).expand_as(thick).long()
+    csrs = [[t.to(CUDA) for t in to_csr(counts)] for counts in (thick, band)]
+    expected = [forget() or planned(csr, is_moved=is_moved) for csr in csrs]
+    for place in (0, 1, 0):
+        readings.clear()
+        assert_same(planned(csrs[place], is_moved=is_moved), expected[place])
+    assert len(readings) == 1
+    if not is_moved:
+        assert any(cut.is_full for cut in Pattern(*csrs[0]).derived(drafter.Notes, None).drafts)
+
+
+def test_findings_that_outgrow_a_page_come_back_with_one_wait(readings):
+    rows = sources.rows_of(Pattern(*indices("band")))
+    readback, candidate = Readback(rows.device), sources.Candidate(sources.Order(), 64, 3)
+    readings.clear()
+    reserved = [readback.reserve(2, 2, 2) for _ in range(PAGE // 2)]
+    for address, _ in reserved:
+        rows.count_tiles([candidate] * 3, address)
+    found = {tuple(reading()) for _, parts in reserved for reading in parts}
+    assert len(readings) == len(found) == 1 and min(*found) > 0
 
 
 def expect_tiles(csr, factors):

@@ -45,6 +45,16 @@ def test_thin_and_thick_tiles(passes, variant, shuffle):
         assert (positions.by_column is not None) == (name == "KEY" and not shuffle)
 
 
+@pytest.mark.parametrize("shuffle", [False, True], ids=["sorted", "unsorted"])
+@pytest.mark.parametrize("variant", [Variant(BF16, 64, 64), Variant(F16, 64, 64, "bias")], ids=str)
+def test_a_full_transposed_plan_with_room_to_spare(passes, variant, shuffle):
+    counts = (torch.rand(2, 12, 570, 530) < 0.3).to(torch.int8)
+    counts[0, :4, :, 192:384] = 0
+    TILES.check(make_problem(variant, counts, "cuda", batch=2, heads=12, shuffle=shuffle))
+    if variant.options:
+        assert passes["KEY"][0].tiles > passes["KEY"][0].first_tiles[-1]
+
+
 def test_tiles_on_each_side_of_thin(passes):
     counts = torch.zeros(1, 1, 4 * TILE, 4 * TILE, dtype=torch.int8)
     for block, entries in enumerate((1, THIN_ENTRIES - 1, THIN_ENTRIES, THIN_ENTRIES + 1)):

@@ -28,7 +28,6 @@ CASES = {
 
 def copy_checked(offset, columns, keys):
     check = indices.copy_checked(offset.to(CUDA), columns.to(CUDA), keys)
-    check.make_safe()
     summary = check.summary()
     assert summary or not check.offset.any()
     return summary and (check.offset, check.columns, *summary)

@@ -48,8 +48,8 @@ def number_of_keys(num_keys: int | None, rows: int, check: Any) -> int:
 def _checked(indices: Tensor, num_keys: int) -> Pattern:
     if tables.has_kernels(indices):
         with unobserved():
-            offset, columns, table, reports = tables.by_kernels("keys", indices, num_keys)
-        if (pattern := Pattern._of_check(Check(offset, columns, num_keys, reports))) is None:
+            offset, columns, table, verdict = tables.by_kernels("keys", indices, num_keys, checks=True)
+        if (pattern := Pattern._of_check(Check(offset, columns, num_keys, verdict))) is None:
             raise _too_large(indices, num_keys)
     else:
         table = indices.clamp(-1, MAX_SIZE).int().contiguous()  # a copy, in which what is too large stays so

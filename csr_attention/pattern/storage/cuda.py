@@ -10,10 +10,11 @@ from torch import Tensor
 from ...runtime.launch import Kernel
 from ...runtime.recipe import Recipe, routine_for
 from ...runtime.structs import Pointer
-from .readback import Readback
+from .readback import PAGE, Readback
 
 THREADS, MOST_BLOCKS, EMPTYING_BLOCKS = 1024, 256, 8
 SORT_THREADS, SORT_BATCH, SORT_BLOCKS, DIGIT_BITS = 512, 3072, 264, 8
+REPORT_INTS, REPORT_BYTES = 3, 12
 
 TYPES = {torch.int32: "int", torch.int64: "i64"}
 
@@ -63,9 +64,9 @@ def check_kernel(offset_dtype: torch.dtype = torch.int32, column_dtype: torch.dt
     return Kernel("pattern/indices.cu", "copy_checked", defines, (Csr,))
 
 
-CHECK_EDGES, EMPTY_IF_FAULTY, FIND_REPEATS = (
+CHECK_EDGES, GIVE_VERDICT, FIND_REPEATS = (
     Kernel("pattern/indices.cu", name, check_kernel().defines, (Csr,))
-    for name in ("check_edges", "empty_if_faulty", "find_repeats")
+    for name in ("check_edges", "give_verdict", "find_repeats")
 )
 
 
@@ -88,53 +89,59 @@ class SizeClass(NamedTuple):
 
 
 class Check:
-    """Int32 indices, and the `Report`s on them that the host has yet to read."""
+    """Int32 indices, and the `verdict` on them that the host has yet to read. Kernels may read them, whatever it is."""
 
-    def __init__(self, offset: Tensor, columns: Tensor, num_keys: int, reports: Tensor) -> None:
-        self.offset, self.columns, self.num_keys, self._reports = offset, columns, num_keys, reports
-        self.readback, self.size_class = Readback(), SizeClass.of(offset, columns, num_keys)
-        self._is_safe = False
-
-    def make_safe(self) -> None:
-        """Other kernels may read the indices after this, even if the check is going to fail."""
-        if not self._is_safe:
-            device, reports, offset = self.offset.device, self._reports, self.offset
-            sizes = device, reports, reports.numel() // 3, offset, offset.numel()
-            (self._reports,), self._is_safe = routine_for(_empty, device, _empty, *sizes).run([]), True
+    def __init__(self, offset: Tensor, columns: Tensor, num_keys: int, verdict: Tensor) -> None:
+        self.offset, self.columns, self.num_keys = offset, columns, num_keys
+        self.readback, self.size_class = Readback(offset.device, verdict), SizeClass.of(offset, columns, num_keys)
+        _, (self._report,) = self.readback.reserve(REPORT_INTS)
 
     def summary(self, meanwhile: Sequence[Callable[[], object]] = ()) -> tuple[int, int] | None:
         """The number of entries and the longest row, or None if a block met a fault. It waits as `Readback.fetch`."""
-        reports = self.readback.add(self._reports)
         self.readback.fetch(meanwhile)
-        values = reports()
-        return None if any(values[2::3]) else (sum(values[1::3]), max(values[::3]))
+        longest_row, entries, faults = self._report()
+        return None if faults else (entries, longest_row)
+
+
+def add_verdict(recipe: Recipe, reports: Pointer, report_count: int, offset: Pointer, count: int) -> Recipe:
+    """Its output is a page of a `Readback` that starts with the `Report`s joined. A fault empties every row."""
+    verdict = recipe.output([PAGE], torch.int64).address
+    found = {"reports": reports, "report_count": report_count, "verdict": verdict, "page": PAGE}
+    recipe.launch(GIVE_VERDICT, EMPTYING_BLOCKS, THREADS, **found, offset=offset, count=count)
+    return recipe
+
+
+def verdict_of(report: Tensor, offset: Tensor) -> Tensor:
+    """For the one `Report` that this tensor starts with."""
+    device, sizes = offset.device, (report, 1, offset, offset.numel())
+    return routine_for(GIVE_VERDICT, device, lambda *sizes: add_verdict(Recipe(device), *sizes), *sizes).run([])[0]
 
 
 def copy_checked(offset: Tensor, columns: Tensor, num_keys: int) -> Check:
     (b, h, entries), device, kernel = columns.shape, offset.device, check_kernel(offset.dtype, columns.dtype)
     sizes = device, offset.contiguous(), columns.contiguous(), b, h, Csr(b * h, offset.shape[2] - 1, entries, num_keys)
-    offset, columns, reports = routine_for(kernel, device, functools.partial(_copy, kernel), *sizes).run([])
-    return Check(offset, columns, num_keys, reports)
+    offset, columns, verdict = routine_for(kernel, device, functools.partial(_copy, kernel), *sizes).run([])
+    return Check(offset, columns, num_keys, verdict)
 
 
 def _copy(kernel: Kernel, device: torch.device, offset: Pointer, columns: Pointer, b: int, h: int, csr: Csr) -> Recipe:
     recipe, blocks = Recipe(device), _blocks(csr)
-    shapes = {"own_offset": (b, h, csr.rows + 1), "own_columns": (b, h, csr.entries), "reports": (3 * blocks,)}
-    results = {name: recipe.output(shape, torch.int32).address for name, shape in shapes.items()}
+    own_offset, own_columns = (recipe.output((b, h, size), torch.int32).address for size in (csr.rows + 1, csr.entries))
+    results = {"own_offset": own_offset, "own_columns": own_columns, "reports": recipe.scratch(blocks * REPORT_BYTES)}
     recipe.launch(kernel, blocks, THREADS, csr=csr, offset=offset, columns=columns, **results)
-    return recipe
+    return add_verdict(recipe, results["reports"], blocks, own_offset, csr.patterns * (csr.rows + 1))
 
 
-def report_on_edges(edge_index: Tensor, offset: Tensor, num_keys: int) -> Tensor:
-    """The reports for a `Check` of what sorting these edges gave. An edge that strays out of range is a fault."""
+def verdict_on_edges(edge_index: Tensor, offset: Tensor, num_keys: int) -> Tensor:
+    """For a `Check` of what sorting these edges gave. An edge that strays out of range is a fault."""
     ends, device, csr = edge_index.long(), offset.device, Csr(1, offset.shape[2] - 1, edge_index.shape[1], num_keys)
 
     def declare(csr: Csr, ends: Pointer, end_stride: int, edge_stride: int, offset: Pointer) -> Recipe:
         recipe, blocks = Recipe(device), _blocks(csr)
         edges = {"ends": ends, "end_stride": end_stride, "edge_stride": edge_stride}
-        reports = recipe.output([3 * blocks], torch.int32).address
+        reports = recipe.scratch(blocks * REPORT_BYTES)
         recipe.launch(CHECK_EDGES, blocks, THREADS, csr=csr, **edges, offset=offset, reports=reports)
-        return recipe
+        return add_verdict(recipe, reports, blocks, offset, csr.rows + 1)
 
     return routine_for(CHECK_EDGES, device, declare, csr, ends, *ends.stride(), offset).run([])[0]
 
@@ -155,13 +162,6 @@ def find_repeats(offset: Tensor, columns: Tensor) -> Tensor:
 
 def _blocks(csr: Csr) -> int:
     return min(csr.patterns * max(csr.rows + 1, csr.entries) // (2 * THREADS) + 1, MOST_BLOCKS)
-
-
-def _empty(device: torch.device, reports: Pointer, report_count: int, offset: Pointer, count: int) -> Recipe:
-    recipe, faults = Recipe(device), {"reports": reports, "report_count": report_count}
-    joined = recipe.output([3], torch.int64).address
-    recipe.launch(EMPTY_IF_FAULTY, EMPTYING_BLOCKS, THREADS, **faults, joined=joined, offset=offset, count=count)
-    return recipe
 
 
 def transposed(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> Transpose:

@@ -1,48 +1,52 @@
 """Brings the findings of many launches to the host with one wait."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+PAGE = 64
+"""Kernels leave their findings side by side, in pages of so many int64, so that a usual reading is one copy."""
+
 Reading = Callable[[], list[int]]
-"""Gives a tensor's values, and waits for the device if they have not arrived."""
+"""Gives some numbers, and waits for the device if they have not arrived."""
 
 
 class Readback:
-    """The first `Reading` that has to wait fetches every tensor that has been added.
+    """The first `Reading` that has to wait fetches all that has been reserved.
 
     The GPU may be idle from then until the next launch, so kernels should leave the host nothing to add up.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device, *first_page: Tensor) -> None:
+        self._device, self._pages = device, [*first_page]
         self._arrived: list[int] = []
-        self._pending: list[Tensor] = []
-        self._count = 0
+        self._reserved = 0
 
-    def add(self, numbers: Tensor) -> Reading:
-        """For a few integers in one dimension, which launches on the current stream fill."""
-        return self.add_parts(numbers, [numbers.numel()])[0]
-
-    def add_parts(self, numbers: Tensor, sizes: Iterable[int]) -> list[Reading]:
-        self._pending.append(numbers)
-        starts = [*itertools.accumulate(sizes, initial=self._count)]
-        self._count = starts[-1]
-        return [functools.partial(self._read, *part) for part in itertools.pairwise(starts)]
+    def reserve(self, *counts: int) -> tuple[int, list[Reading]]:
+        """The address of a few zeros, which launches on the current stream may fill, and a reading of each part."""
+        if self._reserved + sum(counts) > (end := len(self._arrived) + PAGE * len(self._pages)):
+            self._pages.append(torch.zeros(PAGE, dtype=torch.int64, device=self._device))
+            self._reserved = end
+        address = self._pages[-1].data_ptr() + self._reserved % PAGE * torch.int64.itemsize
+        readings: list[Reading] = []
+        for count in counts:
+            readings.append(functools.partial(self._read, self._reserved, self._reserved + count))
+            self._reserved += count
+        return address, readings
 
     def fetch(self, meanwhile: Sequence[Callable[[], object]] = ()) -> None:
-        """Waits for all that has been added, but not for what is launched `meanwhile`."""
-        numbers = torch.cat(self._pending) if len(self._pending) > 1 else self._pending[0]
+        """Waits for all that has been reserved, but not for what is launched `meanwhile`, which reserves nothing."""
+        numbers = torch.cat(self._pages) if len(self._pages) > 1 else self._pages[0]
         if meanwhile:
-            stream, numbers = torch.cuda.current_stream(numbers.device), numbers.to("cpu", non_blocking=True)
+            stream, numbers = torch.cuda.current_stream(self._device), numbers.to("cpu", non_blocking=True)
             arrival = stream.record_event()
             for launch in meanwhile:
                 launch()
             arrival.synchronize()
         self._arrived += numbers.tolist()
-        self._pending.clear()
+        self._pages, self._reserved = [], len(self._arrived)
 
     def _read(self, start: int, end: int) -> list[int]:
         if end > len(self._arrived):

@@ -16,7 +16,7 @@ from ...runtime.private import is_traced, stream_handle, transforms_active
 from ...runtime.recipe import Recipe, Routine
 from ...runtime.structs import Number, Pointer, View
 from ..origin import packed
-from .cuda import TYPES
+from .cuda import REPORT_BYTES, TYPES, add_verdict
 from .runs import Runs
 
 Kind = Literal["keys", "blocks", "ranges"]
@@ -62,7 +62,7 @@ def kernel(name: str, kind: Kind, dtype: torch.dtype) -> Kernel:
 def of_keys(table: Tensor, keys: int) -> list[Tensor]:
     """`offset`, `columns`, and a copy of the table with -1 for whatever is not a key."""
     if has_kernels(table):
-        return by_kernels("keys", table, keys)[:3]
+        return by_kernels("keys", table, keys)
     copy = table.where((table >= 0) & (table < keys), -1).int().contiguous()
     ordered = copy.sort().values
     return [*(t.contiguous() for t in packed(ordered, ordered)), copy]
@@ -71,7 +71,7 @@ def of_keys(table: Tensor, keys: int) -> list[Tensor]:
 def of_blocks(table: Tensor, keys: int, width: int) -> list[Tensor]:
     """`offset`, `starts` and `stops`."""
     if has_kernels(table):
-        return by_kernels("blocks", table, keys, width=width)[:3]
+        return by_kernels("blocks", table, keys, width=width)
     starts = table.clamp(-1, keys).long() * width
     return of_ranges(starts, starts + width, keys)
 
@@ -79,7 +79,7 @@ def of_blocks(table: Tensor, keys: int, width: int) -> list[Tensor]:
 def of_ranges(starts: Tensor, stops: Tensor, keys: int) -> list[Tensor]:
     if has_kernels(starts):
         dtype = torch.promote_types(starts.dtype, stops.dtype)
-        return by_kernels("ranges", starts.to(dtype), keys, stops.to(dtype))[:3]
+        return by_kernels("ranges", starts.to(dtype), keys, stops.to(dtype))
     runs = Runs.of_ranges(starts, stops, 1, starts.shape[2], keys, slots=starts.shape[2] * starts.shape[3])
     return list(runs.tensors())
 
@@ -89,17 +89,20 @@ def has_kernels(table: Tensor) -> bool:
     return is_plain and runs_kernels(table.device) and table.numel() > 0 and table.shape[3] <= WIDEST
 
 
-def by_kernels(kind: Kind, table: Tensor, keys: int, stops: Tensor | None = None, *, width: int = 1) -> list[Tensor]:
-    """The three tensors, and each block's `Report`."""
+def by_kernels(
+    kind: Kind, table: Tensor, keys: int, stops: Tensor | None = None, *, width: int = 1, checks: bool = False
+) -> list[Tensor]:
+    """The three tensors, and if it `checks`, the verdict for a `Check`."""
     given = {"first": table} if stops is None else {"first": table, "stops": stops}
     given = {name: t if t.stride(3) == 1 else t.contiguous() for name, t in given.items()}
     device = table.device
-    facts = (kind, width, device, stream_handle(device.index), table.dtype, table.shape)
-    routine = _routines.get((*facts, *[t.stride() for t in given.values()]), lambda: _routine(kind, given, width))
+    facts = (kind, width, checks, device, stream_handle(device.index), table.dtype, table.shape)
+    strides = [t.stride() for t in given.values()]
+    routine = _routines.get((*facts, *strides), lambda: _routine(kind, given, width, checks))
     return routine.run([keys, *[t.data_ptr() for t in given.values()]])
 
 
-def _routine(kind: Kind, given: dict[str, Tensor], block_width: int) -> Routine:
+def _routine(kind: Kind, given: dict[str, Tensor], block_width: int, checks: bool) -> Routine:
     first = given["first"]
     (b, h, lines, width), recipe = first.shape, Recipe(first.device, 1 + len(given))
     keys, *addresses = recipe.given
@@ -114,15 +117,18 @@ def _routine(kind: Kind, given: dict[str, Tensor], block_width: int) -> Routine:
     offset, starts = output(b, h, lines + 1), output(b, h, lines * width)
     third = output(b, h, lines, width) if kind == "keys" else output(b, h, lines * width)
     sizes = [lines + 1, *[lines * width] * (1 if kind == "keys" else 2)]
+    reports = recipe.scratch(b * h * shares * REPORT_BYTES)
     structs = {
         "table": Table(
             first=views["first"], stops=views.get("stops", View()), heads=h, lines=lines,
             width=width, span=span, share=min(share, lines), shares=shares, block_width=block_width, keys=keys,
         ),
         "loose": Items(*[recipe.scratch(b * h * size * torch.int32.itemsize) for size in sizes]),
-        "extras": Extras(reports=output(3 * b * h * shares), copy=third),
+        "extras": Extras(reports=reports, copy=third),
     }  # fmt: skip
     launch = b * h * shares, THREADS
     recipe.launch(kernel("sort_lines", kind, first.dtype), *launch, **structs)
     recipe.launch(kernel("pack_lines", kind, first.dtype), *launch, **structs, packed=Items(offset, starts, third))
+    if checks:
+        add_verdict(recipe, reports, b * h * shares, offset, b * h * (lines + 1))
     return recipe.routine()

@@ -39,7 +39,6 @@ def _transpose_early(check: Check, store: Store) -> FollowUp | None:
         return None
     if (with_order := _with_order.follow(check.size_class)) is None:
         return None
-    check.make_safe()
     build = functools.partial(transposed, check.offset, check.columns, check.num_keys, with_order)
     return lambda: store.get((transpose_of, with_order), build)
 

@@ -16,7 +16,7 @@ from .guess import Guess, lines_met
 from .plan import TILE, CondensedPlan, Geometry, Positions, Tiling
 from .positions import find_positions
 from .precedents import drafter_for
-from .schedule import Expected
+from .schedule import BUSY_WINDOWS, Expected
 from .sources import Order, Source
 
 WELL_FILLED = 0.6
@@ -99,7 +99,9 @@ def transposed_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
         same, bands = of.order if rows == keys else orders.GIVEN, min(of.bands, for_keys.tall_bands)
         cut, tiles = Cut(same, for_keys.height(bands), bands, of), forward.tiles
         most = TRANSPOSE_SLACK * tiles * of.bands / bands
-        if geometry.pack > 1 or not drafter.has_at_most(cut, most):
+        if geometry.pack == 1 and _fits_full(Grid.of(pattern, cut.height, True), most):
+            cut = cut._replace(order=orders.GIVEN, is_full=True)
+        elif geometry.pack > 1 or not drafter.has_at_most(cut, most):
             enough, lines = TRANSPOSE_SLACK * unpacked_tiles(pattern, geometry), _Lines(keys, tiles * TILE, of)
             cut, most, _ = _choose_layout(drafter, lines, for_keys, enough, same, orders.BY_WINDOW)
         plan = drafter.plan(cut, most)
@@ -126,10 +128,15 @@ def positions(pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> P
     return pattern.derived(key, lambda: find_positions(pattern, *[plan.trimmed() for plan in plans]))
 
 
+def _fits_full(grid: Grid, tiles: float) -> bool:
+    """Whether so many `tiles` would hold every column in every window, and the windows are too many to need cutting."""
+    return grid.windows >= BUSY_WINDOWS and grid.windows * grid.places <= tiles
+
+
 def _bounded_plan(pattern: Pattern, source: Source, grid: Grid, most_splits: int) -> CondensedPlan:
     room = _most_tiles(pattern, grid)
     expected = Expected(room, None if grid.is_transposed else room / grid.windows)
-    written = source.write_tiles(Order(), grid.height, room, expected.cutting(grid.windows, most_splits), zeroed=True)
+    written = source.write_tiles(Order(), grid.height, room, expected.cutting(grid.windows, most_splits))
     return written.plan(expected.work(grid.windows, written.pieces, written.siblings), 1, source.patterns, room)
 
 

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ....pattern.head_start import FollowUp
 from ....pattern.storage.readback import Readback, Reading
 from ....runtime.store import tensors_in
 from . import orders, sources
 from .plan import TILE, CondensedPlan
-from .schedule import REPEATS, UNSORTED, Cutting, Totals
+from .schedule import REPEATS, UNCUT, UNSORTED, Cutting, Totals
 from .sources import INT_BYTES, MOST_CANDIDATES, WORD_BYTES, Candidate, Order, Source, Written
 
 SAMPLE_BANDS, SAMPLES_AT_ONCE = 128, MOST_CANDIDATES // 3
@@ -30,6 +31,7 @@ class Cut(NamedTuple):
     height: int
     bands: int = 1
     of: "Cut | None" = None
+    is_full: bool = False  # whether each window gets room for every column, so that the host need not read its tiles
 
 
 Sample = tuple[Cut, ...]
@@ -91,15 +93,19 @@ class Drafter:
         self._sources: dict[Cut | None, Source] = {None: notes.rows}
         self._orders: dict[tuple[str, Cut | None], Order] = {}
 
-    def foresee(self, forecasts: Mapping[Question, Forecast]) -> None:
-        """Launches all that these questions would, and does not wait."""
-        self._notes.foreseen, samples = forecasts, []
+    def foresee(self, forecasts: Mapping[Question, Forecast]) -> FollowUp | None:
+        """Launches all that these questions would read, and does not wait. Returns what launches the rest."""
+        self._notes.foreseen, samples, unread = forecasts, [], []
         for question, (tiles, _) in forecasts.items():
-            if isinstance(question, Cut):
-                self._draft(question, tiles)
-            else:
+            if not isinstance(question, Cut):
                 samples.append(question)
+            elif question.is_full:
+                unread.append(question)
+            else:
+                self._draft(question, tiles)
         self._sample(samples)
+        unread = [cut for cut in unread if cut.of in self._notes.drafts]
+        return (lambda: [self._draft(cut, 0) for cut in unread]) if unread else None
 
     def tiles_per_item(self, cuts: Sample, likely_next: Sample = ()) -> list[float]:
         """From a sample of each cut's windows. Going by items, not windows, allows for hubs that it missed."""
@@ -151,21 +157,25 @@ class Drafter:
                 for cuts in together
                 for cut in cuts
             ]
-            counts = source.count_tiles(candidates)
-            readings = self._notes.readback.add_parts(counts, [2 * len(cuts) for cuts in together])
+            address, readings = self._notes.readback.reserve(*[2 * len(cuts) for cuts in together])
+            source.count_tiles(candidates, address)
             self._notes.samples.update(zip(together, readings))
             samples = [cuts for cuts in samples if cuts not in together]
 
     def _draft(self, cut: Cut, expected: float) -> _Draft:
-        notes = self._notes
-        if cut not in notes.drafts:
-            source = self._source(cut.of)
-            windows = source.windows(cut.height)
-            most = min(windows * -(-source.columns // TILE), notes.rows.items // TILE + windows)
-            room = min(math.ceil(SPARE_ROOM * expected) + SPARE_TILES, most)
-            written = source.write_tiles(self._order(cut), cut.height, room, Cutting.with_room_for_any(windows))
-            notes.drafts[cut] = _Draft(written, notes.readback.add(written.totals))
-        return notes.drafts[cut]
+        if (draft := self._notes.drafts.get(cut)) is None:
+            draft = self._notes.drafts[cut] = self._new_draft(cut, expected)
+        return draft
+
+    def _new_draft(self, cut: Cut, expected: float) -> _Draft:
+        source, order = self._source(cut.of), self._order(cut)
+        windows, longest = source.windows(cut.height), -(-source.columns // TILE)
+        most = min(windows * longest, self._notes.rows.items // TILE + windows)
+        if cut.is_full:
+            return _Draft(source.write_tiles(order, cut.height, most, UNCUT), lambda: [most, windows, 0, longest, 0])
+        room = min(math.ceil(SPARE_ROOM * expected) + SPARE_TILES, most)
+        totals, (reading,) = self._notes.readback.reserve(len(Totals._fields))
+        return _Draft(source.write_tiles(order, cut.height, room, Cutting.with_room_for_any(windows), totals), reading)
 
     def _source(self, of: Cut | None) -> Source:
         if of not in self._sources:

@@ -12,7 +12,7 @@ import torch
 
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
-from ....pattern.head_start import STARTERS, Precedents
+from ....pattern.head_start import STARTERS, FollowUp, Precedents
 from ....pattern.storage.cuda import Check, SizeClass
 from ....pattern.storage.readback import Readback
 from ....runtime.launch import load_together
@@ -89,19 +89,20 @@ def _class_of(pattern: Pattern) -> SizeClass | None:
 
 
 def _begin(pattern: Pattern) -> Notes:
-    notes = Notes(rows := sources.rows_of(pattern), Readback())
-    if (size_class := _class_of(pattern)) and (habits := _precedents.follow(size_class)) and _is_within_limit(rows):
-        Drafter(notes).foresee(habits.forecasts(rows))
+    notes = Notes(rows := sources.rows_of(pattern), Readback(pattern.device))
+    habits = (size_class := _class_of(pattern)) and _precedents.follow(size_class)
+    if habits and _is_within_limit(rows) and (rest := Drafter(notes).foresee(habits.forecasts(rows))):
+        rest()
     return notes
 
 
-def _plan_early(check: Check, store: Store) -> None:
+def _plan_early(check: Check, store: Store) -> FollowUp | None:
     if (habits := _precedents.follow(check.size_class)) is None:
-        return
-    if _is_within_limit(rows := sources.of_entries(check.offset, check.columns, check.num_keys)):
-        check.make_safe()
-        Drafter(notes := Notes(rows, check.readback)).foresee(habits.forecasts(rows))
-        store.get(Notes, lambda: notes)
+        return None
+    if not _is_within_limit(rows := sources.of_entries(check.offset, check.columns, check.num_keys)):
+        return None
+    notes = store.get(Notes, lambda: Notes(rows, check.readback))
+    return Drafter(notes).foresee(habits.forecasts(rows))
 
 
 def _is_within_limit(rows: Source) -> bool:

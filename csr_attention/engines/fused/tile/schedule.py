@@ -28,6 +28,8 @@ class Cutting(NamedTuple):
         return Cutting(SHORTEST_PIECE, MOST_MEANS, BUSY_WINDOWS, max(windows, BUSY_WINDOWS))
 
 
+UNCUT = Cutting(SHORTEST_PIECE, MOST_MEANS, BUSY_WINDOWS, 0)
+
 SCHEDULE = Kernel("plan/schedule.cu", "schedule_windows", {}, (Cutting,))
 
 
@@ -68,12 +70,11 @@ def _if_even(mean: float, longest: float | None, splits: int) -> int:
 
 
 def add_schedule(
-    recipe: Recipe, counts: Pointer, windows: int, cutting: Cutting, first_tiles: Pointer = None
+    recipe: Recipe, counts: Pointer, windows: int, cutting: Cutting, first_tiles: Pointer = None, totals: int = 0
 ) -> Recipe:
-    """Its outputs are the pieces, their siblings and the `Totals`."""
+    """Its outputs are the pieces and their siblings. `totals` is the address for the `Totals`, if any."""
     pieces = recipe.output([windows + cutting.most_splits, 4], torch.int32).address
     siblings = recipe.output([cutting.most_splits, 2], torch.int32).address
-    totals = recipe.output([len(Totals._fields)], torch.int64).address
     recipe.launch(
         SCHEDULE, 1, THREADS, counts=counts, windows=windows, cutting=cutting, first_tiles=first_tiles,
         pieces=pieces, siblings=siblings, totals=totals,
@@ -86,4 +87,4 @@ def schedule_unseen(counts: Tensor, expected: Expected, most_splits: int) -> Wor
     device, windows = counts.device, counts.shape[0]
     sizes = counts, windows, expected.cutting(windows, most_splits)
     routine = routine_for(SCHEDULE, device, lambda *sizes: add_schedule(Recipe(device), *sizes), *sizes)
-    return expected.work(windows, *routine.run([])[:2])
+    return expected.work(windows, *routine.run([]))

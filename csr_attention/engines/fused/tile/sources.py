@@ -127,7 +127,6 @@ class Written(NamedTuple):
     bits: Tensor
     pieces: Tensor
     siblings: Tensor
-    totals: Tensor
 
     def plan(self, work: Work, bands: int, patterns: int, tiles: int, **known: Any) -> CondensedPlan:
         windows, height = self.lines.shape
@@ -147,13 +146,13 @@ class Source(NamedTuple):
     def windows(self, height: int) -> int:
         return self.patterns * -(-self.lines // height)
 
-    def count_tiles(self, candidates: Sequence[Candidate]) -> Tensor:
-        """The tiles and the items of each candidate's sample of windows, in turn."""
-        return self.run(_count, *candidates)[0]
+    def count_tiles(self, candidates: Sequence[Candidate], samples: int) -> None:
+        """Adds the tiles and the items of each candidate's sample of windows, in turn, to the int64 at `samples`."""
+        self.run(_count, samples, *candidates)
 
-    def write_tiles(self, order: Order, height: int, room: int, cutting: Cutting, *, zeroed: bool = False) -> Written:
-        """With `room` for so many tiles, whose spare bits may be `zeroed`."""
-        return Written(*self.run(_write, order, height, room, cutting, zeroed))
+    def write_tiles(self, order: Order, height: int, room: int, cutting: Cutting, totals: int = 0) -> Written:
+        """With `room` for so many tiles. Without an address for the `Totals`, all that room counts, so it is zeroed."""
+        return Written(*self.run(_write, order, height, room, cutting, totals))
 
     def run(self, declare: Callable[..., Recipe], *sizes: Any) -> list[Tensor]:
         """The outputs of `declare(self, *sizes)`."""
@@ -198,11 +197,9 @@ def keys_of(rows: Source, plan: CondensedPlan | Written, bands: int) -> Source:
     return Source(rows.device, rows.patterns, rows.columns, positions, room * TILE, struct)
 
 
-def _count(source: Source, *candidates: Candidate) -> Recipe:
+def _count(source: Source, samples: int, *candidates: Candidate) -> Recipe:
     recipe, windows = Recipe(source.device), sum(candidate.sample for candidate in candidates)
     ways = [source.cut(*candidate) for candidate in candidates]
-    samples = recipe.output([2 * len(ways)], torch.int64).address
-    clear(recipe, samples, 2 * len(ways) * torch.int64.itemsize)
     padded = Candidates((*ways, *ways[:1] * (MOST_CANDIDATES - len(ways))))
     kind: Any = type(source.struct)
     threads = _threads(source, ways[0], FEWEST_SAMPLING_THREADS, busy=0)
@@ -212,7 +209,7 @@ def _count(source: Source, *candidates: Candidate) -> Recipe:
     return recipe
 
 
-def _write(source: Source, order: Order, height: int, room: int, cutting: Cutting, zeroed: bool) -> Recipe:
+def _write(source: Source, order: Order, height: int, room: int, cutting: Cutting, totals: int) -> Recipe:
     recipe, windows = Recipe(source.device), source.windows(height)
     every_window = source.cut(order, height, windows)
     threads = _threads(source, every_window, FEWEST_THREADS, BUSY_THREADS)
@@ -223,13 +220,13 @@ def _write(source: Source, order: Order, height: int, room: int, cutting: Cuttin
         lines=recipe.output([windows, height], torch.int32).address,
         first_tiles=recipe.output([windows + 1], torch.int32).address,
         columns=recipe.output([room, TILE], torch.int32).address,
-        bits=recipe.output([room, height], torch.int64, zeroed=zeroed).address,
+        bits=recipe.output([room, height], torch.int64, zeroed=not totals).address,
         room=room,
         staged_words=staged_bytes // WORD_BYTES,
     )
     writer = writing_kernel(type(source.struct), source.device)
     recipe.launch(writer, windows, threads, staged_bytes, source=source.struct, all=every_window, out=out)
-    return add_schedule(recipe, out.counts, windows, cutting, out.first_tiles)
+    return add_schedule(recipe, out.counts, windows, cutting, out.first_tiles, totals)
 
 
 def _staged_bytes(device: torch.device, threads: int, mean: int) -> int:
