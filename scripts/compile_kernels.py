@@ -34,7 +34,7 @@ from csr_attention.engines.fused.tile.plan import CondensedPlan, ListedPlan, Mar
 from csr_attention.engines.fused.variants import Pass, Variant, variant_of
 from csr_attention.engines.staged import row_products, warp_softmax
 from csr_attention.pattern.storage import cuda as indices
-from csr_attention.pattern.storage import few_edges, tables
+from csr_attention.pattern.storage import few_edges, radix, tables
 from csr_attention.runtime.compiler import SOURCES, target_for
 from csr_attention.runtime.launch import Kernel
 
@@ -253,7 +253,7 @@ def small_builds() -> Iterator[Build]:
         warp_softmax.kernel("softmax_backward", torch.float64, 8, False),
         *(indices.check_kernel(*pair) for pair in itertools.product(index_types, repeat=2)),
         *(indices.CHECK_EDGES, indices.GIVE_VERDICT, indices.FIND_REPEATS),
-        *(indices.COUNT_DIGITS, indices.MOVE_ENTRIES, indices.FINISH_TRANSPOSE),
+        *(radix.COUNT_DIGITS, radix.MOVE_ENTRIES, radix.FINISH_TRANSPOSE),
         few_edges.SORT_EDGES,
         *(tables.kernel(name, kind, dtype) for name in ("sort_lines", "pack_lines") for kind, dtype in table_types),
         *(row_products.kernel(name, dtype) for name in ("sample", "combine") for dtype in (F32, torch.float64)),

@@ -21,7 +21,7 @@ struct Sorted {
 };
 
 struct Sorting {
-  const int* offset;   // [pattern, rows + 1]
+  const int* offset;   // [pattern, rows + 1]; or null, for one row without padding
   const int* columns;  // [pattern, slots]
   int* counts;         // [pattern, shares, kBins]
   alignas(8) int rows;
@@ -46,7 +46,7 @@ struct Share {
         number(blockIdx.x % sorting.shares),
         offset(opaque(sorting.offset + i64(pattern) * (sorting.rows + 1))),
         first_slot(i64(pattern) * sorting.slots),
-        entries(__ldg(offset + sorting.rows)),
+        entries(sorting.offset ? __ldg(offset + sorting.rows) : sorting.slots),
         begin(number * sorting.share),
         end(min(begin + sorting.share, u32(entries))) {}
 

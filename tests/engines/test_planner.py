@@ -10,7 +10,8 @@ from problems import make_counts, to_csr
 
 from csr_attention import Pattern, patterns
 from csr_attention.engines.fused.tile import condenser, orders, sources
-from csr_attention.engines.fused.tile.drafter import Cut, Drafter, Notes
+from csr_attention.engines.fused.tile.cuts import Cut
+from csr_attention.engines.fused.tile.drafter import Drafter
 from csr_attention.engines.fused.tile.plan import TILE, Geometry
 from csr_attention.engines.fused.tile.positions import by_table, count_bits
 from csr_attention.engines.fused.tile.sources import Order
@@ -244,8 +245,8 @@ def test_the_gpu_planner_agrees_with_the_plain_one(name, geometry):
 @pytest.mark.parametrize("kind", ["as given", "table", "strips", "dilation"])
 def test_every_kind_of_order_at_every_height(monkeypatch, kind, pack, bands):
     pattern = counted("ragged", 333, 410, 1, 2, shuffle=bands == 1)
-
-    drafter = Drafter(Notes(rows := sources.rows_of(pattern.to(CUDA)), Readback(rows.device)))
+    monkeypatch.setattr(recipe, "_general", Cache(recipe.RECIPES_KEPT))  # recipes hold the addresses of these orders
+    drafter = Drafter(rows := sources.rows_of(pattern.to(CUDA)), Readback(rows.device))
 
     def build(dim, pack, of=None):
         length = pattern.shape[dim]
@@ -257,7 +258,7 @@ def test_every_kind_of_order_at_every_height(monkeypatch, kind, pack, bands):
         else:
             grid = (21, 8) if kind == "strips" else (7, 1)
             table, order = plain_planner.in_strips(length, *grid), Order(grid=torch.tensor(grid).int().to(CUDA))
-        monkeypatch.setitem(orders.MAKERS, f"of {length}", lambda source: order)
+        monkeypatch.setitem(orders.MAKERS, f"of {length}", lambda recipe, source: order)
         cut = Cut(f"of {length}", bands * TILE // pack, bands, of)
         return drafter.plan(cut, 0), table.expand(2, -1), cut
 

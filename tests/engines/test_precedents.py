@@ -9,7 +9,7 @@ from steps import waits
 
 from csr_attention import Pattern, explain, patterns, sparse_attention
 from csr_attention.engines.fused.gather import transposes
-from csr_attention.engines.fused.tile import condenser, drafter, engine, precedents, sources
+from csr_attention.engines.fused.tile import condenser, cuts, drafter, engine, precedents, sources
 from csr_attention.engines.fused.tile.plan import Geometry
 from csr_attention.pattern.head_start import Precedents
 from csr_attention.pattern.storage.readback import PAGE, Readback
@@ -97,17 +97,19 @@ def test_a_full_transposed_plan_is_made_early_and_never_read(forget, readings, i
         assert_same(planned(csrs[place], is_moved=is_moved), expected[place])
     assert len(readings) == 1
     if not is_moved:
-        assert any(cut.is_full for cut in Pattern(*csrs[0]).derived(drafter.Notes, None).drafts)
+        assert any(cut.is_full for cut in Pattern(*csrs[0]).derived(drafter.Drafter, None).drafts)
 
 
-def test_findings_that_outgrow_a_page_come_back_with_one_wait(readings):
-    rows = sources.rows_of(Pattern(*indices("band")))
-    readback, candidate = Readback(rows.device), sources.Candidate(sources.Order(), 64, 3)
+@pytest.mark.parametrize("together", [1, PAGE], ids=["one by one", "at once"])
+def test_findings_that_outgrow_a_page_come_back_with_one_wait(readings, together):
+    rows, sample = sources.rows_of(Pattern(*indices("band"))), (cuts.Cut("as given", 64),)
+    readback, parts = Readback(rows.device), []
     readings.clear()
-    reserved = [readback.reserve(2, 2, 2) for _ in range(PAGE // 2)]
-    for address, _ in reserved:
-        rows.count_tiles([candidate] * 3, address)
-    found = {tuple(reading()) for _, parts in reserved for reading in parts}
+    for count in (1, *[together] * (PAGE // together), 1):
+        address, own = readback.reserve(*[2] * count)
+        cuts.launch(rows, {}, {}, [sample] * count, address)
+        parts += own
+    found = {tuple(reading()) for reading in parts}
     assert len(readings) == len(found) == 1 and min(*found) > 0
 
 
@@ -115,7 +117,7 @@ def expect_tiles(csr, factors):
     """Of the forward's plan, and of its transpose."""
     habits = precedents._precedents.follow(Pattern(*csr).size_class)._habits
     for cut, (asker, *rates) in habits.items():
-        if isinstance(cut, drafter.Cut):
+        if isinstance(cut, cuts.Cut):
             habits[cut] = precedents._Habit(asker, *(rate * factors[cut.of is not None] for rate in rates))
 
 
@@ -156,7 +158,7 @@ def test_drafts_for_other_layouts_go_once_a_pattern_is_planned_and_stop_when_tho
         planned(indices(name))
     drafted = []
     for _ in range(precedents.PATIENCE + 1):
-        drafts = (pattern := Pattern(*indices("band"))).derived(drafter.Notes, None).drafts
+        drafts = (pattern := Pattern(*indices("band"))).derived(drafter.Drafter, None).drafts
         drafted.append(len(drafts))
         plans_of(pattern)
         assert not drafts

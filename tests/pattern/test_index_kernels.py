@@ -8,8 +8,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from csr_attention import Pattern, patterns
 from csr_attention.pattern import checks, edge_lists
-from csr_attention.pattern.storage import csr, edges, few_edges, tables
+from csr_attention.pattern.storage import csr, edges, few_edges, radix, tables
 from csr_attention.pattern.storage import cuda as indices
+from csr_attention.runtime import recipe
+from csr_attention.runtime.cache import Cache
 
 pytestmark = pytest.mark.gpu
 
@@ -64,7 +66,7 @@ def test_copy_checked_finds_one_fault_anywhere(head):
 
 def assert_transposes(offset, columns, keys):
     for with_order in (False, True):
-        found = indices.transposed(offset.to(CUDA), columns.to(CUDA), keys, with_order)
+        found = radix.transposed(offset.to(CUDA), columns.to(CUDA), keys, with_order)
         expected = csr.transposed(offset, columns, keys, with_order)
         torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
 
@@ -76,16 +78,28 @@ def test_transposed(case, spare):
     assert_transposes(*to_csr(counts, shuffle=True, spare=spare), counts.shape[3])
 
 
-@pytest.mark.parametrize("blocks", [1, 6, indices.SORT_BLOCKS])
+@pytest.mark.parametrize("blocks", [1, 6, radix.BUSY_BLOCKS])
 @pytest.mark.parametrize("heads, keys", [(1, 256), (3, 257), (1, 2**16), (2, 2**16 + 1), (1, 2**24 + 1)])
 def test_transposed_with_one_to_four_digits(monkeypatch, heads, keys, blocks):
-    monkeypatch.setattr(indices, "SORT_BLOCKS", blocks)
+    monkeypatch.setattr(radix, "BUSY_BLOCKS", blocks)
+    monkeypatch.setattr(recipe, "_general", Cache(recipe.RECIPES_KEPT))
     lengths = torch.randint(12, (1, heads, 5000)) * (torch.rand(1, heads, 5000) < 0.7)
     lengths[..., 1000:3000], lengths[..., 77] = 0, 9000
     offset = torch.nn.functional.pad(lengths.cumsum(2), (1, 0)).int()
     columns = torch.randint(keys, (1, heads, int(offset.max()) + 3), dtype=I32)
     columns[..., :200] = keys - 1
     assert_transposes(offset, columns, keys)
+
+
+@pytest.mark.parametrize("lists, length", [(1, 1), (3, 70), (2, 40_000), (300, 3073)])
+@pytest.mark.parametrize("bits", [1, 9, 20, 31])
+def test_argsort_is_stable(lists, length, bits):
+    numbers = torch.randint(1 << bits, (lists, 50), dtype=torch.int64).gather(1, torch.randint(50, (lists, length)))
+    numbers[:, 0] = (1 << bits) - 1
+    numbers, sorting = numbers.int().to(CUDA), recipe.Recipe(torch.device(CUDA, torch.cuda.current_device()))
+    order = sorting.output((lists, length), I64).address
+    radix.add_argsort(sorting, numbers, lists, length, bits, order)
+    assert torch.equal(sorting.routine().run([])[0], numbers.argsort(dim=1, stable=True))
 
 
 @pytest.mark.parametrize("dtype", [I32, I64], ids=str)

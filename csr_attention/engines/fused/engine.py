@@ -1,27 +1,41 @@
 """What the two fused engines share: a call finds its routine by its tensors' layouts, and runs it."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ...call import dropout
 from ...call.core import DENSE, MEMO_KEYS, Call, Forward, Gradients
-from ...call.layouts import VECTOR_BYTES, empty_rows
+from ...call.layouts import VECTOR_BYTES, Layout, empty_rows
 from ...call.options import EDGE_PAIRS, FUNCTIONS, tensors_of
+from ...runtime.cache import Cache
 from ...runtime.captures import is_capturing
 from ...runtime.gpus import kernel_refusal, runs_kernels
 from ...runtime.private import is_deterministic, stream_handle
 from ...runtime.recipe import Recipe, routine_for
 from ...runtime.structs import float_bits
 from . import copies, functions
-from .job import NUMBERS, Job, Sizes, form_of
+from .job import NUMBERS, Job, Sizes, form_of, form_of_pattern
 from .prepared import Prepared, Shortcut
 from .runs import indices_of
 from .variants import ELEMENTS
 
 _UNUSED = (0,) * (len(NUMBERS) - 1)
 _PER_ENTRY = frozenset(["bias"]).union(*EDGE_PAIRS)
+INPUTS_KEPT = 256
+
+
+class _Inputs(NamedTuple):
+    """What the layouts of a call's tensors decide, whatever its pattern. The next step's new pattern finds it again."""
+
+    names: tuple[str, ...]
+    copied: dict[int, Tensor]  # as in `Prepared`
+    layouts: tuple[Layout, ...]  # as kernels read them
+    form: Hashable
+
+
+_inputs: Cache[_Inputs] = Cache(INPUTS_KEPT)
 
 
 class FusedEngine:
@@ -110,7 +124,7 @@ class FusedEngine:
             dense = [(t.dtype, t.shape, t.stride(), t.data_ptr() % VECTOR_BYTES) for t in (query, key, value)]
             takes_indices = not (mode or more or pattern.is_measured) and self.needs_no_plan(call)
             keep = pattern.for_alike if takes_indices else pattern.store.recent
-            prepared = keep((*facts, *dense), self._prepare, call, structure, tensors, inputs, takes_indices)
+            prepared = keep(known := (*facts, *dense), self._prepare, call, known, tensors, inputs, takes_indices)
             may_keep = takes_indices or (pattern.is_measured and not is_capturing(stream))
             if may_keep and memo is not None and len(memo) < MEMO_KEYS:
                 memo[tuple(facts)] = prepared
@@ -119,16 +133,16 @@ class FusedEngine:
         return prepared, numbers, values, inputs
 
     def _prepare(
-        self, call: Call, structure: Any, names: Collection[str], tensors: Sequence[Tensor], takes_indices: bool
+        self, call: Call, facts: Any, names: Collection[str], tensors: Sequence[Tensor], takes_indices: bool
     ) -> Prepared:
-        """`names` are those of the options' tensors."""
-        inputs = dict(zip((*DENSE, *names, "out", "stats", *self.extras(call), "grad_out", "grad_lse"), tensors))
-        if copied := copies.needed(call, inputs):
-            inputs = {name: copied.get(place, tensor) for place, (name, tensor) in enumerate(inputs.items())}
-        mode, is_backward = structure[1], "grad_out" in inputs
-        indices = len(indices_of(call.pattern)) if takes_indices else 0
+        """`facts` are the call's structure and then its layouts. `names` are those of the options' tensors."""
+        pattern, (_, mode) = call.pattern, (structure := facts[0])[:2]
+        read = _inputs.find(facts) or _inputs.put(facts, self._inputs_of(call, names, tensors))
+        sizes, is_backward = Sizes(read.layouts, pattern.num_slots), "grad_out" in read.names
+        indices = len(indices_of(pattern)) if takes_indices else 0
 
         def declare(sizes: Sizes, *plans: Any) -> Recipe:
+            inputs = _as_read(read.names, tensors, read.copied)
             job = Job(call, inputs, sizes, is_deterministic=mode and is_backward, indices=indices)
             if is_backward:
                 self.add_backward(job, mode, *plans)
@@ -137,13 +151,22 @@ class FusedEngine:
             return job.finished()
 
         if (plans := self.plans(call, is_backward=is_backward)) is None:
-            routine = declare(Sizes.of(call, inputs)).routine()
+            routine = declare(sizes).routine()
         else:
-            key = structure, indices, form_of(call, inputs)
-            routine = routine_for(key, call.pattern.device, declare, Sizes.of(call, inputs), *plans)
+            key = structure, indices, read.form, form_of_pattern(pattern)
+            routine = routine_for(key, pattern.device, declare, sizes, *plans)
         if takes_indices:
             routine.held = None  # it outlives this pattern
-        return Prepared(routine, copied, indices, is_backward and routine.makes_like(call.operands.values()), {})
+        return Prepared(routine, read.copied, indices, is_backward and routine.makes_like(call.operands.values()), {})
+
+    def _inputs_of(self, call: Call, options: Collection[str], tensors: Sequence[Tensor]) -> _Inputs:
+        names = (*DENSE, *options, "out", "stats", *self.extras(call), "grad_out", "grad_lse")[: len(tensors)]
+        inputs = _as_read(names, tensors, copied := copies.needed(call, dict(zip(names, tensors))))
+        return _Inputs(names, copied, tuple([(t.shape, t.stride()) for t in inputs.values()]), form_of(call, inputs))
+
+
+def _as_read(names: Sequence[str], tensors: Sequence[Tensor], copied: Mapping[int, Tensor]) -> dict[str, Tensor]:
+    return {name: copied.get(place, tensor) for place, (name, tensor) in enumerate(zip(names, tensors))}
 
 
 def _of_options(call: Call, tensors: Mapping[str, Tensor], numbers: list[int]) -> list[Hashable]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...call.core import Call
 from ...call.layouts import VECTOR_BYTES, Layout, row_strides
 from ...call.options import PER_ENTRY, PROJECTIONS
+from ...pattern import Pattern
 from ...runtime.recipe import Recipe, TensorSpec
 from ...runtime.structs import Divisor, View
 from .. import structs
@@ -30,19 +31,19 @@ class Sizes(NamedTuple):
     layouts: tuple[Layout, ...]  # of the inputs
     slots: int  # of the pattern
 
-    @staticmethod
-    def of(call: Call, inputs: Mapping[str, Tensor]) -> "Sizes":
-        return Sizes(tuple([(tensor.shape, tensor.stride()) for tensor in inputs.values()]), call.pattern.num_slots)
-
 
 def form_of(call: Call, inputs: Mapping[str, Tensor]) -> Hashable:
-    """All that a job reads besides its `Sizes`, its mode, and the options' names and structure."""
-    query, key, value, pattern, *_ = call
+    """All that a job reads of the call besides its `Sizes`, its mode, and the options' names and structure."""
+    query, key, value, *_ = call
     return (
         (*inputs,), variant_of(call, learns="grad_out" in inputs), _is_prefix(inputs["value"], inputs["key"]),
         query.shape[1::2], key.shape[1], value.shape[3],
-        pattern.shape[:2], pattern.may_be_padded, pattern.may_repeat,
     )  # fmt: skip
+
+
+def form_of_pattern(pattern: Pattern) -> Hashable:
+    """The same, of its pattern."""
+    return pattern.shape[:2], pattern.may_be_padded, pattern.may_repeat
 
 
 class Job:

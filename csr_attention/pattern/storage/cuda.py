@@ -1,4 +1,4 @@
-"""Kernels on bare CSR indices, for the work that a never-seen pattern needs. See kernels/pattern/."""
+"""Checks bare CSR indices on the device. See kernels/pattern/indices.cu."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,13 +13,9 @@ from ...runtime.structs import Pointer
 from .readback import PAGE, Readback
 
 THREADS, MOST_BLOCKS, EMPTYING_BLOCKS = 1024, 256, 8
-SORT_THREADS, SORT_BATCH, SORT_BLOCKS, DIGIT_BITS = 512, 3072, 264, 8
 REPORT_INTS, REPORT_BYTES = 3, 12
 
 TYPES = {torch.int32: "int", torch.int64: "i64"}
-
-Transpose = tuple[Tensor, Tensor, Tensor | None]
-"""Its offset, its columns and perhaps its order."""
 
 
 class Csr(NamedTuple):
@@ -27,35 +23,6 @@ class Csr(NamedTuple):
     rows: int
     entries: int
     keys: int
-
-
-class Moving(NamedTuple):
-    cells: Pointer = None
-    slots: Pointer = None
-
-
-class Sorted(NamedTuple):
-    keys: Pointer = None
-    rows: Pointer = None
-    order: Pointer = None
-
-
-class Sorting(NamedTuple):
-    offset: Pointer
-    columns: Pointer
-    counts: Pointer
-    rows: int
-    keys: int
-    slots: int
-    shares: int
-    share: int
-    bits: int
-
-
-COUNT_DIGITS, MOVE_ENTRIES, FINISH_TRANSPOSE = (
-    Kernel("pattern/transpose.cu", name, {}, (Sorting, Moving, Sorted))
-    for name in ("count_digits", "move_entries", "finish_transpose")
-)
 
 
 @functools.cache
@@ -162,35 +129,3 @@ def find_repeats(offset: Tensor, columns: Tensor) -> Tensor:
 
 def _blocks(csr: Csr) -> int:
     return min(csr.patterns * max(csr.rows + 1, csr.entries) // (2 * THREADS) + 1, MOST_BLOCKS)
-
-
-def transposed(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> Transpose:
-    """As `csr.transposed`. Sorting by `torch.sort` would move three times the bytes."""
-    (b, h, slots), bits = columns.shape, max(keys - 1, 1).bit_length()
-    rounds, batches = -(-bits // DIGIT_BITS), max(-(-slots // SORT_BATCH), 1)
-    shares = min(max(batches, keys // SORT_BATCH), max(SORT_BLOCKS // max(b * h, 1), 1))
-    sorting = Sorting(
-        offset=offset, columns=columns, counts=None, rows=offset.shape[2] - 1, keys=keys, slots=slots, shares=shares,
-        share=-(-batches // shares) * SORT_BATCH, bits=-(-bits // rounds),
-    )  # fmt: skip
-    device = offset.device
-    return tuple(routine_for(_sort, device, _sort, device, sorting, b, h, rounds, with_order).run([]))
-
-
-def _sort(device: torch.device, sorting: Sorting, b: int, h: int, rounds: int, with_order: bool) -> Recipe:
-    recipe, blocks, nbytes = Recipe(device), b * h * sorting.shares, b * h * sorting.slots * torch.int32.itemsize
-    sorting = sorting._replace(counts=recipe.scratch(blocks * torch.int32.itemsize << DIGIT_BITS))
-    offset, columns = (recipe.output((b, h, size), torch.int32).address for size in (sorting.keys + 1, sorting.slots))
-    order = recipe.output((b, h, sorting.slots), torch.int64).address if with_order else None
-    recipe.skip_outputs(not with_order)
-    rooms = range(min(rounds - 1, 2))
-    buffers = [Moving(recipe.scratch(2 * nbytes), recipe.scratch(nbytes) if with_order else None) for _ in rooms]
-    result = Sorted(buffers[(rounds - 1) % 2].cells if rounds > 2 else recipe.scratch(nbytes), columns, order)
-    source = Moving()
-    for number in range(rounds):
-        shared = {"sorting": sorting, "source": source, "round": number}
-        source, last = (buffers[number % 2], Sorted()) if number < rounds - 1 else (Moving(), result)
-        recipe.launch(COUNT_DIGITS, blocks, THREADS, **shared)
-        recipe.launch(MOVE_ENTRIES, blocks, SORT_THREADS, **shared, target=source, sorted=last)
-    recipe.launch(FINISH_TRANSPOSE, blocks, SORT_THREADS, sorting=sorting, sorted=result, offset=offset)
-    return recipe

@@ -6,7 +6,7 @@ from torch import Tensor
 from ...runtime.gpus import runs_kernels
 from ..checks import Summary
 from ..limits import check_total
-from . import csr, cuda
+from . import csr, radix
 
 
 class Entries:
@@ -77,7 +77,7 @@ class Entries:
     def transposed(self, *, with_order: bool) -> tuple["Entries", Tensor | None]:
         """Each key's rows, ascending, and if asked for, the `order` of `Pattern`. It does not wait for the device."""
         check_total("keys", self.shape[0] * self.shape[1] * (self.num_keys + 1))
-        transpose = cuda.transposed if runs_kernels(self.offset.device) else csr.transposed
+        transpose = radix.transposed if runs_kernels(self.offset.device) else csr.transposed
         offset, columns, order = transpose(
             self.offset.contiguous(), self.columns.contiguous(), self.num_keys, with_order
         )

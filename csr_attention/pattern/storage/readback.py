@@ -1,6 +1,7 @@
 """Brings the findings of many launches to the host with one wait."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -22,19 +23,17 @@ class Readback:
     def __init__(self, device: torch.device, *first_page: Tensor) -> None:
         self._device, self._pages = device, [*first_page]
         self._arrived: list[int] = []
-        self._reserved = 0
+        self._reserved, self._left = 0, PAGE * len(first_page)
 
     def reserve(self, *counts: int) -> tuple[int, list[Reading]]:
-        """The address of a few zeros, which launches on the current stream may fill, and a reading of each part."""
-        if self._reserved + sum(counts) > (end := len(self._arrived) + PAGE * len(self._pages)):
-            self._pages.append(torch.zeros(PAGE, dtype=torch.int64, device=self._device))
-            self._reserved = end
-        address = self._pages[-1].data_ptr() + self._reserved % PAGE * torch.int64.itemsize
-        readings: list[Reading] = []
-        for count in counts:
-            readings.append(functools.partial(self._read, self._reserved, self._reserved + count))
-            self._reserved += count
-        return address, readings
+        """The address of some zeros, which launches on the current stream may fill, and a reading of each part."""
+        if (total := sum(counts)) > self._left:
+            self._reserved, self._left = self._reserved + self._left, max(total, PAGE)
+            self._pages.append(torch.zeros(self._left, dtype=torch.int64, device=self._device))
+        page, starts = self._pages[-1], [*itertools.accumulate(counts, initial=self._reserved)]
+        address = page.data_ptr() + page.nbytes - self._left * torch.int64.itemsize
+        self._reserved, self._left = starts[-1], self._left - total
+        return address, [functools.partial(self._read, *part) for part in itertools.pairwise(starts)]
 
     def fetch(self, meanwhile: Sequence[Callable[[], object]] = ()) -> None:
         """Waits for all that has been reserved, but not for what is launched `meanwhile`, which reserves nothing."""
@@ -46,7 +45,7 @@ class Readback:
                 launch()
             arrival.synchronize()
         self._arrived += numbers.tolist()
-        self._pages, self._reserved = [], len(self._arrived)
+        self._pages, self._reserved, self._left = [], len(self._arrived), 0
 
     def _read(self, start: int, end: int) -> list[int]:
         if end > len(self._arrived):

@@ -11,7 +11,8 @@ from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
 from ....pattern.head_start import STARTERS, FollowUp, Precedents
 from ....pattern.limits import check_total
-from ....pattern.storage.cuda import Check, Transpose, find_repeats, transposed
+from ....pattern.storage.cuda import Check, find_repeats
+from ....pattern.storage.radix import Transpose, transposed
 from ....runtime.store import Store
 
 FEWEST_EARLY = 1 << 20

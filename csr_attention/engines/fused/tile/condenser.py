@@ -11,13 +11,14 @@ from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
 from ..marks import Grid
 from . import orders, sources
-from .drafter import Cut, Drafter, Sample
+from .cuts import Cut, Sample, write_unread
+from .drafter import Drafter
 from .guess import Guess, lines_met
 from .plan import TILE, CondensedPlan, Geometry, Positions, Tiling
 from .positions import find_positions
 from .precedents import drafter_for
 from .schedule import BUSY_WINDOWS, Expected
-from .sources import Order, Source
+from .sources import Laid
 
 WELL_FILLED = 0.6
 """Above this fill, no other order is tried."""
@@ -80,7 +81,7 @@ def forward_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan | None:
     def build() -> CondensedPlan | None:
         if not pattern.is_measured:
             grid = Grid.of(pattern, geometry.height(1))
-            return _bounded_plan(pattern, sources.rows_of(pattern), grid, geometry.most_splits)
+            return _bounded_plan(pattern, grid, geometry.most_splits)
         layout = survey(pattern, geometry)
         return drafter_for(pattern).plan(layout.cut, layout.tiles)
 
@@ -93,8 +94,7 @@ def transposed_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
     def build() -> CondensedPlan:
         (_, _, rows, keys), forward = pattern.shape, _existing_plan(pattern, geometry)
         if not pattern.is_measured:
-            source = sources.keys_of(sources.rows_of(pattern), forward, forward.bands)
-            return _bounded_plan(pattern, source, Grid.of(pattern, TILE, True), geometry.most_splits)
+            return _bounded_plan(pattern, Grid.of(pattern, TILE, True), geometry.most_splits, forward)
         drafter, of, for_keys = drafter_for(pattern), survey(pattern, geometry).cut, geometry.for_keys
         same, bands = of.order if rows == keys else orders.GIVEN, min(of.bands, for_keys.tall_bands)
         cut, tiles = Cut(same, for_keys.height(bands), bands, of), forward.tiles
@@ -133,11 +133,14 @@ def _fits_full(grid: Grid, tiles: float) -> bool:
     return grid.windows >= BUSY_WINDOWS and grid.windows * grid.places <= tiles
 
 
-def _bounded_plan(pattern: Pattern, source: Source, grid: Grid, most_splits: int) -> CondensedPlan:
-    room = _most_tiles(pattern, grid)
+def _bounded_plan(
+    pattern: Pattern, grid: Grid, most_splits: int, forward: CondensedPlan | None = None
+) -> CondensedPlan:
+    """Given the `forward`'s plan, its transpose."""
+    room, of = _most_tiles(pattern, grid), (Laid.of(forward), forward.height) if forward else None
     expected = Expected(room, None if grid.is_transposed else room / grid.windows)
-    written = source.write_tiles(Order(), grid.height, room, expected.cutting(grid.windows, most_splits))
-    return written.plan(expected.work(grid.windows, written.pieces, written.siblings), 1, source.patterns, room)
+    written = write_unread(sources.rows_of(pattern), of, grid.height, room, expected.cutting(grid.windows, most_splits))
+    return written.plan(expected.work(grid.windows, written.pieces, written.siblings), 1, grid.patterns, room)
 
 
 def _most_tiles(pattern: Pattern, grid: Grid) -> int:

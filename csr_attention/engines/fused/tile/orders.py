@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-import torch
-
+from ....pattern.storage.radix import add_argsort
 from ....runtime.launch import Kernel
 from ....runtime.recipe import Recipe
-from .sources import FIND_MIDDLES, INT_BYTES, EntrySource, Order, RunSource, SlotSource, Source
+from ....runtime.structs import Pointer
+from .sources import FIND_MIDDLES, INT_BYTES, WORD_BYTES, EntrySource, Order, RunSource, SlotSource, Source
 
 _SOURCES: tuple[type, ...] = (EntrySource, RunSource)
 MIN_HASH, SAMPLE_DISTANCES, FIND_GRID = (
@@ -22,55 +22,47 @@ SORTED_BITS = 31
 GIVEN, IN_STRIPS, BY_MIN_HASH, BY_WINDOW = "as given", "in strips of a grid", "by min-hash", "by window"
 
 
-def by_min_hash(rows: Source) -> Order:
+def by_min_hash(recipe: Recipe, rows: Source) -> Order:
     """Groups rows that share columns, wherever they are."""
-    return Order(rows.run(_hash)[0].argsort(dim=1, stable=True))
-
-
-def by_grid(rows: Source) -> Order:
-    """For images, structured meshes and dilated windows. The first head decides whether there is a grid."""
-    return Order(grid=rows.run(_find_grid)[0])
-
-
-def by_middle_slot(keys: Source) -> Order:
-    """For a transposed plan: groups keys by a window that lists them."""
-    return Order(keys.run(_find_middles)[0].argsort(dim=1, stable=True))
-
-
-def _hash(rows: Source) -> Recipe:
-    recipe, count = Recipe(rows.device), rows.patterns * rows.lines
-    keys = recipe.output([rows.patterns, rows.lines], torch.int32)
+    keys = recipe.scratch((count := rows.patterns * rows.lines) * INT_BYTES)
     lanes = 4 if rows.items < SHORT_ROW * count else 8 if rows.items < LONG_ROW * count else 32
     recipe.launch(
         MIN_HASH[type(rows.struct)], -(-count * lanes // THREADS), THREADS,
         source=rows.struct, patterns=rows.patterns, rows=rows.lines, lanes=lanes,
-        spare_bits=SORTED_BITS - (rows.columns - 1).bit_length(), keys=keys.address,
+        spare_bits=SORTED_BITS - (rows.columns - 1).bit_length(), keys=keys,
     )  # fmt: skip
-    return recipe
+    return _sorted_by(recipe, rows, keys, SORTED_BITS)
 
 
-def _find_grid(rows: Source) -> Recipe:
-    recipe, kind, samples = Recipe(rows.device), type(rows.struct), SAMPLING_BLOCKS * SAMPLING_THREADS
-    grid = recipe.output([2], torch.int32)
+def by_grid(recipe: Recipe, rows: Source) -> Order:
+    """For images, structured meshes and dilated windows. The first head decides whether there is a grid."""
+    kind, samples, grid = type(rows.struct), SAMPLING_BLOCKS * SAMPLING_THREADS, recipe.scratch(2 * INT_BYTES)
     shared = {"distances": recipe.scratch(samples * INT_BYTES), "rows": rows.lines}
     recipe.launch(SAMPLE_DISTANCES[kind], SAMPLING_BLOCKS, SAMPLING_THREADS, source=rows.struct, **shared)
-    recipe.launch(FIND_GRID[kind], 1, GRID_THREADS, samples=samples, grid=grid.address, **shared)
-    return recipe
+    recipe.launch(FIND_GRID[kind], 1, GRID_THREADS, samples=samples, grid=grid, **shared)
+    return Order(grid=grid)
 
 
-def _find_middles(keys: Source) -> Recipe:
+def by_middle_slot(recipe: Recipe, keys: Source) -> Order:
+    """For a transposed plan: groups keys by a window that lists them."""
     assert isinstance(keys.struct, SlotSource)
-    recipe, count = Recipe(keys.device), keys.patterns * keys.lines
+    middles = recipe.scratch((count := keys.patterns * keys.lines) * INT_BYTES)
+    bits = min((keys.items + 1).bit_length(), SORTED_BITS)
     recipe.launch(
         FIND_MIDDLES, -(-count // THREADS), THREADS, starts=keys.struct.starts, slots=keys.struct.slots, keys=count,
-        bits=min((keys.items + 1).bit_length(), 31),
-        middles=recipe.output([keys.patterns, keys.lines], torch.int32).address,
+        bits=bits, middles=middles,
     )  # fmt: skip
-    return recipe
+    return _sorted_by(recipe, keys, middles, bits)
 
 
-MAKERS: dict[str, Callable[[Source], Order]] = {
-    GIVEN: lambda lines: Order(),
+def _sorted_by(recipe: Recipe, source: Source, numbers: Pointer, bits: int) -> Order:
+    table = recipe.scratch(source.patterns * source.lines * WORD_BYTES)
+    add_argsort(recipe, numbers, source.patterns, source.lines, bits, table)
+    return Order(table)
+
+
+MAKERS: dict[str, Callable[[Recipe, Source], Order]] = {
+    GIVEN: lambda recipe, lines: Order(),
     IN_STRIPS: by_grid,
     BY_MIN_HASH: by_min_hash,
     BY_WINDOW: by_middle_slot,

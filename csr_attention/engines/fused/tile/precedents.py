@@ -14,11 +14,12 @@ from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
 from ....pattern.head_start import STARTERS, FollowUp, Precedents
 from ....pattern.storage.cuda import Check, SizeClass
+from ....pattern.storage.radix import COUNT_DIGITS
 from ....pattern.storage.readback import Readback
 from ....runtime.launch import load_together
 from ....runtime.store import Store
 from . import orders, sources
-from .drafter import Drafter, Forecast, Notes, Question
+from .drafter import Drafter, Forecast, Question, ignore
 from .schedule import SCHEDULE
 from .sources import Source
 
@@ -58,27 +59,27 @@ _precedents = Precedents[_Habits](PATIENCE)
 
 def drafter_for(pattern: Pattern) -> Drafter:
     """What it is asked becomes a precedent."""
-    notes = pattern.derived(Notes, lambda: _begin(pattern))
-    if notes.learn is None:
-        source: Any = type(notes.rows.struct)
+    drafter = pattern.derived(Drafter, lambda: _begin(pattern))
+    if drafter.learn is ignore:
+        source: Any = type(drafter.rows.struct)
         _compile_planner(pattern.device, source)
         habits = _precedents.renew(_class_of(pattern), _Habits)
         habits.count += 1
-        notes.learn = functools.partial(habits.learn, habits.count, notes.rows)
-    return Drafter(notes)
+        drafter.learn = functools.partial(habits.learn, habits.count, drafter.rows)
+    return drafter
 
 
 def drop_drafts(pattern: Pattern) -> None:
     """For a pattern that goes to another engine, whatever its precedent did."""
-    if Notes in pattern.store and (notes := pattern.derived(Notes, lambda: _begin(pattern))).drafts:
-        pattern.derived(drop_drafts, lambda: notes.drafts.clear())  # under the store's lock, as all drafting is
+    if Drafter in pattern.store and (drafts := pattern.derived(Drafter, lambda: _begin(pattern)).drafts):
+        pattern.derived(drop_drafts, drafts.clear)  # under the store's lock, as all drafting is
 
 
 @functools.cache
 def _compile_planner(device: torch.device, source: Any) -> None:
     """One kernel of each file, side by side. Their launches would compile them one after another."""
     writers = [sources.writing_kernel(each, device) for each in (source, sources.SlotSource)]
-    load_together([*writers, orders.MIN_HASH[source], SCHEDULE, sources.COUNT_KEYS], device)
+    load_together([*writers, orders.MIN_HASH[source], SCHEDULE, sources.COUNT_KEYS, COUNT_DIGITS], device)
 
 
 def _class_of(pattern: Pattern) -> SizeClass | None:
@@ -88,12 +89,12 @@ def _class_of(pattern: Pattern) -> SizeClass | None:
     return SizeClass.of(*pattern.indices(), pattern.shape[3])._replace(is_checked=False)
 
 
-def _begin(pattern: Pattern) -> Notes:
-    notes = Notes(rows := sources.rows_of(pattern), Readback(pattern.device))
+def _begin(pattern: Pattern) -> Drafter:
+    drafter = Drafter(rows := sources.rows_of(pattern), Readback(pattern.device))
     habits = (size_class := _class_of(pattern)) and _precedents.follow(size_class)
-    if habits and _is_within_limit(rows) and (rest := Drafter(notes).foresee(habits.forecasts(rows))):
+    if habits and _is_within_limit(rows) and (rest := drafter.foresee(habits.forecasts(rows))):
         rest()
-    return notes
+    return drafter
 
 
 def _plan_early(check: Check, store: Store) -> FollowUp | None:
@@ -101,8 +102,7 @@ def _plan_early(check: Check, store: Store) -> FollowUp | None:
         return None
     if not _is_within_limit(rows := sources.of_entries(check.offset, check.columns, check.num_keys)):
         return None
-    notes = store.get(Notes, lambda: Notes(rows, check.readback))
-    return Drafter(notes).foresee(habits.forecasts(rows))
+    return store.get(Drafter, lambda: Drafter(rows, check.readback)).foresee(habits.forecasts(rows))
 
 
 def _is_within_limit(rows: Source) -> bool:

@@ -1,7 +1,7 @@
 """What kernels/plan/tiles.cu reads columns from: a pattern's entries or runs, or the slots of a finished plan."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ....pattern import Pattern
 from ....runtime.launch import Kernel
-from ....runtime.recipe import Recipe, routine_for
+from ....runtime.recipe import Recipe
 from ....runtime.structs import Pointer
 from ..architectures import architecture_of
 from ..runs import Runs, runs_of
-from ..totals import clear, cleared_scratch
+from ..totals import cleared_scratch
 from .plan import TILE, CondensedPlan, Work
 from .schedule import Cutting, add_schedule
 
@@ -39,16 +39,16 @@ class RunSource(NamedTuple):
 
 
 class SlotSource(NamedTuple):
-    starts: Tensor
-    slots: Tensor
-    source_lines: Tensor
+    starts: Pointer
+    slots: Pointer
+    source_lines: Pointer
     positions: int
     band_lines: int
 
 
 class Windows(NamedTuple):
-    order: Tensor | None
-    grid: Tensor | None
+    order: Pointer
+    grid: Pointer
     lines: int
     per_pattern: int
     height: int
@@ -62,9 +62,9 @@ class Candidates(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    first_tiles: Tensor
-    columns: Tensor
-    bits: Tensor
+    first_tiles: Pointer
+    columns: Pointer
+    bits: Pointer
     room: int
     windows: int
     windows_per_pattern: int
@@ -106,8 +106,8 @@ COUNT_KEYS, SUM_COUNTS, PLACE_SLOTS, FIND_MIDDLES = (
 class Order(NamedTuple):
     """An order of lines: as given, by a table, or in vertical strips of a row-major grid."""
 
-    table: Tensor | None = None  # [patterns, lines] int64
-    grid: Tensor | None = None  # [2] int32: its side, or 0 if none was found, and the width of a strip
+    table: Pointer = None  # [patterns, lines] int64
+    grid: Pointer = None  # [2] int32: its side, or 0 if none was found, and the width of a strip
 
 
 class Candidate(NamedTuple):
@@ -116,6 +116,20 @@ class Candidate(NamedTuple):
     order: Order
     height: int
     sample: int
+
+
+class Laid(NamedTuple):
+    """Where a plan lies, for the launches that transpose it."""
+
+    lines: Pointer
+    first_tiles: Pointer
+    columns: Pointer
+    bits: Pointer
+    room: int
+
+    @staticmethod
+    def of(plan: "CondensedPlan | Written") -> "Laid":
+        return Laid(plan.lines, plan.first_tiles, plan.columns, plan.bits, plan.bits.shape[0])
 
 
 class Written(NamedTuple):
@@ -146,19 +160,6 @@ class Source(NamedTuple):
     def windows(self, height: int) -> int:
         return self.patterns * -(-self.lines // height)
 
-    def count_tiles(self, candidates: Sequence[Candidate], samples: int) -> None:
-        """Adds the tiles and the items of each candidate's sample of windows, in turn, to the int64 at `samples`."""
-        self.run(_count, samples, *candidates)
-
-    def write_tiles(self, order: Order, height: int, room: int, cutting: Cutting, totals: int = 0) -> Written:
-        """With `room` for so many tiles. Without an address for the `Totals`, all that room counts, so it is zeroed."""
-        return Written(*self.run(_write, order, height, room, cutting, totals))
-
-    def run(self, declare: Callable[..., Recipe], *sizes: Any) -> list[Tensor]:
-        """The outputs of `declare(self, *sizes)`."""
-        key: Any = declare, type(self.struct)
-        return routine_for(key, self.device, declare, self, *sizes).run([])
-
     def cut(self, order: Order, height: int, sample: int) -> Windows:
         return Windows(
             order=order.table,
@@ -184,34 +185,40 @@ def of_entries(offset: Tensor, columns: Tensor, keys: int) -> Source:
     return Source(offset.device, b * h, offset.shape[2] - 1, keys, b * h * slots, EntrySource(offset, columns, slots))
 
 
-def keys_of(rows: Source, plan: CondensedPlan | Written, bands: int) -> Source:
+def add_keys(recipe: Recipe, rows: Source, plan: Laid, height: int, bands: int) -> Source:
     """The transpose of a plan for `rows`. It sorts the plan's slots, which are far fewer than the pattern's entries."""
-    room, (windows, height) = plan.bits.shape[0], plan.lines.shape
     tiles = Tiles(
-        first_tiles=plan.first_tiles, columns=plan.columns, bits=plan.bits, room=room, windows=windows,
-        windows_per_pattern=windows // rows.patterns, bands=bands, band_lines=height // bands, keys=rows.columns,
+        first_tiles=plan.first_tiles, columns=plan.columns, bits=plan.bits, room=plan.room,
+        windows=rows.windows(height), windows_per_pattern=-(-rows.lines // height), bands=bands,
+        band_lines=height // bands, keys=rows.columns,
     )  # fmt: skip
-    positions = tiles.windows_per_pattern * height
-    starts, slots = rows.run(_sort_slots, tiles)
+    quads, positions = (rows.patterns * rows.columns + 2) // 4 + 1, tiles.windows_per_pattern * height
+    by_tiles, by_quads = (-(-threads // TRANSPOSE_THREADS) for threads in (32 * plan.room, quads))
+    starts, posts = (cleared_scratch(recipe, ints * INT_BYTES) for ints in (4 * quads, by_quads + 1))
+    slots = recipe.scratch(plan.room * TILE * SLOT_INTS * INT_BYTES)
+    recipe.launch(COUNT_KEYS, by_tiles, TRANSPOSE_THREADS, tiles=tiles, starts=starts)
+    recipe.launch(SUM_COUNTS, by_quads, TRANSPOSE_THREADS, posts=posts, quads=quads, counts=starts)
+    recipe.launch(PLACE_SLOTS, by_tiles, TRANSPOSE_THREADS, tiles=tiles, starts=starts, slots=slots)
     struct = SlotSource(starts, slots, plan.lines, positions, tiles.band_lines)
-    return Source(rows.device, rows.patterns, rows.columns, positions, room * TILE, struct)
+    return Source(rows.device, rows.patterns, rows.columns, positions, plan.room * TILE, struct)
 
 
-def _count(source: Source, samples: int, *candidates: Candidate) -> Recipe:
-    recipe, windows = Recipe(source.device), sum(candidate.sample for candidate in candidates)
-    ways = [source.cut(*candidate) for candidate in candidates]
+def add_count(recipe: Recipe, source: Source, candidates: Sequence[Candidate], samples: int) -> None:
+    """Adds the tiles and the items of each candidate's sample of windows, in turn, to the int64 at `samples`."""
+    ways, windows = [source.cut(*candidate) for candidate in candidates], sum(each.sample for each in candidates)
     padded = Candidates((*ways, *ways[:1] * (MOST_CANDIDATES - len(ways))))
     kind: Any = type(source.struct)
     threads = _threads(source, ways[0], FEWEST_SAMPLING_THREADS, busy=0)
     recipe.launch(
         kernel("count_tiles", kind), windows, threads, source=source.struct, candidates=padded, samples=samples
     )
-    return recipe
 
 
-def _write(source: Source, order: Order, height: int, room: int, cutting: Cutting, totals: int) -> Recipe:
-    recipe, windows = Recipe(source.device), source.windows(height)
-    every_window = source.cut(order, height, windows)
+def add_write(
+    recipe: Recipe, source: Source, order: Order, height: int, room: int, cutting: Cutting, totals: int = 0
+) -> Laid:
+    """Its outputs are a `Written`. Without an address for the `Totals`, all of its `room` counts, so it is zeroed."""
+    every_window = source.cut(order, height, windows := source.windows(height))
     threads = _threads(source, every_window, FEWEST_THREADS, BUSY_THREADS)
     staged_bytes = _staged_bytes(source.device, threads, (room // windows + 1) * height * WORD_BYTES)
     out = Output(
@@ -226,7 +233,8 @@ def _write(source: Source, order: Order, height: int, room: int, cutting: Cuttin
     )
     writer = writing_kernel(type(source.struct), source.device)
     recipe.launch(writer, windows, threads, staged_bytes, source=source.struct, all=every_window, out=out)
-    return add_schedule(recipe, out.counts, windows, cutting, out.first_tiles, totals)
+    add_schedule(recipe, out.counts, windows, cutting, out.first_tiles, totals)
+    return Laid(out.lines, out.first_tiles, out.columns, out.bits, room)
 
 
 def _staged_bytes(device: torch.device, threads: int, mean: int) -> int:
@@ -240,16 +248,3 @@ def _threads(source: Source, windows: Windows, threads: int, busy: int) -> int:
     while threads < MOST_THREADS and (threads < windows.height or 2 * threads * windows.total <= wanted):
         threads *= 2
     return threads
-
-
-def _sort_slots(rows: Source, tiles: Tiles) -> Recipe:
-    recipe, quads = Recipe(rows.device), (rows.patterns * rows.columns + 2) // 4 + 1
-    starts = recipe.output([4 * quads], torch.int32).address
-    slots = recipe.output([tiles.room * TILE, SLOT_INTS], torch.int32).address
-    by_tiles, by_quads = (-(-threads // TRANSPOSE_THREADS) for threads in (32 * tiles.room, quads))
-    clear(recipe, starts, 4 * quads * INT_BYTES)
-    posts = cleared_scratch(recipe, (by_quads + 1) * INT_BYTES)
-    recipe.launch(COUNT_KEYS, by_tiles, TRANSPOSE_THREADS, tiles=tiles, starts=starts)
-    recipe.launch(SUM_COUNTS, by_quads, TRANSPOSE_THREADS, posts=posts, quads=quads, counts=starts)
-    recipe.launch(PLACE_SLOTS, by_tiles, TRANSPOSE_THREADS, tiles=tiles, starts=starts, slots=slots)
-    return recipe
