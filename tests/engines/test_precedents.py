@@ -28,6 +28,11 @@ def indices(name, *, shuffle=False):
     return offset.to(CUDA), torch.nn.functional.pad(columns, (0, SLOTS - columns.shape[2])).to(CUDA)
 
 
+def thick_indices():
+    """Whose transposed plan is full."""
+    return [t.to(CUDA) for t in to_csr((torch.rand(2, 12, 570, 570) < 0.3).long())]
+
+
 @pytest.fixture(autouse=True)
 def forget(monkeypatch):
     def forget():
@@ -88,9 +93,8 @@ def test_a_wrong_precedent_changes_no_plan(forget, is_moved):
 @pytest.mark.parametrize("is_moved", [False, True], ids=["checked here", "moved here"])
 def test_a_full_transposed_plan_is_made_early_and_never_read(forget, readings, is_moved):
     """A band of the same size class comes between, for which it is made in vain."""
-    thick = (torch.rand(2, 12, 570, 570) < 0.3).long()
-    band = ((torch.arange(570)[:, None] - torch.arange(570)).abs() < 90).expand_as(thick).long()
-    csrs = [[t.to(CUDA) for t in to_csr(counts)] for counts in (thick, band)]
+    band = ((torch.arange(570)[:, None] - torch.arange(570)).abs() < 90).expand(2, 12, -1, -1).long()
+    csrs = thick_indices(), [t.to(CUDA) for t in to_csr(band)]
     expected = [forget() or planned(csr, is_moved=is_moved) for csr in csrs]
     for place in (0, 1, 0):
         readings.clear()
@@ -188,6 +192,23 @@ def test_far_too_much_room_is_given_back():
     expect_tiles(csr, (100, 100))
     roomy = [t for t in planned(csr) if torch.is_tensor(t) and t.dtype == torch.int64]
     assert [bits.untyped_storage().nbytes() for bits in roomy] == [bits.nbytes for bits in roomy]
+
+
+@pytest.mark.parametrize("kind", ["full", "roomy"])
+def test_a_plan_that_a_capture_asked_for_serves_eager_calls_without_a_replay(forget, kind):
+    window = patterns.window(N, 8).to(CUDA)
+    csr = thick_indices() if kind == "full" else (window.offset, window.columns)
+    expected = planned(csr)
+    if kind == "full":
+        forget()
+        condenser.forward_plan(pattern := Pattern(*csr), USUAL)
+    else:
+        expect_tiles(csr, (100, 100))
+        pattern = Pattern(*csr)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.zeros(1, device=CUDA)  # or the graph might be empty
+        condenser.transposed_plan(pattern, USUAL)
+    assert_same(plans_of(pattern), expected)
 
 
 def test_bad_indices_are_named_as_ever():

@@ -136,7 +136,7 @@ class FusedEngine:
         self, call: Call, facts: Any, names: Collection[str], tensors: Sequence[Tensor], takes_indices: bool
     ) -> Prepared:
         """`facts` are the call's structure and then its layouts. `names` are those of the options' tensors."""
-        pattern, (_, mode) = call.pattern, (structure := facts[0])[:2]
+        pattern, structure, mode = call.pattern, facts[0], facts[0][1]
         read = _inputs.find(facts) or _inputs.put(facts, self._inputs_of(call, names, tensors))
         sizes, is_backward = Sizes(read.layouts, pattern.num_slots), "grad_out" in read.names
         indices = len(indices_of(pattern)) if takes_indices else 0

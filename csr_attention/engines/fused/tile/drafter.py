@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ....pattern.head_start import FollowUp
 from ....pattern.storage.readback import Readback, Reading
+from ....runtime.captures import is_capturing
+from ....runtime.gpus import stream_handle
 from ....runtime.store import tensors_in
 from . import orders
 from .cuts import TOTALS, Cut, Sample, launch
@@ -105,14 +107,17 @@ class Drafter:
             self._forget_guesses(cut)
             written, totals = (draft := self._draft(cut, totals.tiles)).written, draft.totals
         self.learn(cut, totals.tiles)
-        self.plans[cut] = None if totals.flaws & REPEATS else self._finished(cut, written, totals)
+        plan = None if totals.flaws & REPEATS else self._finished(cut, written, totals)
+        if not cut.is_full:  # which needs no wait, so that a capture may have launched it, and left it unwritten
+            self.plans[cut] = plan
         self._forget_rivals(cut)
-        return self.plans[cut]
+        return plan
 
     def _finished(self, cut: Cut, written: Written, totals: Totals) -> CondensedPlan:
         rows, (room, height), tiles = self.rows, written.bits.shape, totals.tiles
         tile_bytes = TILE * INT_BYTES + height * WORD_BYTES
-        if room > tiles and tile_bytes * max((room - tiles) / MOST_SPARE_BYTES, room / MOST_BYTES) > rows.items:
+        is_roomy = room > tiles and tile_bytes * max((room - tiles) / MOST_SPARE_BYTES, room / MOST_BYTES) > rows.items
+        if is_roomy and not is_capturing(stream_handle(rows.device)):  # whose copies are empty until a replay
             written = written._replace(columns=written.columns[:tiles].clone(), bits=written.bits[:tiles].clone())
         work = totals.work(written.lines.shape[0], written.pieces, written.siblings)
         known = {"ascends": not totals.flaws & UNSORTED, "keeps_order": cut.order == orders.GIVEN}
