@@ -43,7 +43,7 @@ def from_edge_index(cls: type[Made], edge_index: Any, rows: int, keys: int | Non
 def quickly(cls: type[Made], edge_index: Tensor, rows: int, keys: int, loops: int | None) -> Made:
     """The same, but not measured, so that it waits only to see that the ends exist. Call it `unobserved`.
 
-    For a few edges that wait also brings the greatest degrees, and if those are low, `gather` needs no plan.
+    For a few edges that wait also brings the greatest degrees, and if those are low, `gather` cuts no line.
     """
     edge_index, rows, keys = check_edges(edge_index, rows, keys, loops or 0)
     offset, columns, places, order, survey = _sorted(edge_index := edge_index.as_subclass(Tensor), rows, keys, loops)

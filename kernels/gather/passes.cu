@@ -19,7 +19,7 @@ __device__ inline void run(Row& row, const Problem& problem, const Gradients& gr
   if (!__any_sync(kWholeWarp, is_split)) return;
 
   const auto slot = [&](int split) { return i64(split) * walk.schedule.batch_heads + task.batch_head; };
-  const Siblings siblings = is_split ? walk.siblings_of(task.piece.split) : Siblings{};
+  const Siblings siblings = is_split ? walk.siblings_of(task.piece.segment, task.piece.split) : Siblings{};
   if (is_split) row.store_split(walk.splits.sums + slot(task.piece.split) * kSplitWidth);
   if (!is_last_split<kLanes>(is_split ? walk.splits.counters + slot(siblings.first) : nullptr, siblings.count)) return;
   const float* first = walk.splits.sums + slot(siblings.first) * kSplitWidth;

@@ -9,11 +9,12 @@ constexpr int kUnroll = UNROLL;
 constexpr Reading kReading = READING;
 constexpr u32 kTogether = BY_TENSOR_CORES ? kWarpSize / kLanes : 1;  // consecutive subwarps that have one batch-head
 
-// Either every line is cut into `parts`, or those that `cuts` says, or none.
+// Either every line is cut into `parts`, or those that `cuts` says, or those longer than `limit`, or none.
 struct Walk {
   Lines lines;
   Runs untransposed;
   alignas(8) u32 parts;
+  alignas(8) int limit;  // only for one pattern of entries
   const Cuts* cuts;
   const Piece* pieces;
   alignas(8) u32 most_splits;
@@ -22,7 +23,15 @@ struct Walk {
   SplitBuffers splits;                // [split, batch-head]
   Schedule schedule;
 
-  __device__ Siblings siblings_of(u32 split) const {
+  // A limit needs no plan. Split `s` is kept for the line that holds entry `s * limit / 2`, which leaves each enough.
+  __device__ bool has_limit() const { return kReading == kEntries && limit; }
+  __device__ int segment_with(u32 split) const { return segment_of(lines.offset, lines.count, split * limit / 2); }
+
+  __device__ Siblings siblings_of(int segment, u32 split) const {
+    if (has_limit()) {
+      const Piece whole = lines.whole(kReading, segment);
+      return {ceil_div(whole.begin, limit / 2), splits_needed(whole.end - whole.begin, limit)};
+    }
     return parts ? Siblings{int(split / parts * parts), int(parts)} : splits.siblings[split];
   }
 };
@@ -60,15 +69,18 @@ struct Task {
   __device__ bool has_entries() const { return piece.split != kWhole || piece.begin < piece.end; }
 
   __device__ void take_split(const Walk& walk, u32 split) {
-    active = walk.parts || split < __ldg(&walk.cuts->split_count);
-    if (walk.parts)
-      piece = split_of(walk.lines.whole(kReading, split / walk.parts), walk.siblings_of(split), split % walk.parts);
-    else if (active) piece = walk.pieces[split];
+    if (walk.parts || walk.has_limit()) {
+      const int segment = walk.parts ? split / walk.parts : walk.segment_with(split);
+      const Siblings siblings = walk.siblings_of(segment, split);
+      active = split - siblings.first < siblings.count;
+      if (active) piece = split_of(walk.lines.whole(kReading, segment), siblings, split - siblings.first);
+    } else if ((active = split < __ldg(&walk.cuts->split_count))) piece = walk.pieces[split];
   }
 
   __device__ void take_line(const Walk& walk, u32 segment) {
     piece = walk.lines.whole(kReading, segment);
-    active = !walk.cuts || piece.end - piece.begin <= __ldg(&walk.cuts->limit);
+    const int limit = walk.cuts ? __ldg(&walk.cuts->limit) : walk.limit;
+    active = !limit || piece.end - piece.begin <= limit;
     if (!active) piece.end = piece.begin;
   }
 };

@@ -341,10 +341,11 @@ def test_a_step_on_a_new_graph_waits_once_and_outlives_a_bad_one(kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("hub_ends", [[], [0], [1]], ids=["none", "source", "target"])
-def test_a_small_graph_is_planned_only_where_it_has_a_hub(monkeypatch, hub_ends):
-    planned, plan = [], lines._Walked._planned
-    monkeypatch.setattr(lines._Walked, "_planned", lambda *args: planned.append(args[0].is_transposed) or plan(*args))
+def test_a_small_graph_needs_no_plan_and_is_cut_only_where_it_has_a_hub(monkeypatch, hub_ends):
+    plans, plan = {}, lines._Walked._plan
+    monkeypatch.setattr(lines._Walked, "_plan", lambda *args: plans.setdefault(args[0].is_transposed, plan(*args)))
+    monkeypatch.setattr(lines._Walked, "_planned", None)
     edges = random_edges()
     edges[hub_ends, : EDGES // 2] = 1
     assert_same_step(*pair("cuda", edge_dim=EDGE_DIM), [torch.randn(NODES, WIDTH)], edges)
-    assert planned == [end == 0 for end in hub_ends]
+    assert [of_keys for of_keys, found in plans.items() if found.most_splits] == [end == 0 for end in hub_ends]

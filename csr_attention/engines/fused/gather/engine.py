@@ -39,6 +39,7 @@ class Walk(NamedTuple):
     lines: Lines
     untransposed: Runs
     parts: int
+    limit: int
     cuts: Pointer
     pieces: Pointer
     most_splits: int
@@ -121,6 +122,7 @@ def _add_pass(job: Job, which: Pass, dealt: Dealt, problem: Problem, **structs: 
         lines=walked.at(job.indices) if job.indices else walked,
         untransposed=untransposed,
         parts=plan.parts,
+        limit=plan.limit,
         cuts=plan.cuts,
         pieces=plan.pieces,
         most_splits=plan.most_splits,

@@ -31,6 +31,8 @@ BUSY_SUBWARPS = 8192
 """With far fewer lines than this, over all batch-heads, every line is cut into equal parts."""
 LINES_TO_A_SPLIT, FEWEST_SPLITS = 16, 256
 """There is room for so many splits, whose sums then take an eighth of the memory of the results."""
+UNPLANNED_SPLITS = 8192
+"""If room for any splits takes no more, over all batch-heads, the passes find them. That saves a plan's launches."""
 SHORT_LINE = 32
 """A pattern's transpose is taken to be uneven if its lines are this short, since chance then makes it so."""
 
@@ -61,7 +63,7 @@ MEASURE_LINES, CUT_LONG_LINES = (
 
 
 class Plan(NamedTuple):
-    """Either every line is cut into `parts`, or those that `cuts` says, or none. See kernels/gather/walk.cuh."""
+    """Lines are cut into `parts`, or as `cuts` says, or by a `limit`, or not at all. See kernels/gather/walk.cuh."""
 
     threads: int  # in a block
     parts: int = 0
@@ -70,6 +72,7 @@ class Plan(NamedTuple):
     pieces: Tensor | None = None
     siblings: Tensor | None = None
     by_length: Tensor | None = None
+    limit: int = 0
 
 
 class Dealt(NamedTuple):
@@ -111,6 +114,9 @@ class _Walked(NamedTuple):
         is_even, is_busy = self.is_bounded and not self.is_uneven, count * batch_heads >= BUSY_SUBWARPS // 2
         if (is_even and is_busy) or (longest <= shortest and (is_even or nnz * batch_heads <= FEW_SCORES)):
             return Plan(threads)
+        any_splits = -(-2 * self.lines.slots // shortest)
+        if self.reading == "Entries" and self.lines.patterns == 1 and any_splits * batch_heads <= UNPLANNED_SPLITS:
+            return Plan(threads, most_splits=any_splits, limit=shortest)
         to_fill = min(nnz // (2 * SHORTEST_PART), 4 * BUSY_SUBWARPS >> (batch_heads - 1).bit_length())
         room = min(max(count // LINES_TO_A_SPLIT, FEWEST_SPLITS, to_fill), 2 * nnz // shortest) * (longest > shortest)
         key = ("gather plan", self.is_transposed, room)
