@@ -16,7 +16,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-SLOT_BYTES = 8
+INT_BYTES, SLOT_BYTES = 4, 8
 _PADDED_SLOTS = 8  # the driver also copies the padding that a struct's alignment adds, and none is wider than this
 
 

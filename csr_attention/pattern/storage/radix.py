@@ -7,11 +7,10 @@ from torch import Tensor
 
 from ...runtime.launch import Kernel
 from ...runtime.recipe import Recipe, routine_for
-from ...runtime.structs import Pointer
+from ...runtime.structs import INT_BYTES, Pointer
 
 THREADS, COUNTING_THREADS = 512, 1024
 BATCH, BUSY_BLOCKS, DIGIT_BITS = 3072, 264, 8
-INT_BYTES = 4
 
 Transpose = tuple[Tensor, Tensor, Tensor | None]
 """Its offset, its columns and perhaps its order."""

@@ -15,11 +15,12 @@ from ....pattern.storage.readback import Readback, Reading
 from ....runtime.captures import is_capturing
 from ....runtime.gpus import stream_handle
 from ....runtime.store import tensors_in
+from ....runtime.structs import INT_BYTES
 from . import orders
 from .cuts import TOTALS, Cut, Sample, launch
 from .plan import TILE, CondensedPlan
 from .schedule import REPEATS, UNSORTED, Totals
-from .sources import INT_BYTES, WORD_BYTES, Laid, Source, Written
+from .sources import WORD_BYTES, Laid, Source, Written
 
 SPARE_ROOM, SPARE_TILES = 1.25, 16
 """Beyond the tiles that a plan is expected to have."""

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from ....pattern.storage.radix import add_argsort
 from ....runtime.launch import Kernel
 from ....runtime.recipe import Recipe
-from ....runtime.structs import Pointer
-from .sources import FIND_MIDDLES, INT_BYTES, WORD_BYTES, EntrySource, Order, RunSource, SlotSource, Source
+from ....runtime.structs import INT_BYTES, Pointer
+from .sources import FIND_MIDDLES, WORD_BYTES, EntrySource, Order, RunSource, SlotSource, Source
 
 _SOURCES: tuple[type, ...] = (EntrySource, RunSource)
 MIN_HASH, SAMPLE_DISTANCES, FIND_GRID = (

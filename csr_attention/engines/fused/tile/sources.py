@@ -10,7 +10,7 @@ from torch import Tensor
 from ....pattern import Pattern
 from ....runtime.launch import Kernel
 from ....runtime.recipe import Recipe
-from ....runtime.structs import Pointer
+from ....runtime.structs import INT_BYTES, Pointer
 from ..architectures import architecture_of
 from ..runs import Runs, runs_of
 from ..totals import cleared_scratch
@@ -23,7 +23,7 @@ FEWEST_THREADS, FEWEST_SAMPLING_THREADS, MOST_THREADS, BUSY_THREADS = 128, 512, 
 THREAD_ENTRIES, THREAD_SLOTS = 48, 4
 """A window gets few threads, which waste little on its bitmap, unless the GPU would idle, or each thread had more than
 this. Then the windows that run together would not fit in L2."""
-INT_BYTES, WORD_BYTES, COUNT_INTS, SLOT_INTS = 4, 8, 3, 8
+WORD_BYTES, COUNT_INTS, SLOT_INTS = 8, 3, 8
 WINDOW_BYTES, FEWEST_STAGED_BYTES = 30 << 10, 4 << 10
 """The shared memory that a block takes in any case, at most; and what it may always have on top."""
 
