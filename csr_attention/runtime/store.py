@@ -57,6 +57,15 @@ class Store:
                 found = self._recent.put(key, build(*arguments))
         return found
 
+    def take(self, key: Hashable) -> Any:
+        """Removes a value that nothing else refers to, and returns it, or None."""
+        if key not in self._items:
+            return None
+        with self._lock:
+            self._claim()
+            item = self._items.pop(key, None)
+        return item and item.value
+
     def values(self) -> list[Any]:
         return [item.value for item in list(self._items.values())]
 

@@ -248,6 +248,36 @@ def test_gather_transposes_at_once_while_that_pays(monkeypatch, options):
         target.check(problem.having(offset=pattern, columns=None))
 
 
+@pytest.mark.parametrize(("name", "options"), [("tile", ""), ("gather", "bias")], ids=["unused", "without order"])
+def test_a_pattern_keeps_no_transpose_that_was_made_in_vain(monkeypatch, forget, name, options):
+    monkeypatch.setattr(transposes, "FEWEST_EARLY", 0)
+    monkeypatch.setattr(transposes, "_with_order", Precedents(patience=1))
+    target = Target(CUDA, name)
+    problem = target.problem(make_counts("ragged", 90, 90), options, heads=2)
+    csr, sizes = (problem.arguments["offset"], problem.arguments["columns"]), []
+    for has_precedent in (False, True):
+        pattern = Pattern(*csr)
+        assert (pattern.nbytes > pattern.offset.nbytes + pattern.columns.nbytes) == has_precedent
+        target.check(problem.having(offset=pattern, columns=None))
+        sizes.append(pattern.nbytes)
+        forget()
+        transposes.transpose_of(Pattern(*csr), False)
+    assert sizes[0] == sizes[1]
+
+
+def test_an_early_transpose_that_a_capture_took_serves_replays_and_eager_calls(monkeypatch):
+    monkeypatch.setattr(transposes, "FEWEST_EARLY", 0)
+    csr = [t.to(CUDA) for t in to_csr(make_counts("band", N, N))]
+    expected = transposes.transpose_of(Pattern(*csr), True)
+    pattern = Pattern(*csr)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = [t.clone() for t in transposes.transpose_of(pattern, True)]
+    assert_same(transposes.transpose_of(pattern, True), expected)
+    del pattern
+    graph.replay()
+    assert_same(replayed, expected)
+
+
 def test_an_early_transpose_of_bad_indices_changes_neither_the_error_nor_the_waits(monkeypatch):
     monkeypatch.setattr(transposes, "FEWEST_EARLY", 0)
     offset, columns = indices("ragged")
@@ -257,7 +287,7 @@ def test_an_early_transpose_of_bad_indices_changes_neither_the_error_nor_the_wai
         with pytest.raises(ValueError, match=message):
             Pattern(*csr)
     with waits() as found:
-        assert (transposes.transpose_of, True) in Pattern(offset, columns).store
+        assert transposes._transpose_early in Pattern(offset, columns).store
     assert len(found) == 1
 
 

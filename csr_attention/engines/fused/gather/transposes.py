@@ -25,8 +25,15 @@ def transpose_of(pattern: Pattern, with_order: bool) -> Transpose:
     b, h, _, keys = pattern.shape
     check_total("keys", b * h * (keys + 1))
     _with_order.set(pattern.size_class, with_order)
+    if (early := pattern.store.take(_transpose_early)) and (early[2] is not None or not with_order):
+        return pattern.derived((transpose_of, early[2] is not None), lambda: early)
     with_order = with_order or (transpose_of, True) in pattern.store
     return pattern.derived((transpose_of, with_order), lambda: transposed(*pattern.indices(), keys, with_order))
+
+
+def drop_early_transpose(pattern: Pattern) -> None:
+    """For a pattern that goes to another engine, whatever its precedent did."""
+    pattern.store.take(_transpose_early)
 
 
 def repeats_in(pattern: Pattern) -> Tensor:
@@ -41,7 +48,7 @@ def _transpose_early(check: Check, store: Store) -> FollowUp | None:
     if (with_order := _with_order.follow(check.size_class)) is None:
         return None
     build = functools.partial(transposed, check.offset, check.columns, check.num_keys, with_order)
-    return lambda: store.get((transpose_of, with_order), build)
+    return lambda: store.get(_transpose_early, build)
 
 
 STARTERS.append(_transpose_early)
