@@ -28,7 +28,7 @@ from csr_attention.engines.fused import marks, projections, totals
 from csr_attention.engines.fused.architectures import ARCHITECTURES, Architecture
 from csr_attention.engines.fused.gather import engine as gather
 from csr_attention.engines.fused.gather import lines, shapes
-from csr_attention.engines.fused.tile import ends, lister, orders, positions, schedule, sources
+from csr_attention.engines.fused.tile import ends, lister, orders, positions, schedule, sources, survey
 from csr_attention.engines.fused.tile.builds import LATENT, BackEnd, Layout
 from csr_attention.engines.fused.tile.plan import CondensedPlan, ListedPlan, MarkedPlan, Plan
 from csr_attention.engines.fused.variants import Pass, Variant, variant_of
@@ -246,6 +246,8 @@ def small_builds() -> Iterator[Build]:
     """The staged engine's softmax, and the kernels that prepare patterns."""
     index_types = (torch.int32, torch.int64)
     table_types = [("keys", torch.int64), ("blocks", torch.int32), ("ranges", torch.int64)]
+    ordering = orders.SAMPLE_DISTANCES, orders.FIND_GRID, orders.MIN_HASH, orders.SAMPLE_ORDERS, orders.SETTLE_ORDER
+    surveying = survey.SAMPLE_HEIGHTS, survey.COUNT_BANDS, survey.SUM_WINDOWS
     portable = [
         *(warp_softmax.kernel("softmax_forward", F32, 8, has_masks) for has_masks in (False, True)),
         warp_softmax.kernel("softmax_forward", torch.float64, 32, True),
@@ -260,10 +262,9 @@ def small_builds() -> Iterator[Build]:
         *(totals.CLEAR_TOTALS, totals.ROUND_TOTAL, totals.SUM_SINK_TERMS),
         *(lines.MEASURE_LINES, lines.CUT_LONG_LINES, lister.LIST_ROWS),
         *(positions.FIND_COLUMN_WORDS, positions.LIST_THIN_TILES),
-        *(sources.kernel(name, source) for name in ("count_tiles", "write_tiles") for source in sources.SOURCES),
-        *(sources.COUNT_KEYS, sources.SUM_COUNTS, sources.PLACE_SLOTS, sources.FIND_MIDDLES),
-        *orders.SAMPLE_DISTANCES.values(),
-        *(*orders.FIND_GRID.values(), *orders.MIN_HASH.values(), schedule.SCHEDULE),
+        *(sources.writing_kernel(source, 0) for source in (*sources.ROW_SOURCES, sources.SlotSource)),
+        *(sources.COUNT_KEYS, sources.SUM_COUNTS, sources.PLACE_SLOTS, sources.FIND_MIDDLES, schedule.SCHEDULE),
+        *(kernel for by_source in (*ordering, *surveying) for kernel in by_source.values()),
         *(marks.MARK_ROWS, marks.MARK_FEW_LINES, marks.MARK_KEYS, marks.NUMBER_TILES, marks.WRITE_BITS),
     ]
     return itertools.starmap(Build, itertools.product(portable, targets()))

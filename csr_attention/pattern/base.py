@@ -15,11 +15,11 @@ from ..runtime.tracers import readable
 from . import origin as origins
 from . import owners, traced
 from .checks import Summary, check_count, check_layout, check_size, checked_copies, checked_when_run, listed
-from .head_start import STARTERS
+from .head_start import FOLLOW_UPS, SURVEYS
 from .limits import index_work
 from .origin import Origin, Table
 from .storage import csr, rectangles
-from .storage.cuda import Check, SizeClass, copy_checked
+from .storage.cuda import Check, copy_checked
 from .storage.entries import Entries
 from .storage.protocol import Storage
 from .storage.ragged import Ragged
@@ -36,7 +36,6 @@ _of_alike: Cache[Any] = Cache(ALIKE_KEPT)
 class PatternBase:
     """Checked, immutable indices and the facts about them. `Pattern` adds the operations."""
 
-    size_class: SizeClass | None = None  # that of its `Check`, if it had one
     _tree: Any = None  # the leaves that a trace made it from
     _ticket: Tensor | None = None  # in a trace, for the pattern that `check=False` will have made when the graph runs
 
@@ -101,10 +100,13 @@ class PatternBase:
         """The GPU idles from the end of the wait until the next launch, so all that can be done is done before it."""
         storage = Entries(check.offset, check.columns, check.num_keys)
         store = Store(check.offset.device, storage=storage)
-        follow_ups = [follow_up for starter in STARTERS if (follow_up := starter(check, store))]
+        keepers = [step for begin in SURVEYS if (step := begin(check, store))]
+        follow_ups = [step for begin in FOLLOW_UPS if (step := begin(check, store))]
         if (summary := check.summary(follow_ups)) is None:
             return False
-        storage.summary, self.size_class = Summary(*summary), check.size_class
+        storage.summary = Summary(*summary)
+        for keep in keepers:
+            keep()
         self._keep(storage, store)
         return True
 

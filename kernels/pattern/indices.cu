@@ -56,10 +56,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   report.send(reports);
 }
 
-// The `verdict` is a `page` of zeros that starts with the reports joined into one. A fault empties every row, since
+// The `verdict` has so many zeros, but starts with the reports joined into one. A fault empties every row, since
 // faulty offsets could lead a later kernel out of bounds, or over every entry once for each row.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    give_verdict(const Report* reports, i64 report_count, i64* verdict, i64 page, int* offset, i64 count) {
+    give_verdict(const Report* reports, i64 report_count, i64* verdict, i64 length, int* offset, i64 count) {
   Report own = {};
   for (int i = threadIdx.x; i < report_count; i += kThreads) {
     const auto [longest_row, entries, faults] = reports[i];
@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }
   const Report all = own.of_block();
   if (all.faults) for_each(count, [&](u32 i) { offset[i] = 0; });
-  for_each(page, [&](u32 i) { verdict[i] = i == 0 ? all.longest_row : i == 1 ? all.entries : i == 2 && all.faults; });
+  for_each(length, [&](u32 i) { verdict[i] = i == 0 ? all.longest_row : i == 1 ? all.entries : i == 2 && all.faults; });
 }
 
 // For rows that are sorted. It sets `found` if one lists a column twice.

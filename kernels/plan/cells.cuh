@@ -9,14 +9,6 @@ struct StoredCells {
 
   __device__ u64& at(u32 tile, int line) const { return words[u64(tile) * u32(height) + line]; }
   __device__ void merge(u32 tile, int line, u64 bits) const { atomicOr(&at(tile, line), bits); }
-
-  // This thread's share of the bits.
-  __device__ int count() const {
-    const volatile u64* written = words;
-    int own = 0;
-    for (i64 i = threadIdx.x; i < i64(tiles) * height; i += blockDim.x) own += __popcll(written[i]);
-    return own;
-  }
 };
 
 // The same in shared memory, where scattered atomics cost far less. They lie line by line, an odd number apart.

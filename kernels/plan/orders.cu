@@ -1,7 +1,7 @@
-// What the planner looks at to find a better order of rows. See engines/fused/tile/orders.py.
+// Tries other orders of the rows, and settles on one. See engines/fused/tile/orders.py.
 //
 // Compile with SOURCE: EntrySource or RunSource.
-#include "plan/sources.cuh"
+#include "plan/samples.cuh"
 
 constexpr int kThreads = 256;
 constexpr int kMostHashed = 256;  // by one lane, so that a hub cannot hold up the launch
@@ -55,11 +55,15 @@ extern "C" __global__ void __launch_bounds__(kGridThreads)
 
 // A sort key for each row. Under a random hash, two rows have the same lowest column about as often as they share
 // columns. The key is that column itself, so that groups stay in the order of the memory that they read, and in the
-// `spare_bits` below it that of a second hash. `lanes` threads share a row.
+// `spare_bits` below it that of a second hash. `lanes` threads share a row. `sorted` is [pattern, 2]: the range
+// of each pattern's keys that is to be sorted, which is empty if another order will do.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    min_hash(const __grid_constant__ SOURCE source, i64 patterns, i64 rows, i64 lanes, i64 spare_bits, int* keys) {
+    min_hash(const __grid_constant__ SOURCE source, i64 patterns, i64 rows, i64 lanes, i64 spare_bits,
+             const Findings* found, int* keys, int2* sorted) {
   const u32 id = blockIdx.x * (kThreads / u32(lanes)) + threadIdx.x / u32(lanes), lane = threadIdx.x % u32(lanes);
-  const bool exists = id < patterns * rows;
+  const bool exists = id < patterns * rows, is_needed = found->needs_min_hash();
+  if (id < patterns && lane == 0) sorted[id] = {0, is_needed ? int(rows) : 0};
+  if (!is_needed) return;
   u64 lowest[2] = {~0ull << 32, ~0ull << 32};  // a hash, then its column
   const auto hash_column = [&](u32 column) {
     const u32 hash = mix_bits(column + 1);
@@ -71,4 +75,32 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   for (int step = lanes / 2; step > 0; step /= 2)
     for (u64& each : lowest) each = min(each, __shfl_xor_sync(kWholeWarp, each, step));
   if (exists && lane == 0) keys[id] = u32(lowest[0]) << spare_bits | (u32(lowest[1]) & lowest_bits(spare_bits));
+}
+
+__device__ inline Windows in_order(Windows bands, int order) {
+  if (order != kByMinHash) bands.order = nullptr;
+  if (order != kInStrips) bands.grid = nullptr;
+  return bands;
+}
+
+// Samples the orders from `first` on, with kSampleBands blocks for each. `bands` has the table and the grid.
+extern "C" __global__ void __launch_bounds__(kMostThreads)
+    sample_orders(const __grid_constant__ SOURCE source, const __grid_constant__ Windows bands, i64 first,
+                  Findings* found) {
+  __shared__ Scratch scratch;
+  const int order = first + blockIdx.x / kSampleBands;
+  if (order == kInStrips ? bands.grid->side == 0 : order == kByMinHash && !found->needs_min_hash()) return;
+  sample_tiles(source, in_order(bands, order), scratch, found->of_orders[order]);
+}
+
+// Leaves the best order in the `table` of `bands`, unless it is the given one, and its inverse in any `positions`.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    settle_order(const __grid_constant__ Windows bands, i64 lines, i64* table, int* positions, Findings* found) {
+  const i64 id = i64(blockIdx.x) * kThreads + threadIdx.x;
+  const int order = found->best_order();
+  if (id == 0) found->order = order;
+  if (id >= lines || order == kGiven) return;
+  const int pattern = u32(id) / bands.lines, position = u32(id) % bands.lines;
+  const int line = table[id] = in_order(bands, order).line_at(pattern, position);
+  if (positions) positions[id - position + line] = position;
 }

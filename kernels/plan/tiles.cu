@@ -1,38 +1,8 @@
-// The tile planner: a block takes one window, and counts its tiles or writes them. engines/fused/tile/plan.py has the
-// format.
+// Writes a condensed plan, with a block for each window. engines/fused/tile/plan.py has the format.
 //
 // Compile with SOURCE, one of the structs of plan/sources.cuh.
 #include "plan/cells.cuh"
 #include "plan/chain.cuh"
-
-constexpr int kFewItems = 1 << 14;  // so few, folded into one sweep, seldom collide
-constexpr int kMostCandidates = 9;
-
-// Several ways to cut the same lines into windows, so that one launch can compare them.
-struct Candidates {
-  Windows ways[kMostCandidates];
-};
-
-struct Sample {
-  u64 tiles, items;
-};
-
-// Adds up each candidate's sample, from zeros. One that asks for a grid where there is none counts nothing.
-extern "C" __global__ void __launch_bounds__(kMostThreads)
-    count_tiles(const __grid_constant__ SOURCE source, const __grid_constant__ Candidates candidates, Sample* samples) {
-  __shared__ Scratch scratch;
-  const Windows* way = candidates.ways;
-  i64 number = gridDim.x - 1 - blockIdx.x;  // the tallest come last, and take longest
-  for (; number >= way->sample; way++) number -= way->sample;
-  const Windows& all = *way;
-  if (all.grid && all.grid->side == 0) return;
-  Window window(source, all, scratch, (2 * number + 1) * all.total / (2 * all.sample));
-  const int items = block_sum<kMostThreads>(window.own_items());
-  window.count(all.sample < all.total && all.words > kSweepWords && items <= kFewItems);
-  Sample& sample = samples[way - candidates.ways];
-  if (threadIdx.x == 0)
-    atomicAdd(&sample.tiles, u64(ceil_div(window.columns, kTileSize))), atomicAdd(&sample.items, u64(items));
-}
 
 // The slots of this thread's line, if they are consecutive, as in a band. Then it need not be read again.
 __device__ inline Span unbroken_slots(const EntrySource& source, const Window& window) {
@@ -55,7 +25,7 @@ struct Output {
   int* first_tiles;
   int* columns;
   u64* bits;
-  i64 room;          // in tiles; windows past it are only counted
+  i64 room;          // in tiles, enough for all windows
   i64 staged_words;  // of the launch's shared memory
 };
 
@@ -80,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
   Window window(source, all, scratch, chain.place);
   const StagedCells as_full = {all.words, all.height};
   const bool may_be_full =
-      out.room >= all.total * all.words && all.words <= kSweepWords && as_full.fit(out.staged_words);
+      out.room >= i64(all.total) * all.words && all.words <= kSweepWords && as_full.fit(out.staged_words);
   if (may_be_full) count_as_full(window, as_full);
   else window.count(false);
   const bool has_bits = may_be_full && window.has_no_gaps();
@@ -107,11 +77,10 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
 
   const int first_tile = chain.sum_before(tiles);
   if (threadIdx.x == 0) {
-    out.counts[chain.place] = {tiles, 0, is_unsorted ? kUnsorted : 0};
+    out.counts[chain.place] = {tiles};
     out.first_tiles[chain.place + 1] = first_tile + tiles;
     if (chain.place == 0) out.first_tiles[0] = 0;
   }
-  if (first_tile + tiles > out.room) return;
 
   int* const columns = out.columns + i64(first_tile) * kTileSize;
   const StoredCells stored = {out.bits + i64(first_tile) * all.height, tiles, all.height};
@@ -124,6 +93,4 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
 
   const int spare = window.columns + threadIdx.x;  // the last tile's unused slots repeat its last column
   if (spare < tiles * kTileSize) columns[spare] = columns[window.columns - 1];
-  if (is_unsorted && block_sum<kMostThreads>(window.own_items() - stored.count()) && threadIdx.x == 0)
-    out.counts[chain.place].flaws |= kRepeats;
 }

@@ -16,8 +16,11 @@ struct Windows {
   alignas(8) int per_pattern;
   alignas(8) int height;
   alignas(8) int words;  // that the columns can reach
-  i64 total;             // over all patterns
-  i64 sample;            // how many to count, spread evenly
+  alignas(8) int total;  // over all patterns
+
+  __device__ Windows with_height(int other) const {
+    return {order, grid, lines, ceil_div(lines, other), other, words, total / per_pattern * ceil_div(lines, other)};
+  }
 
   __device__ int line_at(int pattern, int position) const {
     if (position >= lines) return -1;
@@ -39,6 +42,14 @@ struct alignas(16) Scratch {
   Span spans[kTallestWindow];
   int first_batches[kTallestWindow + 1];
   Span found;
+};
+
+// What a window marks for a batch of one of its lines, unless it is told otherwise.
+struct Columns {
+  template <typename Batch, typename Put>
+  __device__ void operator()(int, const Batch& batch, Put put) const {
+    batch.for_each_half(put);
+  }
 };
 
 class Window {
@@ -70,6 +81,7 @@ class Window {
 
   __device__ int own_items() const { return source.items(pattern, own_span); }
   __device__ bool is_narrow() const { return reach.length() <= kSweepWords; }
+  __device__ Span swept() const { return sweep; }
   __device__ bool is_swept(int word) const { return u32(word - sweep.begin) < u32(sweep.length()); }
   __device__ u64 marked(u32 word) const { return scratch.bitmap[word % kSweepWords]; }
   __device__ int first_slot(u32 word) const { return scratch.ranks[word % kSweepWords]; }
@@ -86,12 +98,17 @@ class Window {
     __syncthreads();
   }
 
-  // Finds `columns`, but only roughly if it `folds` all sweeps into one.
-  __device__ void count(bool folds) {
-    const u32 turn = folds ? 2 * kFoldShift : 0;
+  // Marks a narrow window. Any other only finds its reach, unless it `folds` all sweeps into one, and loses some marks.
+  template <typename Marks = Columns>
+  __device__ void start(bool folds, Marks marks = {}) {
     const auto any = [](u32) { return true; };
-    reach = mark(any, any, turn);
+    reach = mark(marks, any, any, folds ? 2 * kFoldShift : 0);
     sweep = reach = folds ? Span{0, kSweepWords} : reach.end ? reach : Span{};
+  }
+
+  // Finds `columns`.
+  __device__ void count(bool folds) {
+    start(folds), columns = 0;
     if (is_narrow()) rank();
     else for_each_sweep([] {});
   }
@@ -113,16 +130,16 @@ class Window {
   // After `count_in`: whether each column is its own slot.
   __device__ bool has_no_gaps() const { return columns == 0 || slot_of(columns - 1) == columns - 1; }
 
-  // After `count`, calls `use` with the bitmap and the ranks of each range of words that may hold a column.
-  template <typename Use>
-  __device__ void for_each_sweep(Use use) {
+  // After `start`, calls `use` with the bitmap of each range of words that may hold a mark; after `count`, with ranks.
+  template <typename Use, typename Marks = Columns>
+  __device__ void for_each_sweep(Use use, Marks marks = {}) {
     int next = reach.begin;
     if (!is_narrow()) columns = 0;
     do {
       if (!is_narrow()) {
         sweep = {next, min(next + kSweepWords, reach.end)};
         const auto is_later = [&](u32 word) { return word >= sweep.end; };
-        next = mark([&](u32 word) { return is_swept(word); }, is_later, 0).begin;
+        next = mark(marks, [&](u32 word) { return is_swept(word); }, is_later, 0).begin;
         rank();
       }
       use();
@@ -167,8 +184,8 @@ class Window {
  private:
   // Marks the columns in the words that `is_marked`, with each sweep turned by `turn` halves against the one before.
   // Returns the words, of those that `is_sought`, that hold any column.
-  template <typename IsMarked, typename IsSought>
-  __device__ Span mark(IsMarked is_marked, IsSought is_sought, u32 turn) {
+  template <typename Marks, typename IsMarked, typename IsSought>
+  __device__ Span mark(Marks marks, IsMarked is_marked, IsSought is_sought, u32 turn) {
     constexpr u32 kHalves = 2 * kSweepWords;
     __syncthreads();
     for (int i = threadIdx.x; i < min(ceil_div(all.words, 2), kSweepWords / 2); i += blockDim.x)
@@ -181,7 +198,7 @@ class Window {
       u32* const halves = reinterpret_cast<u32*>(scratch.bitmap);
       if (is_marked(half / 2)) atomicOr(halves + (half + half / kHalves * turn) % kHalves, bits);
     };
-    for_each_batch([&](int, const auto& batch) { ascends &= batch.ascends(), batch.for_each_half(put); });
+    for_each_batch([&](int line, const auto& batch) { ascends &= batch.ascends(), marks(line, batch, put); });
     lowest = warp_min(lowest), highest = warp_max(highest);
     if (lane_in_warp() == 0 && highest >= 0)
       atomicMin(&scratch.found.begin, lowest / 2), atomicMax(&scratch.found.end, highest / 2 + 1);

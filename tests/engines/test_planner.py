@@ -9,13 +9,11 @@ import torch
 from problems import make_counts, to_csr
 
 from csr_attention import Pattern, patterns
-from csr_attention.engines.fused.tile import condenser, orders, sources
-from csr_attention.engines.fused.tile.cuts import Cut
-from csr_attention.engines.fused.tile.drafter import Drafter
+from csr_attention.engines.fused.marks import Grid
+from csr_attention.engines.fused.tile import condenser, extents, orders, sources, survey
 from csr_attention.engines.fused.tile.plan import TILE, Geometry
 from csr_attention.engines.fused.tile.positions import by_table, count_bits
-from csr_attention.engines.fused.tile.sources import Order
-from csr_attention.pattern.storage.readback import Readback
+from csr_attention.engines.fused.tile.schedule import Cutting, Expected
 from csr_attention.runtime import recipe
 from csr_attention.runtime.cache import Cache
 
@@ -184,12 +182,10 @@ def test_count_bits(device):
 
 
 def on_cpu(plan):
-    """Without spare tiles, which must have no bits."""
-    tiles = int(plan.first_tiles[-1])
-    assert not plan.trimmed().bits[tiles:].any()
-    plan = dataclasses.replace(plan, tiles=tiles).trimmed()
+    """Without its spare room."""
     moved = {name: field.cpu() for name, field in vars(plan).items() if isinstance(field, torch.Tensor)}
-    return dataclasses.replace(plan, **moved)
+    assert (tiles := int(plan.first_tiles[-1])) <= len(plan.bits) == len(plan.columns)
+    return dataclasses.replace(plan, **moved | {name: moved[name][:tiles] for name in ("columns", "bits")})
 
 
 def order_of(plan, length):
@@ -206,9 +202,11 @@ def assert_same_plan(found, expected):
 
 
 def assert_pieces_cover_each_window_once(work, first_tiles):
-    pieces, siblings = work.pieces[: work.piece_count].tolist(), work.siblings[: work.split_count].tolist()
-    assert len(pieces) == work.piece_count and len(siblings) == work.split_count
-    assert [split for *_, split in pieces] == [*range(work.split_count), *[-1] * (work.piece_count - work.split_count)]
+    assert len(work.pieces) == work.piece_count and len(work.siblings) == work.split_count
+    listed = int((work.pieces[:, 0] >= 0).sum())
+    pieces, siblings = work.pieces[:listed].tolist(), work.siblings.tolist()
+    cut = sum(split >= 0 for *_, split in pieces)
+    assert cut <= work.split_count and [split for *_, split in pieces] == [*range(cut), *[-1] * (listed - cut)]
     by_window = {window: [] for window in range(len(first_tiles) - 1)}
     for window, *rest in pieces:
         by_window[window].append(rest)
@@ -242,29 +240,19 @@ def test_the_gpu_planner_agrees_with_the_plain_one(name, geometry):
 
 @with_tiles
 @pytest.mark.parametrize("pack, bands", SHAPES)
-@pytest.mark.parametrize("kind", ["as given", "table", "strips", "dilation"])
-def test_every_kind_of_order_at_every_height(monkeypatch, kind, pack, bands):
+@pytest.mark.parametrize("is_given", [True, False], ids=["as given", "by a table"])
+def test_any_order_at_every_height(is_given, pack, bands):
     pattern = counted("ragged", 333, 410, 1, 2, shuffle=bands == 1)
-    monkeypatch.setattr(recipe, "_general", Cache(recipe.RECIPES_KEPT))  # recipes hold the addresses of these orders
-    drafter = Drafter(rows := sources.rows_of(pattern.to(CUDA)), Readback(rows.device))
+    moved = pattern.to(CUDA)
 
-    def build(dim, pack, of=None):
-        length = pattern.shape[dim]
-        if kind == "as given":
-            table, order = torch.arange(length), Order()
-        elif kind == "table":
-            table = random_order(pattern, dim)
-            order = Order(table=table.to(CUDA))
-        else:
-            grid = (21, 8) if kind == "strips" else (7, 1)
-            table, order = plain_planner.in_strips(length, *grid), Order(grid=torch.tensor(grid).int().to(CUDA))
-        monkeypatch.setitem(orders.MAKERS, f"of {length}", lambda recipe, source: order)
-        cut = Cut(f"of {length}", bands * TILE // pack, bands, of)
-        return drafter.plan(cut, 0), table.expand(2, -1), cut
+    def write(dim, height, forward=None):
+        table = torch.arange(pattern.shape[dim]).expand(2, -1) if is_given else random_order(pattern, dim)
+        grid, order = Grid.of(moved, height, dim == 3), condenser._Order(None if is_given else table.to(CUDA))
+        extent = extents.Extent(room := grid.windows * grid.places, Expected(room, None), Cutting.with_room_for(8))
+        return condenser._write(moved, grid, bands, extent, order, forward), table
 
-    forward, rows, cut = build(2, pack)
-    transposed, keys, _ = build(3, 1, cut)
-    assert forward.ascends == (bands > 1)
+    forward, rows = write(2, bands * TILE // pack)
+    transposed, keys = write(3, bands * TILE, forward)
     assert_same_plan(on_cpu(forward), plain_planner.forward_plan(pattern, rows, bands * TILE // pack, bands))
     assert_same_plan(on_cpu(transposed), plain_planner.transposed_plan(pattern, rows, keys, bands * TILE, bands))
 
@@ -283,7 +271,7 @@ def test_windows_whose_bits_do_not_fit_in_shared_memory(monkeypatch, name, stage
 def test_a_full_transposed_plan_has_room_to_spare_where_keys_are_unused(shuffle):
     pattern = scattered(lacks=range(192, 384), shuffle=shuffle)
     transposed = condenser.transposed_plan(pattern.to(CUDA), Geometry(1, 3))
-    assert transposed.tiles > transposed.first_tiles[-1]
+    assert len(transposed.bits) > transposed.first_tiles[-1]
     checked_plans(pattern, Geometry(1, 3))
 
 
@@ -297,7 +285,7 @@ def test_a_key_in_more_windows_than_a_long_line_has_slots():
 @with_tiles
 def test_hubs_are_cut_into_short_pieces():
     for plan in checked_plans(LARGE["long rows"](), USUAL):
-        _, begins, ends, _ = plan.work.pieces[: plan.work.piece_count].T
+        _, begins, ends, _ = plan.work.pieces.T
         assert plan.work.split_count > 0 and (ends - begins).max() <= plan.first_tiles.diff().max() / 4
 
 
@@ -315,39 +303,111 @@ def test_positions_on_the_gpu():
 @pytest.mark.parametrize(
     "build, order, most",
     [
-        (lambda: patterns.neighborhood((64, 96), 9), "in strips of a grid", 0.6),
-        (lambda: patterns.window(4096, 32, 32, dilation=8), "in strips of a grid", 0.3),
-        (lambda: counted("shuffled", 3000, 3000), "by min-hash", 0.3),
-        (lambda: patterns.window(3000, 20, 20), "as given", 1),
-        (lambda: patterns.random(3000, 100), "as given", 1),
+        (lambda: patterns.neighborhood((64, 96), 9), orders.IN_STRIPS, 0.6),
+        (lambda: patterns.window(4096, 32, 32, dilation=8), orders.IN_STRIPS, 0.3),
+        (lambda: counted("shuffled", 3000, 3000), orders.BY_MIN_HASH, 0.3),
+        (lambda: patterns.window(3000, 20, 20), orders.GIVEN, 1),
+        (lambda: patterns.random(3000, 100), orders.GIVEN, 1),
     ],
     ids=["grid", "dilated", "shuffled", "window", "random"],
 )
 def test_lines_are_reordered_only_where_that_saves_tiles(build, order, most):
     pattern, geometry = build(), Geometry(1, 1)
-    assert condenser.survey(pattern.to(CUDA), geometry).cut.order == order
+    assert survey.survey_of(pattern.to(CUDA)).found.order == order
     as_given = plain_planner.forward_plan(pattern, torch.arange(pattern.shape[2])[None], TILE, 1)
     forward, transposed = (len(plan.bits) for plan in checked_plans(pattern, geometry))
-    assert forward <= most * len(as_given.bits) and transposed <= condenser.TRANSPOSE_SLACK * forward
+    assert forward <= most * len(as_given.bits) and transposed <= 1.2 * forward
 
 
 @with_tiles
 @pytest.mark.parametrize(
-    "length, shuffle", [(20, False), (20, True), (4200, False)], ids=["sorted", "unsorted", "long"]
+    "build, side, width",
+    [(lambda: patterns.neighborhood((61, 90), 9), 90, 8), (lambda: patterns.window(4099, 32, 32, dilation=8), 8, 1)],
+    ids=["grid", "dilated"],
 )
-def test_one_repeat_anywhere_is_found(length, shuffle):
-    table = torch.arange(length).repeat(2, 70, 1)
-    table = table[..., torch.randperm(length)] if shuffle else table
-    offset = torch.arange(71).expand(1, 2, -1) * length
+def test_rows_stand_in_strips_of_the_grid_that_is_found(build, side, width):
+    pattern = build()
+    order = survey.survey_of(pattern.to(CUDA)).order
+    assert torch.equal(order[0].cpu(), plain_planner.in_strips(pattern.shape[2], side, width))
 
-    def plan(table):
-        return condenser.forward_plan(Pattern(offset, table.view(1, 2, -1), length).to(CUDA), USUAL)
 
-    assert plan(table) is not None
-    for place, copied in [(1, 0), (7, 6), (8, 7), (length - 1, length - 2), (length - 1, 0)]:  # a thread reads 8
-        repeating = table.clone()
-        repeating[1, 69, place] = table[1, 69, copied]
-        assert plan(repeating) is None, (place, copied)
+@with_tiles
+def test_shuffled_keys_get_an_order_of_their_own():
+    window = patterns.window(6000, 20, 20)
+    pattern = Pattern(window.offset, torch.randperm(6000)[window.columns])
+    forward, transposed = checked_plans(pattern, Geometry(1, 1))
+    assert forward.keeps_order and len(transposed.bits) <= 2 * len(forward.bits)
+
+
+def three_bands():
+    """Each lies in another sweep."""
+    steps = torch.arange(150)
+    return patterns.top_k(torch.arange(900)[:, None] + steps + steps // 50 * (SWEEP + 2000), 3 * SWEEP)
+
+
+COUNTED = {
+    "window": lambda: patterns.window(3000, 100),
+    "unsorted": lambda: unsorted(patterns.window(3000, 40, 40)),
+    "global": lambda: patterns.longformer(5000, 64, global_tokens=3),
+    "image": lambda: patterns.neighborhood((64, 70), 7),
+    "shuffled heads": lambda: counted("shuffled", 2000, 2000, 1, 2),
+    "not square": lambda: patterns.top_k(torch.arange(1000)[:, None] * 3 + torch.arange(90), 3100),
+    "three sweeps": three_bands,
+}
+
+
+@with_tiles
+@pytest.mark.parametrize("name", COUNTED)
+def test_a_survey_counts_the_tiles_of_bands_and_of_keys(name):
+    pattern = COUNTED[name]()
+    (b, h, m, n), (found, order) = pattern.shape, survey.survey_of(pattern.to(CUDA))
+    assert found.has_counted_rows and found.has_counted_keys
+    rows = torch.arange(m).expand(b * h, -1) if order is None else order.cpu()
+    keys = rows if m == n else torch.arange(n).expand(b * h, -1)
+    plans = [plain_planner.forward_plan(pattern, rows, TILE, 1)]
+    plans += [plain_planner.transposed_plan(pattern, rows, keys, bands * TILE, bands) for bands in (1, 2, 3)]
+    for plan, totals in zip(plans, found.of_windows):
+        assert (totals.tiles, totals.longest) == (len(plan.bits), plan.first_tiles.diff().max())
+
+
+@with_tiles
+@pytest.mark.parametrize("name", [*COUNTED, "hubs", "heads", "wide", "narrow", "many keys", "nearly every key"])
+def test_the_room_holds_the_plan_at_every_height(name):
+    pattern = (SMALL | LARGE | COUNTED)[name]()
+    found = survey.survey_of(moved := pattern.to(CUDA))
+    b, h, m, _ = pattern.shape
+    head, _, row, key = plain_planner.entries_of(pattern)
+    position = row if found.order is None else found.order.cpu().argsort(1)[head, row]
+    for height in survey.HEIGHTS:
+        window = torch.stack([head * m + position // height, key]).to(CUDA).unique(dim=1)[0]
+        assert (-(-window.bincount(minlength=b * h) // TILE)).sum() <= extents.of_rows(moved, found, height).room
+
+
+def test_every_height_of_window_is_surveyed():
+    heights = {Geometry(1 << shift, 3).height(bands) for shift in range(7) for bands in (1, 2, 3)}
+    assert heights == {*survey.HEIGHTS}
+
+
+@with_tiles
+@pytest.mark.parametrize("keys", [5000, 3 * SWEEP], ids=["narrow", "wide"])
+@pytest.mark.parametrize("shuffle", [False, True], ids=["sorted", "unsorted"])
+@pytest.mark.parametrize("length", [20, 700, 2048, 2049, 4200])
+def test_one_repeat_anywhere_is_found(length, shuffle, keys):
+    """Rows of several lengths share a band, and all of them have the same first keys."""
+    row = torch.randperm(keys)[:length]
+    rows = [(row if shuffle else row.sort().values)[:count] for count in [length, 0, 9, length // 2] * 17 + [length]]
+    offset = torch.tensor([0, *map(len, rows)]).cumsum(0).expand(1, 2, -1)
+    columns = torch.cat(rows).repeat(1, 2, 1)
+
+    def flaws(columns):
+        return survey.survey_of(Pattern(offset.to(CUDA), columns.to(CUDA), keys)).found.flaws
+
+    assert flaws(columns) == survey.UNSORTED * shuffle
+    for start in offset[0, 0, [0, 60, 68]].tolist():
+        for place, copied in [(1, 0), (7, 6), (8, 7), (length - 1, length - 2), (length - 1, 0)]:  # a thread reads 8
+            repeating = columns.clone()
+            repeating[0, 1, start + place] = columns[0, 1, start + copied]
+            assert flaws(repeating) == survey.UNSORTED | survey.REPEATS, (start, place, copied)
 
 
 @with_tiles

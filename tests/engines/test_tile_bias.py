@@ -39,7 +39,7 @@ def test_thin_and_thick_tiles(passes, variant, shuffle):
     problem = make_problem(variant, counts, "cuda", batch=2, shuffle=shuffle, spare=3, padding=-1)
     TILES.check(problem.having(bias=problem.arguments["bias"][:1]))
     for name, (plan, positions) in passes.items():
-        is_thin = count_bits(plan.trimmed().bits).sum(1) <= THIN_ENTRIES
+        is_thin = count_bits(plan.bits[: plan.first_tiles[-1]]).sum(1) <= THIN_ENTRIES
         assert is_thin.any() and not is_thin.all() and positions.thin is not None
         assert (positions.entries is not None) == shuffle
         assert (positions.by_column is not None) == (name == "KEY" and not shuffle)
@@ -52,7 +52,7 @@ def test_a_full_transposed_plan_with_room_to_spare(passes, variant, shuffle):
     counts[0, :4, :, 192:384] = 0
     TILES.check(make_problem(variant, counts, "cuda", batch=2, heads=12, shuffle=shuffle))
     if variant.options:
-        assert passes["KEY"][0].tiles > passes["KEY"][0].first_tiles[-1]
+        assert len(passes["KEY"][0].bits) > passes["KEY"][0].first_tiles[-1]
 
 
 def test_tiles_on_each_side_of_thin(passes):
@@ -61,7 +61,7 @@ def test_tiles_on_each_side_of_thin(passes):
         own = slice(block * TILE, (block + 1) * TILE)
         counts[0, 0, own, own] = (torch.randperm(TILE * TILE) < entries).view(TILE, TILE)
     TILES.check(make_problem(Variant(F16, options="bias"), counts, "cuda", heads=2))
-    assert all((positions.thin[:, 0] >= 0).sum() == 3 for _, positions in passes.values())
+    assert all((positions.thin[: plan.first_tiles[-1], 0] >= 0).sum() == 3 for plan, positions in passes.values())
 
 
 @pytest.mark.parametrize("counts", [lambda: band_and_strays(500), lambda: make_counts("causal", 500, 500)])

@@ -120,7 +120,7 @@ def test_bands_of_tall_windows_skip_tiles(launches, rows):
     for each in launches:
         plan = each.plan
         assert plan.bands > 1 and plan.work.split_count > 0
-        is_idle = ~plan.trimmed().bits.view(-1, plan.bands, TILE).any(2)
+        is_idle = ~plan.bits[: plan.first_tiles[-1]].view(-1, plan.bands, TILE).any(2)
         first, end = plan.first_tiles[:-1], plan.first_tiles[1:]
         assert is_idle[first].any() and is_idle[end - 1].any()
 
@@ -152,7 +152,7 @@ def test_two_bands_finish_a_tile_before_they_skip_one(launches, use_multiprocess
     else:
         TARGET.check(problem)
     plan = launches[0].plan
-    assert plan.bands == 2 and (~plan.trimmed().bits.view(-1, 2, TILE).any(2)).any()
+    assert plan.bands == 2 and (~plan.bits[: plan.first_tiles[-1]].view(-1, 2, TILE).any(2)).any()
 
 
 @pytest.fixture

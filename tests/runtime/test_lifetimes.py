@@ -30,7 +30,7 @@ def capture(target, problem):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("options", ["", SCORE_OPTIONS], ids=["plain", "options"])
 def test_a_dropped_pattern_frees_its_plans_without_the_garbage_collector(target, options):
-    """The first of a size declares the recipes, and the later ones follow its precedent."""
+    """The first of a size declares the recipes, and the later ones reuse them."""
     problem = target.problem(make_counts("band", 200, 200), options, heads=2)
     gc.disable()
     try:

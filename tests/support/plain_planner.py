@@ -65,4 +65,4 @@ def _plan(head, line, column, line_order, column_order, height, bands):
     whole = torch.full((len(lines),), -1)
     pieces = torch.stack([torch.arange(len(lines)), first_tiles[:-1], first_tiles[1:], whole], 1).int()
     work = Work(pieces, pieces.new_empty(0, 2), len(pieces), 0)
-    return CondensedPlan(work, bands, height, per_head, lines.int(), first_tiles.int(), columns.int(), bits, len(bits))
+    return CondensedPlan(work, bands, height, per_head, lines.int(), first_tiles.int(), columns.int(), bits)

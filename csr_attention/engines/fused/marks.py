@@ -16,6 +16,7 @@ WARP, WARPS, THREADS = 32, 8, 256
 BUSY_WARPS = 16_384
 """Windows share their words among warps until there are this many."""
 FEW_LINES = 4
+COUNT_INTS = 2
 MOST_WORDS = 1 << 28
 
 
@@ -92,7 +93,7 @@ class Grid(NamedTuple):
 
 class Numbered(NamedTuple):
     tiles: MarkedTiles
-    counts: Tensor  # [windows, 3], as in kernels/plan/counts.cuh
+    counts: Tensor  # [windows, COUNT_INTS], as in kernels/plan/counts.cuh
     bits: Tensor  # [room, height] int64: those of the partial tiles that had room
 
 
@@ -106,7 +107,8 @@ def numbered(pattern: Pattern, grid: Grid, room: int = 0) -> Numbered:
 
     def build() -> Numbered:
         marks = _marks(pattern, grid, squares_of(pattern) if grid.is_transposed else None)
-        before, first_bits, counts = (marks.new_empty(grid.windows, size) for size in (grid.words + 1, grid.words, 3))
+        sizes = grid.words + 1, grid.words, COUNT_INTS
+        before, first_bits, counts = (marks.new_empty(grid.windows, size) for size in sizes)
         numbering = Numbering(
             marks=marks, before=before, first_bits=first_bits, counts=counts, partials=marks.new_empty(room, 2),
             partial_count=marks.new_zeros(1, dtype=torch.int64), windows=grid.windows, words=grid.words, room=room,

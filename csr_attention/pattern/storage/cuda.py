@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ...runtime.launch import Kernel
 from ...runtime.recipe import Recipe, routine_for
-from ...runtime.structs import Pointer
-from .readback import PAGE, Readback
+from ...runtime.structs import INT_BYTES, Pointer
 
 THREADS, MOST_BLOCKS, EMPTYING_BLOCKS = 1024, 256, 8
-REPORT_INTS, REPORT_BYTES = 3, 12
+REPORT_INTS, FINDINGS = 3, 61
+REPORT_BYTES = REPORT_INTS * INT_BYTES
 
 TYPES = {torch.int32: "int", torch.int64: "i64"}
 
@@ -37,43 +37,37 @@ CHECK_EDGES, GIVE_VERDICT, FIND_REPEATS = (
 )
 
 
-class SizeClass(NamedTuple):
-    """Patterns within a factor of two."""
-
-    device: torch.device
-    is_square: bool  # only then can the keys take the order of the rows
-    magnitudes: tuple[int, ...]
-    is_checked: bool = True  # on this device
-
-    @staticmethod
-    def of(offset: Tensor, columns: Tensor, num_keys: int) -> "SizeClass":
-        (b, h, slots), rows = columns.shape, offset.shape[2] - 1
-        return SizeClass(offset.device, rows == num_keys, (*map(int.bit_length, (b * h, rows, num_keys, slots)),))
-
-    def adjoins(self, other: "SizeClass") -> bool:
-        is_near = all(abs(ours - theirs) <= 1 for ours, theirs in zip(self.magnitudes, other.magnitudes))
-        return is_near and self._replace(magnitudes=other.magnitudes) == other
-
-
 class Check:
-    """Int32 indices, and the `verdict` on them that the host has yet to read. Kernels may read them, whatever it is."""
+    """Int32 indices, and the `verdict` on them that the host has yet to read. Kernels may read them, whatever it is.
+
+    The verdict ends with `FINDINGS` int64 zeros. What kernels leave there comes to the host with it.
+    """
 
     def __init__(self, offset: Tensor, columns: Tensor, num_keys: int, verdict: Tensor) -> None:
-        self.offset, self.columns, self.num_keys = offset, columns, num_keys
-        self.readback, self.size_class = Readback(offset.device, verdict), SizeClass.of(offset, columns, num_keys)
-        _, (self._report,) = self.readback.reserve(REPORT_INTS)
+        self.offset, self.columns, self.num_keys, self._verdict = offset, columns, num_keys, verdict
+        self.findings_address = verdict.data_ptr() + REPORT_INTS * torch.int64.itemsize
+        self.findings: list[int] = []
 
     def summary(self, meanwhile: Sequence[Callable[[], object]] = ()) -> tuple[int, int] | None:
-        """The number of entries and the longest row, or None if a block met a fault. It waits as `Readback.fetch`."""
-        self.readback.fetch(meanwhile)
-        longest_row, entries, faults = self._report()
+        """The number of entries and the longest row, or None if a block met a fault.
+
+        It waits for all that has been launched, but not for what is launched `meanwhile`.
+        """
+        verdict = self._verdict
+        if meanwhile:
+            stream, verdict = torch.cuda.current_stream(verdict.device), verdict.to("cpu", non_blocking=True)
+            arrival = stream.record_event()
+            for launch in meanwhile:
+                launch()
+            arrival.synchronize()
+        longest_row, entries, faults, *self.findings = verdict.tolist()
         return None if faults else (entries, longest_row)
 
 
 def add_verdict(recipe: Recipe, reports: Pointer, report_count: int, offset: Pointer, count: int) -> Recipe:
-    """Its output is a page of a `Readback` that starts with the `Report`s joined. A fault empties every row."""
-    verdict = recipe.output([PAGE], torch.int64).address
-    found = {"reports": reports, "report_count": report_count, "verdict": verdict, "page": PAGE}
+    """Its output is the verdict for a `Check`, which starts with the `Report`s joined. A fault empties every row."""
+    verdict = recipe.output([length := REPORT_INTS + FINDINGS], torch.int64).address
+    found = {"reports": reports, "report_count": report_count, "verdict": verdict, "length": length}
     recipe.launch(GIVE_VERDICT, EMPTYING_BLOCKS, THREADS, **found, offset=offset, count=count)
     return recipe
 

@@ -64,9 +64,15 @@ def transposed(offset: Tensor, columns: Tensor, keys: int, with_order: bool) -> 
     return tuple(routine_for(_transpose, device, _transpose, device, lists, b, h, with_order).run([]))
 
 
-def add_argsort(recipe: Recipe, numbers: Pointer, lists: int, length: int, bits: int, order: Pointer) -> None:
-    """Finds the int64 `order` of each list of int32, none of them negative. Torch's sort takes the host far longer."""
-    _add_rounds(recipe, _Lists(numbers, lists, length, bits), recipe.scratch(lists * length * INT_BYTES), order)
+def add_argsort(
+    recipe: Recipe, numbers: Pointer, lists: int, length: int, bits: int, order: Pointer, ranges: Pointer = None
+) -> None:
+    """Finds the int64 `order` of each list of int32, none of them negative. Torch's sort takes the host far longer.
+
+    `ranges` is `[lists, 2]`: 0, and how many numbers of each list to sort.
+    """
+    rows = recipe.scratch(lists * length * INT_BYTES)
+    _add_rounds(recipe, _Lists(numbers, lists, length, bits, ranges), rows, order)
 
 
 def _transpose(device: torch.device, lists: _Lists, b: int, h: int, with_order: bool) -> Recipe:

@@ -14,7 +14,7 @@ from ...runtime.gpus import runs_kernels
 from ...runtime.launch import Kernel
 from ...runtime.private import is_traced, stream_handle, transforms_active
 from ...runtime.recipe import Recipe, Routine
-from ...runtime.structs import Number, Pointer, View
+from ...runtime.structs import INT_BYTES, Number, Pointer, View
 from ..origin import packed
 from .cuda import REPORT_BYTES, TYPES, add_verdict
 from .runs import Runs
@@ -123,7 +123,7 @@ def _routine(kind: Kind, given: dict[str, Tensor], block_width: int, checks: boo
             first=views["first"], stops=views.get("stops", View()), heads=h, lines=lines,
             width=width, span=span, share=min(share, lines), shares=shares, block_width=block_width, keys=keys,
         ),
-        "loose": Items(*[recipe.scratch(b * h * size * torch.int32.itemsize) for size in sizes]),
+        "loose": Items(*[recipe.scratch(b * h * size * INT_BYTES) for size in sizes]),
         "extras": Extras(reports=reports, copy=third),
     }  # fmt: skip
     launch = b * h * shares, THREADS

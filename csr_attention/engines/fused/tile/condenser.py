@@ -1,193 +1,140 @@
-"""The planner for any pattern. It orders the lines by counting samples of windows, and condenses their columns.
+"""The planner for any pattern. It condenses the columns of each window, and never waits for a plan.
 
-A pattern made with `check=False` keeps its order, and its plans get the room that its bounds allow.
+A measured pattern's survey decides the order of its lines and the height of its windows. One made with `check=False`
+keeps its order, and its windows are one band high.
 """
 
-import functools
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
+from ....runtime.recipe import Recipe, routine_for
 from ..marks import Grid
-from . import orders, sources
-from .cuts import Cut, Sample, write_unread
-from .drafter import Drafter
-from .guess import Guess, lines_met
+from . import extents, orders, sources
+from .extents import Extent
+from .guess import Guess
 from .plan import TILE, CondensedPlan, Geometry, Positions, Tiling
 from .positions import find_positions
-from .precedents import drafter_for
-from .schedule import BUSY_WINDOWS, Expected
-from .sources import Laid
+from .schedule import Cutting
+from .sources import Laid, Source
+from .survey import REPEATS, UNSORTED, survey_of
 
-WELL_FILLED = 0.6
-"""Above this fill, no other order is tried."""
-REORDER_GAIN = 0.9
-"""Another order scatters memory accesses, so it must leave at most this share of the tiles."""
-TRANSPOSE_SLACK = 1.2
-"""A transpose with at most this many times the forward's tiles is not worth rearranging."""
+LOPSIDED = 1.5
+"""Keys that are far from condensed get an order of their own, if they have this many times the tiles of the rows."""
 
 
-class Layout(NamedTuple):
-    """How lines are arranged into windows, and what a sample says of the outcome."""
-
-    cut: Cut
-    tiles: float
-    band_tiles: float  # the tiles of all bands, if each band were a window
-
-
-class _Lines(NamedTuple):
-    """A pattern's rows, or the keys of the plan that is cut as `of` says."""
-
-    count: int  # type: ignore[assignment]
-    items: int
-    of: Cut | None = None
-
-
-def survey(pattern: Pattern, geometry: Geometry) -> Layout:
-    """The layout for the forward and the query pass. It costs far less than the plan."""
-
-    def build() -> Layout:
-        if guess := _guess(pattern):
-            tiles = guess.condensed(Grid.of(pattern, geometry.height(1)))
-            return Layout(Cut(orders.GIVEN, geometry.height(1)), tiles, tiles)
-        rows = _Lines(pattern.shape[2], pattern.nnz)
-        enough = rows.items * geometry.pack / (WELL_FILLED * TILE * TILE)
-        return _choose_layout(drafter_for(pattern), rows, geometry, enough, orders.IN_STRIPS, orders.BY_MIN_HASH)
-
-    return pattern.derived(("tile layout", geometry[:3]), build)
+class _Order(NamedTuple):
+    table: Tensor | None = None
+    is_by_window: bool = False
 
 
 def tiling(pattern: Pattern, geometry: Geometry) -> Tiling:
-    layout = survey(pattern, geometry)
-    return Tiling(layout.cut.bands, layout.band_tiles)
+    def build() -> Tiling:
+        if not pattern.is_measured:
+            return Tiling(1, _tiles(pattern, geometry.height(1)))
+        tiles = [_tiles(pattern, geometry.height(bands)) for bands in geometry.choices]
+        return Tiling(geometry.tallest(tiles), tiles[0])
+
+    return pattern.derived(("tiling", geometry[:3]), build)
+
+
+def unpacked_tiles(pattern: Pattern, geometry: Geometry) -> float:
+    return tiling(pattern, geometry).band_tiles if geometry.pack == 1 else _tiles(pattern, TILE)
 
 
 def refusal(pattern: Pattern, geometry: Geometry) -> str | None:
     if pattern.is_measured:
-        tiles = survey(pattern, geometry).band_tiles if pattern.nnz > MAX_SIZE else 0
+        tiles = tiling(pattern, geometry).band_tiles if pattern.nnz > MAX_SIZE else 0
     else:
-        tiles = _most_tiles(pattern, Grid.of(pattern, geometry.height(1)))
+        tiles = extents.from_bounds(pattern, Grid.of(pattern, geometry.height(1)), 0).room
     if tiles * TILE > MAX_SIZE / 2:
         return "its plan would list over a billion columns"
     if pattern.may_repeat:
         return "unchecked edges may repeat, and a tile's bit cannot count repeats"
-    if pattern.is_measured and forward_plan(pattern, geometry) is None:
+    if pattern.is_measured and survey_of(pattern).found.flaws & REPEATS:
         return "the pattern repeats a column within a row, and a tile's bit cannot count repeats"
     return None
 
 
-def forward_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan | None:
-    def build() -> CondensedPlan | None:
+def forward_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
+    def build() -> CondensedPlan:
+        grid = Grid.of(pattern, geometry.height(bands := tiling(pattern, geometry).bands))
         if not pattern.is_measured:
-            grid = Grid.of(pattern, geometry.height(1))
-            return _bounded_plan(pattern, grid, geometry.most_splits)
-        layout = survey(pattern, geometry)
-        return drafter_for(pattern).plan(layout.cut, layout.tiles)
+            return _write(pattern, grid, bands, extents.from_bounds(pattern, grid, geometry.most_splits), _Order())
+        survey = survey_of(pattern)
+        extent, ascends = extents.of_rows(pattern, survey, grid.height), not survey.found.flaws & UNSORTED
+        return _write(pattern, grid, bands, extent, _Order(survey.order), ascends=ascends)
 
     return pattern.derived(("tile plan", geometry[:3], _room(pattern, geometry)), build)
 
 
 def transposed_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
-    """Most patterns are near enough symmetric that the forward's layout suits it too."""
+    """Most patterns are near enough symmetric that the order of the rows suits the keys too."""
 
     def build() -> CondensedPlan:
-        (_, _, rows, keys), forward = pattern.shape, _existing_plan(pattern, geometry)
+        forward = forward_plan(pattern, geometry)
         if not pattern.is_measured:
-            return _bounded_plan(pattern, Grid.of(pattern, TILE, True), geometry.most_splits, forward)
-        drafter, of, for_keys = drafter_for(pattern), survey(pattern, geometry).cut, geometry.for_keys
-        same, bands = of.order if rows == keys else orders.GIVEN, min(of.bands, for_keys.tall_bands)
-        cut, tiles = Cut(same, for_keys.height(bands), bands, of), forward.tiles
-        most = TRANSPOSE_SLACK * tiles * of.bands / bands
-        if geometry.pack == 1 and _fits_full(Grid.of(pattern, cut.height, True), most):
-            cut = cut._replace(order=orders.GIVEN, is_full=True)
-        elif geometry.pack > 1 or not drafter.has_at_most(cut, most):
-            enough, lines = TRANSPOSE_SLACK * unpacked_tiles(pattern, geometry), _Lines(keys, tiles * TILE, of)
-            cut, most, _ = _choose_layout(drafter, lines, for_keys, enough, same, orders.BY_WINDOW)
-        plan = drafter.plan(cut, most)
-        assert plan is not None, "a key lists each of the forward's slots once"
-        return plan
+            grid = Grid.of(pattern, TILE, True)
+            return _write(pattern, grid, 1, extents.from_bounds(pattern, grid, geometry.most_splits), _Order(), forward)
+        (_, _, rows, keys), survey, for_keys = pattern.shape, survey_of(pattern), geometry.for_keys
+        choices = {bands: extents.of_keys(pattern, survey, bands) for bands in for_keys.choices}
+        bands = for_keys.tallest(tiles := [extent.expected.tiles for extent in choices.values()])
+        order = _Order(survey.order if rows == keys else None)
+        if not survey.found.has_counted_keys and keys > TILE and tiles[0] > LOPSIDED * _tiles(pattern, TILE):
+            order = _Order(is_by_window=True)
+        return _write(pattern, Grid.of(pattern, bands * TILE, True), bands, choices[bands], order, forward)
 
-    return pattern.derived(("transposed tile plan", geometry._replace(most_splits=_room(pattern, geometry))), build)
-
-
-def unpacked_tiles(pattern: Pattern, geometry: Geometry) -> float:
-    layout = survey(pattern, geometry)
-    if geometry.pack == 1:
-        return layout.band_tiles
-    if guess := _guess(pattern):
-        return guess.condensed(Grid.of(pattern, TILE))
-    cut, key = Cut(layout.cut.order, TILE), ("unpacked tiles", geometry[:3])
-    return pattern.derived(key, lambda: pattern.nnz * drafter_for(pattern).tiles_per_item((cut,))[0])
+    return pattern.derived(("transposed tile plan", geometry[:3], _room(pattern, geometry)), build)
 
 
 def positions(pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> Positions:
-    forward = _existing_plan(pattern, geometry)
+    forward = forward_plan(pattern, geometry)
     plans = (transposed_plan(pattern, geometry), forward) if is_transposed else (forward,)
-    key = "tile positions", geometry[:3], is_transposed
-    return pattern.derived(key, lambda: find_positions(pattern, *[plan.trimmed() for plan in plans]))
+    return pattern.derived(("tile positions", geometry[:3], is_transposed), lambda: find_positions(pattern, *plans))
 
 
-def _fits_full(grid: Grid, tiles: float) -> bool:
-    """Whether so many `tiles` would hold every column in every window, and the windows are too many to need cutting."""
-    return grid.windows >= BUSY_WINDOWS and grid.windows * grid.places <= tiles
-
-
-def _bounded_plan(
-    pattern: Pattern, grid: Grid, most_splits: int, forward: CondensedPlan | None = None
-) -> CondensedPlan:
-    """Given the `forward`'s plan, its transpose."""
-    room, of = _most_tiles(pattern, grid), (Laid.of(forward), forward.height) if forward else None
-    expected = Expected(room, None if grid.is_transposed else room / grid.windows)
-    written = write_unread(sources.rows_of(pattern), of, grid.height, room, expected.cutting(grid.windows, most_splits))
-    return written.plan(expected.work(grid.windows, written.pieces, written.siblings), 1, grid.patterns, room)
-
-
-def _most_tiles(pattern: Pattern, grid: Grid) -> int:
-    """A bound that holds whatever the pattern's table holds."""
-    guess, longest = _guess(pattern), pattern.outline.longest_row
+def _tiles(pattern: Pattern, height: int) -> float:
+    """An estimate, for windows of rows."""
+    if pattern.is_measured:
+        return pattern.nnz * survey_of(pattern).tiles_per_item(height, pattern.shape[2])
+    guess = Guess.of(pattern)
     assert guess is not None
-    if not grid.is_transposed:
-        lines = min(math.ceil(lines_met(grid.height, guess.height)), grid.lines)
-        return grid.windows * min(-(-lines * longest // TILE), grid.places)
-    windows_of_row = min(-(-longest // guess.width) * math.ceil(lines_met(guess.width, TILE)), longest)
-    return min(grid.patterns * grid.columns * windows_of_row // TILE + grid.windows, grid.windows * grid.places)
-
-
-def _guess(pattern: Pattern) -> Guess | None:
-    return None if pattern.is_measured else Guess.of(pattern)
+    return guess.condensed(Grid.of(pattern, height))
 
 
 def _room(pattern: Pattern, geometry: Geometry) -> int:
-    """A measured pattern's plans have just the splits that they need, and so serve any batch."""
+    """A measured pattern's plans have the splits that they need, and so serve any batch."""
     return 0 if pattern.is_measured else geometry.most_splits
 
 
-def _existing_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
-    plan = forward_plan(pattern, geometry)
-    assert plan is not None, "the choice of engine asks plan_refusal first"
-    return plan
+def _write(
+    pattern: Pattern,
+    grid: Grid,
+    bands: int,
+    extent: Extent,
+    order: _Order,
+    forward: CondensedPlan | None = None,
+    *,
+    ascends: bool = False,
+) -> CondensedPlan:
+    """Given the `forward`'s plan, its transpose."""
+    rows, (room, expected, cutting) = sources.rows_of(pattern), extent
+    key: Any = _declare, type(rows.struct), forward is None, order.table is None
+    sizes = rows, forward and Laid.of(forward), order, grid.height, room, int(expected.tiles), cutting
+    lines, first_tiles, columns, bits, *schedule = routine_for(key, rows.device, _declare, *sizes).run([])
+    work, keeps_order = expected.work(grid.windows, *schedule), order.table is None and not order.is_by_window
+    return CondensedPlan(
+        work, bands, grid.height, grid.windows_per_pattern, lines, first_tiles, columns, bits, ascends, keeps_order
+    )
 
 
-def _choose_layout(
-    drafter: Drafter, lines: _Lines, geometry: Geometry, enough: float, likely: str, last_resort: str
-) -> Layout:
-    """Keeps the given order if it needs no more than `enough` tiles, or unless another clearly helps."""
-
-    def measure(order: str, likely_next: Sample = ()) -> Layout:
-        cuts = _cuts(order, geometry, lines.of)
-        tiles = [lines.items * rate for rate in drafter.tiles_per_item(cuts, likely_next)]
-        place = geometry.choices.index(geometry.tallest(tiles))
-        return Layout(cuts[place], tiles[place], tiles[0])
-
-    given = measure(orders.GIVEN, _cuts(likely, geometry, lines.of))
-    if given.band_tiles > enough and lines.count > geometry.height(1):
-        for order in (likely, last_resort):
-            if (other := measure(order)).band_tiles <= REORDER_GAIN * given.band_tiles:
-                return other
-    return given
-
-
-@functools.cache
-def _cuts(order: str, geometry: Geometry, of: Cut | None) -> Sample:
-    return tuple(Cut(order, geometry.height(bands), bands, of) for bands in geometry.choices)
+def _declare(
+    rows: Source, forward: Laid | None, order: _Order, height: int, room: int, expected: int, cutting: Cutting
+) -> Recipe:
+    recipe = Recipe(rows.device)
+    lines = sources.add_keys(recipe, rows, forward) if forward else rows
+    table = orders.add_by_window(recipe, lines) if order.is_by_window else order.table
+    sources.add_write(recipe, lines, lines.cut(height, table), room, expected, cutting)
+    return recipe

@@ -22,7 +22,6 @@ from ..variants import Pass, Variant, variant_of
 from . import condenser, launches, lister, marker
 from .builds import LATENT, WIDE_BYTES, has_bias, is_latent, is_narrow
 from .plan import TILE, CondensedPlan, Geometry, Plan, Planner, Positions
-from .precedents import drop_drafts
 from .relay import relay_for
 
 MAX_PACK = 32
@@ -82,7 +81,6 @@ class Tile(FusedEngine):
             seconds = math.inf
         if seconds < to_beat:
             return Estimate(seconds, "the rows share enough keys for tensor cores to win", fill)
-        drop_drafts(call.pattern)
         return Estimate(seconds, "the rows share too few keys to fill tiles", fill)
 
     def plan_refusal(self, call: Call) -> str | None:
@@ -179,7 +177,6 @@ class Tiles(NamedTuple):
             work, bands, height, *others = given[is_transposed]
             return CondensedPlan(work, int(bands), int(height), *others), None
         plan = (planner.transposed_plan if is_transposed else planner.forward_plan)(pattern, geometry)
-        assert plan is not None, "the choice of engine asks plan_refusal first"
         return plan, planner.positions(pattern, geometry, is_transposed=is_transposed) if has_bias(variant) else None
 
 

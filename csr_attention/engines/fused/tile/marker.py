@@ -120,13 +120,13 @@ def _guessed(pattern: Pattern, guess: Guess, grid: Grid) -> Expected:
 def _count(pattern: Pattern, grids: Sequence[Grid]) -> list[Expected]:
     """The first grid is that of squares."""
     sizes = [grid.windows for grid in grids]
-    counts = torch.zeros(sum(sizes), 3, dtype=torch.int32, device=pattern.device)
+    counts = torch.zeros(sum(sizes), marks.COUNT_INTS, dtype=torch.int32, device=pattern.device)
     parts = counts.split(sizes)
     squares = marks.squares_of(pattern, parts[0])
     for grid, part in zip(grids[1:], parts[1:]):
         marks.mark(pattern, grid, squares, part, None)
     found, starts = counts.cpu().numpy(), [0, *itertools.accumulate(sizes[:-1])]
-    tiles, partial, _ = np.add.reduceat(found, starts, dtype=np.int64).T.tolist()
+    tiles, partial = np.add.reduceat(found, starts, dtype=np.int64).T.tolist()
     longest = np.maximum.reduceat(found[:, 0], starts).tolist()
     return list(map(Expected, tiles, longest, [0] * len(grids) if has_whole_tiles(pattern) else partial))
 

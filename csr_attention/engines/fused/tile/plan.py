@@ -6,7 +6,7 @@ A window's tiles have 64 columns each, and every entry is a cell of exactly one 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from ....pattern import Pattern
 from ....runtime.store import tensors_in
 from ..marks import TILE, MarkedTiles
 
+MOST_BANDS = 3
 TALL_WASTE = 1.15
 """Tall windows load each tile once for all their bands, so the tallest are taken that hold at most this many times
 the cells."""
@@ -25,7 +26,7 @@ class Geometry(NamedTuple):
 
     pack: int  # heads that become rows of one band
     tall_bands: int  # the most bands in a window
-    key_bands: int = 3  # and in a window of the key pass, if fewer
+    key_bands: int = MOST_BANDS  # and in a window of the key pass, if fewer
     most_splits: int = 0  # of one band, where windows are cut without the host's seeing how long they are
 
     @property
@@ -80,19 +81,17 @@ class Plan:
 
 @dataclass(frozen=True)
 class CondensedPlan(Plan):
-    """For any pattern. Lines stand in any order, and a window's distinct columns fill the slots of its tiles."""
+    """For any pattern. Lines stand in any order, and a window's distinct columns fill the slots of its tiles.
+
+    It has room for more tiles than its windows have, and that room holds anything.
+    """
 
     lines: Tensor  # [windows, height] int32; -1 pads a pattern's last window
     first_tiles: Tensor  # [windows + 1] int32
-    columns: Tensor  # [tiles or more, 64] int32; a window's spare slots repeat its last column, and have no bits
-    bits: Tensor  # [tiles or more, height] int64; bit s says whether the line lists the column in slot s
-    tiles: int  # or a bound, and then those that no window has are without bits
+    columns: Tensor  # [room, 64] int32; a window's spare slots repeat its last column, and have no bits
+    bits: Tensor  # [room, height] int64; bit s says whether the line lists the column in slot s
     ascends: bool = False  # whether every line is known to list its columns in the order of their slots
     keeps_order: bool = False  # whether the lines are known to stand as given
-
-    def trimmed(self) -> "CondensedPlan":
-        """Without the room past its `tiles`, which holds anything. Kernels have no need of this."""
-        return replace(self, columns=self.columns[: self.tiles], bits=self.bits[: self.tiles])
 
 
 @dataclass(frozen=True)
@@ -144,8 +143,8 @@ class Planner(Protocol):
 
     def refusal(self, pattern: Pattern, geometry: Geometry) -> str | None: ...
 
-    def forward_plan(self, pattern: Pattern, geometry: Geometry) -> Plan | None:
-        """For the forward and the query pass. None if there is a `refusal`."""
+    def forward_plan(self, pattern: Pattern, geometry: Geometry) -> Plan:
+        """For the forward and the query pass, unless there is a `refusal`."""
 
     def transposed_plan(self, pattern: Pattern, geometry: Geometry) -> Plan:
         """For the key pass."""

@@ -40,6 +40,7 @@ FIND_COLUMN_WORDS, LIST_THIN_TILES = (
 def find_positions(pattern: Pattern, plan: CondensedPlan, source: CondensedPlan | None = None) -> Positions:
     """For a transposed plan, `source` is the plan that it was made from, whose order of lines its slots follow."""
     (tiles, height), device = plan.bits.shape, pattern.device
+    plan.bits.masked_fill_(torch.arange(tiles, device=device)[:, None] >= plan.first_tiles[-1], 0)  # the spare room
     bits = PlanBits(plan.first_tiles, plan.columns, plan.bits, tiles, len(plan.lines), plan.windows_per_pattern, height)
     if source is None and plan.ascends:
         found = Positions(_first_places(pattern, plan))
@@ -86,7 +87,7 @@ def _first_places(pattern: Pattern, plan: CondensedPlan) -> Tensor:
     """Each word's entries follow those of its line in the window's earlier tiles."""
     earlier = prefix_sums(count_bits(plan.bits).T.flatten())[:-1].view(plan.height, -1).T
     tiles = torch.arange(len(plan.bits), device=pattern.device)
-    window = torch.searchsorted(plan.first_tiles[1:], tiles.int(), right=True)
+    window = torch.searchsorted(plan.first_tiles[1:-1], tiles.int(), right=True)
     starts = pattern.indices()[0].flatten(0, 1)[window[:, None] // plan.windows_per_pattern, plan.lines[window]]
     return (starts + earlier - earlier[plan.first_tiles[window]]).int().contiguous()
 

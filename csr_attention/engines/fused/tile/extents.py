@@ -1,0 +1,79 @@
+"""How much room a condensed plan takes. The host never reads a plan, so the room has to hold whatever it turns out as.
+
+It follows from a measured pattern's survey, and otherwise from the pattern's bounds.
+"""
+
+import math
+from typing import NamedTuple
+
+from ....pattern import Pattern
+from ..marks import Grid
+from .guess import Guess, lines_met
+from .plan import TILE
+from .schedule import Cutting, Expected
+from .survey import Survey, Totals
+
+WINDOWS_TO_A_SPLIT = 16
+"""Where nothing is known of the longest windows. The splits' sums then take an eighth of the memory of the results."""
+
+
+class Extent(NamedTuple):
+    room: int  # in tiles, which the plan is sure not to exceed
+    expected: Expected
+    cutting: Cutting
+
+
+def of_rows(pattern: Pattern, survey: Survey, height: int) -> Extent:
+    """The survey has only counted bands. Other windows are taken to be as uneven as those."""
+    grid, bands, (nnz, longest_row) = Grid.of(pattern, height), survey.found.of_windows[0], pattern.outline
+    room = _most_tiles(grid, nnz)
+    if survey.found.has_counted_rows:
+        if height == TILE:
+            return _counted(bands)
+        room = min(room, bands.tiles * _most_windows_met(height))
+    tiles = nnz * survey.tiles_per_item(height, grid.lines)
+    unevenness = bands.longest * Grid.of(pattern, TILE).windows / max(bands.tiles, 1)
+    longest = min(max(unevenness * tiles / grid.windows, longest_row / TILE), grid.places)
+    return _estimated(grid, room, Expected(tiles, longest), bands.splits)
+
+
+def of_keys(pattern: Pattern, survey: Survey, bands: int) -> Extent:
+    """Unless the survey has counted them, it holds for any order of the keys."""
+    if survey.found.has_counted_keys:
+        return _counted(survey.found.of_windows[bands])
+    grid, nnz = Grid.of(pattern, bands * TILE, True), pattern.outline.nnz
+    slots = nnz * survey.key_slots_per_item(bands)
+    expected = Expected(min(slots / TILE + min(slots, grid.windows) / 2, grid.windows * grid.places), grid.places)
+    return _estimated(grid, _most_tiles(grid, nnz), expected, min(grid.windows, nnz // TILE) // WINDOWS_TO_A_SPLIT)
+
+
+def from_bounds(pattern: Pattern, grid: Grid, most_splits: int) -> Extent:
+    """For a pattern made with `check=False`, whatever its table holds."""
+    guess, longest = Guess.of(pattern), pattern.outline.longest_row
+    assert guess is not None
+    if grid.is_transposed:
+        windows_of_row = min(-(-longest // guess.width) * math.ceil(lines_met(guess.width, TILE)), longest)
+        room = _most_tiles(grid, grid.patterns * grid.columns * windows_of_row)
+    else:
+        lines = min(math.ceil(lines_met(grid.height, guess.height)), grid.lines)
+        room = grid.windows * min(-(-lines * longest // TILE), grid.places)
+    expected = Expected(room, None if grid.is_transposed else room / grid.windows)
+    return Extent(room, expected, expected.cutting(grid.windows, most_splits))
+
+
+def _counted(totals: Totals) -> Extent:
+    return Extent(totals.tiles, Expected(totals.tiles, totals.longest), Cutting.with_room_for(totals.splits))
+
+
+def _estimated(grid: Grid, room: int, expected: Expected, least_splits: int) -> Extent:
+    splits = expected.splits(grid.windows)
+    return Extent(room, expected, Cutting.with_room_for(splits and max(splits, least_splits)))
+
+
+def _most_tiles(grid: Grid, slots: int) -> int:
+    return min(slots // TILE + min(grid.windows, slots), grid.windows * grid.places)
+
+
+def _most_windows_met(height: int) -> int:
+    """By one band. A window has no more tiles than the bands that it meets have together."""
+    return -(-(TILE + height - math.gcd(TILE, height)) // height)
