@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..call.core import Call
+from ..pattern import head_start
 from ..runtime.gpus import allows_tf32
 from ..runtime.private import unobserved
 from .chunked.engine import Chunked
@@ -107,6 +108,8 @@ def _decide(call: Call, name: str) -> _Decision:
         able.sort(key=lambda each: estimates[each].seconds)
     for each in able:
         if not (refusal := ENGINES[each].plan_refusal(call)):
+            if (size_class := call.pattern.size_class) is not None:
+                head_start.drop_unless_for(size_class, call.pattern.store, each)
             return _Decision(ENGINES[each], estimates, refusals)
         refusals[each] = refusal
     raise ValueError(f"engine={name!r} cannot serve this call: {refusals.popitem()[1]}; use engine='auto'")

@@ -15,7 +15,7 @@ from ..runtime.tracers import readable
 from . import origin as origins
 from . import owners, traced
 from .checks import Summary, check_count, check_layout, check_size, checked_copies, checked_when_run, listed
-from .head_start import FOLLOW_UPS, SURVEYS
+from .head_start import SURVEYS, follow_precedent, size_class_of
 from .limits import index_work
 from .origin import Origin, Table
 from .storage import csr, rectangles
@@ -36,6 +36,7 @@ _of_alike: Cache[Any] = Cache(ALIKE_KEPT)
 class PatternBase:
     """Checked, immutable indices and the facts about them. `Pattern` adds the operations."""
 
+    size_class: Hashable = None  # that of its `Check`, if it had one
     _tree: Any = None  # the leaves that a trace made it from
     _ticket: Tensor | None = None  # in a trace, for the pattern that `check=False` will have made when the graph runs
 
@@ -101,10 +102,10 @@ class PatternBase:
         storage = Entries(check.offset, check.columns, check.num_keys)
         store = Store(check.offset.device, storage=storage)
         keepers = [step for begin in SURVEYS if (step := begin(check, store))]
-        follow_ups = [step for begin in FOLLOW_UPS if (step := begin(check, store))]
-        if (summary := check.summary(follow_ups)) is None:
+        size_class = size_class_of(check)
+        if (summary := check.summary(follow_precedent(size_class, check, store))) is None:
             return False
-        storage.summary = Summary(*summary)
+        storage.summary, self.size_class = Summary(*summary), size_class
         for keep in keepers:
             keep()
         self._keep(storage, store)

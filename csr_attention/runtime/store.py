@@ -57,6 +57,15 @@ class Store:
                 found = self._recent.put(key, build(*arguments))
         return found
 
+    def put(self, key: Hashable, value: Any) -> None:
+        """For a value whose contents do not wait for a replay."""
+        with self._lock:
+            self._add(key, _Item(value, self._gpu))
+
+    def find(self, key: Hashable) -> Any:
+        """The value or None, without making its tensors ready for this stream."""
+        return (item := self._items.get(key)) and item.value
+
     def take(self, key: Hashable) -> Any:
         """Removes a value that nothing else refers to, and returns it, or None."""
         if key not in self._items:

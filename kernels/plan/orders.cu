@@ -93,13 +93,13 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
   sample_tiles(source, in_order(bands, order), scratch, found->of_orders[order]);
 }
 
-// Leaves the best order in the `table` of `bands`, unless it is the given one, and its inverse in any `positions`.
+// Leaves the best order in the `table` of `bands`, and its inverse in any `positions`.
 extern "C" __global__ void __launch_bounds__(kThreads)
     settle_order(const __grid_constant__ Windows bands, i64 lines, i64* table, int* positions, Findings* found) {
   const i64 id = i64(blockIdx.x) * kThreads + threadIdx.x;
   const int order = found->best_order();
   if (id == 0) found->order = order;
-  if (id >= lines || order == kGiven) return;
+  if (id >= lines) return;
   const int pattern = u32(id) / bands.lines, position = u32(id) % bands.lines;
   const int line = table[id] = in_order(bands, order).line_at(pattern, position);
   if (positions) positions[id - position + line] = position;

@@ -3,7 +3,7 @@
 #include "plan/window.cuh"
 
 constexpr int kSampleBands = 128;   // and as many blocks take a sample, of which some may have no window
-constexpr int kLowSample = 64;      // windows that are lower than a band
+constexpr int kLowSample = 32;      // windows that are lower than a band
 constexpr int kFewItems = 1 << 14;  // so few, folded into one sweep, seldom collide
 constexpr int kHeights = 15;
 

@@ -25,7 +25,7 @@ struct Output {
   int* first_tiles;
   int* columns;
   u64* bits;
-  i64 room;          // in tiles, enough for all windows
+  i64 room;          // in tiles; a draft may have too little, and then windows past it are left out
   i64 staged_words;  // of the launch's shared memory
 };
 
@@ -81,6 +81,7 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
     out.first_tiles[chain.place + 1] = first_tile + tiles;
     if (chain.place == 0) out.first_tiles[0] = 0;
   }
+  if (first_tile + tiles > out.room) return;
 
   int* const columns = out.columns + i64(first_tile) * kTileSize;
   const StoredCells stored = {out.bits + i64(first_tile) * all.height, tiles, all.height};

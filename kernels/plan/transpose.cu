@@ -12,6 +12,7 @@ struct Tiles {
   const int* first_tiles;  // [windows + 1]
   const int* columns;
   const u64* bits;
+  alignas(8) int room;  // a draft that needs more has not been written
   alignas(8) int windows;
   alignas(8) int windows_per_pattern;
   alignas(8) int bands;
@@ -29,7 +30,7 @@ struct OwnTile {
   __device__ explicit OwnTile(const Tiles& all)
       : all(all),
         number(warp_in_grid()),
-        exists(number < all.first_tiles[all.windows]),
+        exists(number < all.first_tiles[all.windows] && all.first_tiles[all.windows] <= all.room),
         window(exists ? segment_of(all.first_tiles, all.windows, number) : 0) {}
 
   // Counting through all patterns.

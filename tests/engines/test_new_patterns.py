@@ -1,6 +1,8 @@
 """A new pattern waits once, for its check, whatever came before it and whatever call it serves."""
 
 import functools
+import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +11,9 @@ from steps import waits
 
 from csr_attention import Pattern, explain, patterns, sparse_attention
 from csr_attention.engines.fused.gather import transposes
-from csr_attention.engines.fused.tile import condenser
+from csr_attention.engines.fused.tile import condenser, drafts, engine
 from csr_attention.engines.fused.tile.plan import Geometry
+from csr_attention.pattern import head_start
 from csr_attention.runtime.cache import Cache
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tiles]
@@ -33,7 +36,7 @@ def indices(name, *, shuffle=False):
 @pytest.fixture(autouse=True)
 def forget(monkeypatch):
     def forget():
-        monkeypatch.setattr(transposes, "_precedents", Cache(transposes.SIZES_KEPT))
+        monkeypatch.setattr(head_start, "_precedents", Cache(head_start.SIZE_CLASSES_KEPT))
 
     forget()
     return forget
@@ -75,10 +78,13 @@ def test_a_pattern_that_was_moved_here_waits_once_and_gets_the_same_plans(name):
     assert_same(contents(plans), contents(plans_of(Pattern(*csr))))
 
 
+@pytest.mark.parametrize("is_drafted", [False, True], ids=["written", "drafted"])
 @pytest.mark.parametrize("name", ["band", "shuffled", "shuffled keys"])
-def test_plans_that_a_capture_asked_for_serve_replays_and_eager_calls(name):
+def test_plans_that_a_capture_asked_for_serve_replays_and_eager_calls(forget, name, is_drafted):
     expected = contents(plans_of(Pattern(*(csr := indices(name)))))
-    pattern = Pattern(*csr)
+    if not is_drafted:
+        forget()
+    assert has_head_start(pattern := Pattern(*csr)) == is_drafted
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = plans_of(pattern)
     assert_same(contents(plans_of(pattern)), expected)
@@ -86,8 +92,9 @@ def test_plans_that_a_capture_asked_for_serve_replays_and_eager_calls(name):
     assert_same(contents(captured), expected)
 
 
-def test_bad_indices_are_surveyed_safely_and_named():
+def test_bad_indices_are_surveyed_and_drafted_safely_and_named():
     offset, columns = indices("shuffled")
+    plans_of(Pattern(offset, columns))
     zigzag = torch.arange(N + 1, device=CUDA) % 2 * (2**31 - 1)
     with pytest.raises(ValueError, match="offset must never decrease"):
         Pattern(zigzag.int().view(1, 1, -1), columns)
@@ -101,15 +108,74 @@ def test_a_survey_keeps_nothing_but_an_order_that_helps(name, row_bytes):
     assert pattern.nbytes == pattern.offset.nbytes + pattern.columns.nbytes + row_bytes * N
 
 
-def holds_transpose(pattern):
-    return transposes._transpose_early in pattern.store
+def has_head_start(pattern):
+    return head_start._HeadStart in pattern.store
 
 
-def test_early_transposes_stop_when_none_is_used(monkeypatch):
-    monkeypatch.setattr(transposes, "FEWEST_EARLY", 0)
-    transposes.transpose_of(Pattern(*(csr := indices("band"))), False)
-    found = [holds_transpose(Pattern(*csr)) for _ in range(transposes.PATIENCE + 1)]
-    assert found == [True] * transposes.PATIENCE + [False]
+def late_launches(pattern, geometry=USUAL):
+    """How many of its plans no draft served, and what they all hold."""
+    with mock.patch.object(drafts, "_launch", wraps=drafts._launch) as launch:
+        found = contents(plans_of(pattern, geometry))
+    return launch.call_count, found
+
+
+@pytest.mark.parametrize("geometry", [Geometry(1, 3, 2), Geometry(16, 3)], ids=["plain", "packed"])
+@pytest.mark.parametrize("name", LAYOUTS[:-1])
+def test_drafts_by_a_right_precedent_are_the_plans(name, geometry):
+    csr = indices(name, shuffle=name == "hubs")
+    (first, expected), (second, found) = (late_launches(Pattern(*csr), geometry) for _ in range(2))
+    assert (first, second) == (2, 0)
+    assert_same(found, expected)
+
+
+def test_a_wrong_precedent_costs_no_wait_and_changes_no_plan(forget):
+    csrs = [indices(name) for name in LAYOUTS]
+    expected = [forget() or contents(plans_of(Pattern(*csr))) for csr in csrs]
+    for earlier, place in itertools.permutations(range(len(csrs)), 2):
+        plans_of(Pattern(*csrs[earlier]))
+        with waits() as found:
+            plans = plans_of(Pattern(*csrs[place]))
+        assert len(found) == 1
+        assert_same(contents(plans), expected[place])
+
+
+@pytest.mark.parametrize(
+    ("factors", "late"),
+    [((0.3, 1), 2), ((1, 0.3), 1), ((9, 1), 2), ((1, 9), 1), ((1.2, 0.9), 0)],
+    ids=["too few rows", "too few keys", "too many rows", "too many keys", "near enough"],
+)
+def test_a_draft_with_too_little_room_or_far_too_much_is_written_again(factors, late):
+    window = patterns.window(3000, 50, 50).to(CUDA)
+    _, expected = late_launches(pattern := Pattern(window.offset, window.columns), geometry := Geometry(1, 1))
+    requests, items = head_start._precedents.find(pattern.size_class).begin.args
+    requests = tuple(each._replace(room=int(factor * each.room)) for each, factor in zip(requests, factors))
+    head_start.set_precedent(pattern.size_class, "tile", functools.partial(drafts._draft, requests, items))
+    launches, found = late_launches(Pattern(window.offset, window.columns), geometry)
+    assert launches == late
+    assert_same(found, expected)
+
+
+def test_a_precedent_lapses_if_no_pattern_renews_it():
+    plans_of(Pattern(*(csr := indices("band"))))
+    found = [has_head_start(Pattern(*csr)) for _ in range(head_start.PATIENCE + 1)]
+    assert found == [True] * head_start.PATIENCE + [False]
+
+
+@pytest.mark.parametrize("name", ["auto", "staged"])
+def test_a_pattern_that_goes_to_another_engine_keeps_no_drafts(monkeypatch, name):
+    monkeypatch.setattr(engine, "QUICK_SECONDS", 0)
+    offset, operand = torch.arange(4097, device=CUDA) * 4, torch.empty(1, 8, 4096, 64, device=CUDA, dtype=torch.half)
+    plans_of(Pattern(*(csr := (offset, (torch.randint(1024, (4096, 4)) * 4 + torch.arange(4)).flatten().to(CUDA)))))
+    pattern = Pattern(*csr)
+    bare, early = pattern.offset.nbytes + pattern.columns.nbytes, pattern.nbytes
+    assert explain(operand, operand, operand, pattern, engine=name).engine != "tile"
+    assert early > pattern.nbytes == bare and not has_head_start(Pattern(*csr))
+
+
+def test_a_pattern_on_the_way_to_another_gets_no_drafts():
+    for _ in range(2):
+        assert not has_head_start(first := Pattern(*indices("band")))
+        assert plans_of(first.with_self_loops())
 
 
 @pytest.mark.parametrize("options", ["", "bias"])
@@ -119,7 +185,7 @@ def test_gather_transposes_at_once_while_that_pays(monkeypatch, options):
     problem = target.problem(make_counts("ragged", 90, 90), options, heads=2)
     for has_precedent in (False, True, True):
         pattern = Pattern(problem.arguments["offset"], problem.arguments["columns"])
-        assert holds_transpose(pattern) == has_precedent
+        assert has_head_start(pattern) == has_precedent
         target.check(problem.having(offset=pattern, columns=None))
 
 
@@ -131,7 +197,7 @@ def test_a_pattern_keeps_no_transpose_that_was_made_in_vain(monkeypatch, forget,
     csr, sizes = (problem.arguments["offset"], problem.arguments["columns"]), []
     for has_precedent in (False, True):
         pattern = Pattern(*csr)
-        assert holds_transpose(pattern) == has_precedent
+        assert has_head_start(pattern) == has_precedent
         target.check(problem.having(offset=pattern, columns=None))
         sizes.append(pattern.nbytes)
         forget()
@@ -161,7 +227,7 @@ def test_an_early_transpose_of_bad_indices_changes_neither_the_error_nor_the_wai
         with pytest.raises(ValueError, match=message):
             Pattern(*csr)
     with waits() as found:
-        assert holds_transpose(Pattern(offset, columns))
+        assert has_head_start(Pattern(offset, columns))
     assert len(found) == 1
 
 
@@ -220,9 +286,10 @@ def test_dropout_on_gather_waits_for_nothing_but_the_check(kind):
 
 
 @pytest.mark.parametrize("per_row", [40, 120], ids=["few", "many"])
-def test_bad_edges_are_surveyed_safely_and_named(per_row):
+def test_bad_edges_are_surveyed_and_drafted_safely_and_named(per_row):
     edge_index = as_edges((torch.arange(N)[:, None] + torch.arange(per_row)).to(CUDA) % N)
     for end, stray in [(0, -1), (0, N), (1, -(2**40)), (1, 2**62)]:
+        plans_of(Pattern.from_edge_index(edge_index, N))
         broken = edge_index.clone()
         broken[end, ::7] = stray
         with pytest.raises(ValueError, match=rf"edge_index\[{end}\] .* holds {stray},"):

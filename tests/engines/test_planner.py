@@ -240,19 +240,23 @@ def test_the_gpu_planner_agrees_with_the_plain_one(name, geometry):
 
 @with_tiles
 @pytest.mark.parametrize("pack, bands", SHAPES)
-@pytest.mark.parametrize("is_given", [True, False], ids=["as given", "by a table"])
-def test_any_order_at_every_height(is_given, pack, bands):
-    pattern = counted("ragged", 333, 410, 1, 2, shuffle=bands == 1)
+@pytest.mark.parametrize("is_given, length", [(True, 410), (False, 410), (False, 333)], ids=["given", "rows", "both"])
+def test_any_order_at_every_height(is_given, length, pack, bands):
+    pattern = counted("ragged", 333, length, 1, 2, shuffle=bands == 1)
     moved = pattern.to(CUDA)
 
-    def write(dim, height, forward=None):
-        table = torch.arange(pattern.shape[dim]).expand(2, -1) if is_given else random_order(pattern, dim)
-        grid, order = Grid.of(moved, height, dim == 3), condenser._Order(None if is_given else table.to(CUDA))
-        extent = extents.Extent(room := grid.windows * grid.places, Expected(room, None), Cutting.with_room_for(8))
-        return condenser._write(moved, grid, bands, extent, order, forward), table
+    rows = torch.arange(333).expand(2, -1) if is_given else random_order(pattern, 2)
+    keys = rows if length == 333 else torch.arange(length).expand(2, -1)
+    (ordered := survey.survey_of(moved)).order = None if is_given else rows.to(CUDA)
 
-    forward, rows = write(2, bands * TILE // pack)
-    transposed, keys = write(3, bands * TILE, forward)
+    def write(grid, forward=None):
+        extent = extents.Extent(room := grid.windows * grid.places, Expected(room, None), Cutting.with_room_for(8))
+        return condenser._write(moved, ordered, grid, bands, extent, forward)
+
+    forward, _ = planned = write(Grid.of(moved, bands * TILE // pack))
+    transposed, _ = write(Grid.of(moved, bands * TILE, True), planned)
+    assert (forward.ascends, forward.keeps_order) == (bands > 1, is_given)
+    assert transposed.keeps_order == (is_given or length != 333)
     assert_same_plan(on_cpu(forward), plain_planner.forward_plan(pattern, rows, bands * TILE // pack, bands))
     assert_same_plan(on_cpu(transposed), plain_planner.transposed_plan(pattern, rows, keys, bands * TILE, bands))
 
@@ -345,12 +349,18 @@ def three_bands():
     return patterns.top_k(torch.arange(900)[:, None] + steps + steps // 50 * (SWEEP + 2000), 3 * SWEEP)
 
 
+def shuffled_groups():
+    """In two heads, tokens see those of their own group, wherever they are."""
+    group = torch.rand(1, 2, 3000).argsort() // 50
+    return Pattern.from_dense(group[..., None] == group[..., None, :])
+
+
 COUNTED = {
     "window": lambda: patterns.window(3000, 100),
     "unsorted": lambda: unsorted(patterns.window(3000, 40, 40)),
     "global": lambda: patterns.longformer(5000, 64, global_tokens=3),
     "image": lambda: patterns.neighborhood((64, 70), 7),
-    "shuffled heads": lambda: counted("shuffled", 2000, 2000, 1, 2),
+    "shuffled heads": shuffled_groups,
     "not square": lambda: patterns.top_k(torch.arange(1000)[:, None] * 3 + torch.arange(90), 3100),
     "three sweeps": three_bands,
 }
@@ -360,7 +370,8 @@ COUNTED = {
 @pytest.mark.parametrize("name", COUNTED)
 def test_a_survey_counts_the_tiles_of_bands_and_of_keys(name):
     pattern = COUNTED[name]()
-    (b, h, m, n), (found, order) = pattern.shape, survey.survey_of(pattern.to(CUDA))
+    (b, h, m, n), surveyed = pattern.shape, survey.survey_of(pattern.to(CUDA))
+    found, order = surveyed.found, surveyed.order
     assert found.has_counted_rows and found.has_counted_keys
     rows = torch.arange(m).expand(b * h, -1) if order is None else order.cpu()
     keys = rows if m == n else torch.arange(n).expand(b * h, -1)
@@ -380,7 +391,8 @@ def test_the_room_holds_the_plan_at_every_height(name):
     position = row if found.order is None else found.order.cpu().argsort(1)[head, row]
     for height in survey.HEIGHTS:
         window = torch.stack([head * m + position // height, key]).to(CUDA).unique(dim=1)[0]
-        assert (-(-window.bincount(minlength=b * h) // TILE)).sum() <= extents.of_rows(moved, found, height).room
+        room = extents.of_rows(moved, found, Grid.of(moved, height)).room
+        assert (-(-window.bincount(minlength=b * h) // TILE)).sum() <= room
 
 
 def test_every_height_of_window_is_surveyed():

@@ -1,7 +1,7 @@
 """Checks bare CSR indices on the device. See kernels/pattern/indices.cu."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -48,7 +48,7 @@ class Check:
         self.findings_address = verdict.data_ptr() + REPORT_INTS * torch.int64.itemsize
         self.findings: list[int] = []
 
-    def summary(self, meanwhile: Sequence[Callable[[], object]] = ()) -> tuple[int, int] | None:
+    def summary(self, meanwhile: Callable[[], object] | None = None) -> tuple[int, int] | None:
         """The number of entries and the longest row, or None if a block met a fault.
 
         It waits for all that has been launched, but not for what is launched `meanwhile`.
@@ -57,8 +57,7 @@ class Check:
         if meanwhile:
             stream, verdict = torch.cuda.current_stream(verdict.device), verdict.to("cpu", non_blocking=True)
             arrival = stream.record_event()
-            for launch in meanwhile:
-                launch()
+            meanwhile()
             arrival.synchronize()
         longest_row, entries, faults, *self.findings = verdict.tolist()
         return None if faults else (entries, longest_row)

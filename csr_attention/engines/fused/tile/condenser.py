@@ -4,44 +4,39 @@ A measured pattern's survey decides the order of its lines and the height of its
 keeps its order, and its windows are one band high.
 """
 
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import NamedTuple
 
 from ....pattern import Pattern
 from ....pattern.checks import MAX_SIZE
-from ....runtime.recipe import Recipe, routine_for
 from ..marks import Grid
-from . import extents, orders, sources
+from . import drafts, extents
+from .drafts import Cut, Request
 from .extents import Extent
 from .guess import Guess
 from .plan import TILE, CondensedPlan, Geometry, Positions, Tiling
 from .positions import find_positions
-from .schedule import Cutting
-from .sources import Laid, Source
-from .survey import REPEATS, UNSORTED, survey_of
+from .sources import Laid
+from .survey import REPEATS, UNSORTED, Survey, survey_of
 
 LOPSIDED = 1.5
 """Keys that are far from condensed get an order of their own, if they have this many times the tiles of the rows."""
 
 
-class _Order(NamedTuple):
-    table: Tensor | None = None
-    is_by_window: bool = False
+class _Planned(NamedTuple):
+    plan: CondensedPlan
+    requests: tuple[Request, ...]
 
 
 def tiling(pattern: Pattern, geometry: Geometry) -> Tiling:
     def build() -> Tiling:
-        if not pattern.is_measured:
-            return Tiling(1, _tiles(pattern, geometry.height(1)))
-        tiles = [_tiles(pattern, geometry.height(bands)) for bands in geometry.choices]
-        return Tiling(geometry.tallest(tiles), tiles[0])
+        heights = map(geometry.height, geometry.choices if pattern.is_measured else [1])
+        return Tiling(geometry.tallest(tiles := _tiles(pattern, *heights)), tiles[0])
 
     return pattern.derived(("tiling", geometry[:3]), build)
 
 
 def unpacked_tiles(pattern: Pattern, geometry: Geometry) -> float:
-    return tiling(pattern, geometry).band_tiles if geometry.pack == 1 else _tiles(pattern, TILE)
+    return tiling(pattern, geometry).band_tiles if geometry.pack == 1 else _tiles(pattern, TILE)[0]
 
 
 def refusal(pattern: Pattern, geometry: Geometry) -> str | None:
@@ -59,13 +54,16 @@ def refusal(pattern: Pattern, geometry: Geometry) -> str | None:
 
 
 def forward_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
-    def build() -> CondensedPlan:
+    return _forward(pattern, geometry).plan
+
+
+def _forward(pattern: Pattern, geometry: Geometry) -> _Planned:
+    def build() -> _Planned:
         grid = Grid.of(pattern, geometry.height(bands := tiling(pattern, geometry).bands))
         if not pattern.is_measured:
-            return _write(pattern, grid, bands, extents.from_bounds(pattern, grid, geometry.most_splits), _Order())
+            return _write(pattern, None, grid, bands, extents.from_bounds(pattern, grid, geometry.most_splits))
         survey = survey_of(pattern)
-        extent, ascends = extents.of_rows(pattern, survey, grid.height), not survey.found.flaws & UNSORTED
-        return _write(pattern, grid, bands, extent, _Order(survey.order), ascends=ascends)
+        return _write(pattern, survey, grid, bands, extents.of_rows(pattern, survey, grid))
 
     return pattern.derived(("tile plan", geometry[:3], _room(pattern, geometry)), build)
 
@@ -74,17 +72,16 @@ def transposed_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
     """Most patterns are near enough symmetric that the order of the rows suits the keys too."""
 
     def build() -> CondensedPlan:
-        forward = forward_plan(pattern, geometry)
+        forward = _forward(pattern, geometry)
         if not pattern.is_measured:
             grid = Grid.of(pattern, TILE, True)
-            return _write(pattern, grid, 1, extents.from_bounds(pattern, grid, geometry.most_splits), _Order(), forward)
-        (_, _, rows, keys), survey, for_keys = pattern.shape, survey_of(pattern), geometry.for_keys
-        choices = {bands: extents.of_keys(pattern, survey, bands) for bands in for_keys.choices}
-        bands = for_keys.tallest(tiles := [extent.expected.tiles for extent in choices.values()])
-        order = _Order(survey.order if rows == keys else None)
-        if not survey.found.has_counted_keys and keys > TILE and tiles[0] > LOPSIDED * _tiles(pattern, TILE):
-            order = _Order(is_by_window=True)
-        return _write(pattern, Grid.of(pattern, bands * TILE, True), bands, choices[bands], order, forward)
+            return _write(pattern, None, grid, 1, extents.from_bounds(pattern, grid, geometry.most_splits), forward)[0]
+        survey, for_keys = survey_of(pattern), geometry.for_keys
+        tiles = [extents.tiles_of_keys(pattern, survey, bands) for bands in for_keys.choices]
+        grid = Grid.of(pattern, for_keys.height(bands := for_keys.tallest(tiles)), True)
+        is_lopsided = not survey.found.has_counted_keys and tiles[0] > LOPSIDED * unpacked_tiles(pattern, geometry)
+        extent = extents.of_keys(pattern, survey, grid)
+        return _write(pattern, survey, grid, bands, extent, forward, is_by_window=is_lopsided and grid.lines > TILE)[0]
 
     return pattern.derived(("transposed tile plan", geometry[:3], _room(pattern, geometry)), build)
 
@@ -95,13 +92,14 @@ def positions(pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> P
     return pattern.derived(("tile positions", geometry[:3], is_transposed), lambda: find_positions(pattern, *plans))
 
 
-def _tiles(pattern: Pattern, height: int) -> float:
-    """An estimate, for windows of rows."""
+def _tiles(pattern: Pattern, *heights: int) -> list[float]:
+    """Estimates, for windows of rows."""
     if pattern.is_measured:
-        return pattern.nnz * survey_of(pattern).tiles_per_item(height, pattern.shape[2])
+        survey, nnz, rows = survey_of(pattern), pattern.outline.nnz, pattern.shape[2]
+        return [nnz * survey.tiles_per_item(height, rows) for height in heights]
     guess = Guess.of(pattern)
     assert guess is not None
-    return guess.condensed(Grid.of(pattern, height))
+    return [guess.condensed(Grid.of(pattern, height)) for height in heights]
 
 
 def _room(pattern: Pattern, geometry: Geometry) -> int:
@@ -111,30 +109,23 @@ def _room(pattern: Pattern, geometry: Geometry) -> int:
 
 def _write(
     pattern: Pattern,
+    survey: Survey | None,
     grid: Grid,
     bands: int,
     extent: Extent,
-    order: _Order,
-    forward: CondensedPlan | None = None,
+    forward: _Planned | None = None,
     *,
-    ascends: bool = False,
-) -> CondensedPlan:
+    is_by_window: bool = False,
+) -> _Planned:
     """Given the `forward`'s plan, its transpose."""
-    rows, (room, expected, cutting) = sources.rows_of(pattern), extent
-    key: Any = _declare, type(rows.struct), forward is None, order.table is None
-    sizes = rows, forward and Laid.of(forward), order, grid.height, room, int(expected.tiles), cutting
-    lines, first_tiles, columns, bits, *schedule = routine_for(key, rows.device, _declare, *sizes).run([])
-    work, keeps_order = expected.work(grid.windows, *schedule), order.table is None and not order.is_by_window
-    return CondensedPlan(
-        work, bands, grid.height, grid.windows_per_pattern, lines, first_tiles, columns, bits, ascends, keeps_order
-    )
-
-
-def _declare(
-    rows: Source, forward: Laid | None, order: _Order, height: int, room: int, expected: int, cutting: Cutting
-) -> Recipe:
-    recipe = Recipe(rows.device)
-    lines = sources.add_keys(recipe, rows, forward) if forward else rows
-    table = orders.add_by_window(recipe, lines) if order.is_by_window else order.table
-    sources.add_write(recipe, lines, lines.cut(height, table), room, expected, cutting)
-    return recipe
+    (room, expected, cutting), order = extent, survey.order if survey else None
+    request = Request(Cut(grid.height, bands, cutting, is_by_window), room, int(expected.tiles))
+    requests, laid = ((*forward.requests, request), Laid.of(forward.plan)) if forward else ((request,), None)
+    lines, first_tiles, columns, bits, pieces, siblings = drafts.write(pattern, order, requests, laid)
+    plan = CondensedPlan(
+        expected.work(grid.windows, pieces, siblings), bands, grid.height, grid.windows_per_pattern,
+        lines, first_tiles, columns, bits,
+        ascends=not forward and survey is not None and not survey.found.flaws & UNSORTED,
+        keeps_order=not is_by_window and (order is None or (grid.is_transposed and grid.lines != grid.columns)),
+    )  # fmt: skip
+    return _Planned(plan, requests)

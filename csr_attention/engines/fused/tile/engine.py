@@ -16,7 +16,6 @@ from .. import architectures
 from ..architectures import architecture_of
 from ..engine import FusedEngine
 from ..gather.engine import Gather
-from ..gather.transposes import drop_early_transpose
 from ..job import Job, heads_per_unit
 from ..variants import Pass, Variant, variant_of
 from . import condenser, launches, lister, marker
@@ -85,9 +84,7 @@ class Tile(FusedEngine):
 
     def plan_refusal(self, call: Call) -> str | None:
         pattern, _, _, geometry, planner, _ = Tiles.of(call)
-        if (refusal := planner.refusal(pattern, geometry)) is None:
-            drop_early_transpose(pattern)
-        return refusal
+        return planner.refusal(pattern, geometry)
 
     def plans(self, call: Call, *, is_backward: bool) -> tuple[Fields, ...] | None:
         """Unless the launches also read runs or positions, or may be `gather`'s."""

@@ -23,28 +23,35 @@ class Extent(NamedTuple):
     cutting: Cutting
 
 
-def of_rows(pattern: Pattern, survey: Survey, height: int) -> Extent:
+def of_rows(pattern: Pattern, survey: Survey, grid: Grid) -> Extent:
     """The survey has only counted bands. Other windows are taken to be as uneven as those."""
-    grid, bands, (nnz, longest_row) = Grid.of(pattern, height), survey.found.of_windows[0], pattern.outline
-    room = _most_tiles(grid, nnz)
+    height, bands, (nnz, longest_row) = grid.height, survey.found.of_windows[0], pattern.outline
+    if survey.found.has_counted_rows and height == TILE:
+        return _counted(bands)
+    room = most_tiles(grid, nnz)
     if survey.found.has_counted_rows:
-        if height == TILE:
-            return _counted(bands)
         room = min(room, bands.tiles * _most_windows_met(height))
     tiles = nnz * survey.tiles_per_item(height, grid.lines)
-    unevenness = bands.longest * Grid.of(pattern, TILE).windows / max(bands.tiles, 1)
+    unevenness = bands.longest * grid.patterns * -(-grid.lines // TILE) / max(bands.tiles, 1)
     longest = min(max(unevenness * tiles / grid.windows, longest_row / TILE), grid.places)
     return _estimated(grid, room, Expected(tiles, longest), bands.splits)
 
 
-def of_keys(pattern: Pattern, survey: Survey, bands: int) -> Extent:
+def tiles_of_keys(pattern: Pattern, survey: Survey, bands: int) -> float:
+    """Counted or estimated, with the keys in the order of the rows if they can be."""
+    if survey.found.has_counted_keys:
+        return survey.found.of_windows[bands].tiles
+    grid, slots = Grid.of(pattern, bands * TILE, True), pattern.outline.nnz * survey.key_slots_per_item(bands)
+    return min(slots / TILE + min(slots, grid.windows) / 2, grid.windows * grid.places)
+
+
+def of_keys(pattern: Pattern, survey: Survey, grid: Grid) -> Extent:
     """Unless the survey has counted them, it holds for any order of the keys."""
+    bands, nnz = grid.height // TILE, pattern.outline.nnz
     if survey.found.has_counted_keys:
         return _counted(survey.found.of_windows[bands])
-    grid, nnz = Grid.of(pattern, bands * TILE, True), pattern.outline.nnz
-    slots = nnz * survey.key_slots_per_item(bands)
-    expected = Expected(min(slots / TILE + min(slots, grid.windows) / 2, grid.windows * grid.places), grid.places)
-    return _estimated(grid, _most_tiles(grid, nnz), expected, min(grid.windows, nnz // TILE) // WINDOWS_TO_A_SPLIT)
+    expected = Expected(tiles_of_keys(pattern, survey, bands), longest=grid.places)
+    return _estimated(grid, most_tiles(grid, nnz), expected, min(grid.windows, nnz // TILE) // WINDOWS_TO_A_SPLIT)
 
 
 def from_bounds(pattern: Pattern, grid: Grid, most_splits: int) -> Extent:
@@ -53,7 +60,7 @@ def from_bounds(pattern: Pattern, grid: Grid, most_splits: int) -> Extent:
     assert guess is not None
     if grid.is_transposed:
         windows_of_row = min(-(-longest // guess.width) * math.ceil(lines_met(guess.width, TILE)), longest)
-        room = _most_tiles(grid, grid.patterns * grid.columns * windows_of_row)
+        room = most_tiles(grid, grid.patterns * grid.columns * windows_of_row)
     else:
         lines = min(math.ceil(lines_met(grid.height, guess.height)), grid.lines)
         room = grid.windows * min(-(-lines * longest // TILE), grid.places)
@@ -70,7 +77,8 @@ def _estimated(grid: Grid, room: int, expected: Expected, least_splits: int) -> 
     return Extent(room, expected, Cutting.with_room_for(splits and max(splits, least_splits)))
 
 
-def _most_tiles(grid: Grid, slots: int) -> int:
+def most_tiles(grid: Grid, slots: int) -> int:
+    """That so many slots can fill, however they lie."""
     return min(slots // TILE + min(grid.windows, slots), grid.windows * grid.places)
 
 

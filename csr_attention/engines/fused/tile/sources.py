@@ -59,6 +59,7 @@ class Tiles(NamedTuple):
     first_tiles: Pointer
     columns: Pointer
     bits: Pointer
+    room: int
     windows: int
     windows_per_pattern: int
     bands: int
@@ -151,7 +152,7 @@ def add_keys(recipe: Recipe, rows: Source, plan: Laid) -> Source:
     """The transpose of a plan for `rows`. It sorts the plan's slots, which are far fewer than the pattern's entries."""
     height, windows = plan.height, rows.cut(plan.height)
     tiles = Tiles(
-        first_tiles=plan.first_tiles, columns=plan.columns, bits=plan.bits, windows=windows.total,
+        first_tiles=plan.first_tiles, columns=plan.columns, bits=plan.bits, room=plan.room, windows=windows.total,
         windows_per_pattern=windows.per_pattern, bands=plan.bands, band_lines=height // plan.bands, keys=rows.columns,
     )  # fmt: skip
     quads, positions = (rows.patterns * rows.columns + 2) // 4 + 1, tiles.windows_per_pattern * height
@@ -165,7 +166,9 @@ def add_keys(recipe: Recipe, rows: Source, plan: Laid) -> Source:
     return Source(rows.device, rows.patterns, rows.columns, positions, plan.room * TILE, struct)
 
 
-def add_write(recipe: Recipe, source: Source, windows: Windows, room: int, expected: int, cutting: Cutting) -> None:
+def add_write(
+    recipe: Recipe, source: Source, windows: Windows, bands: int, room: int, expected: int, cutting: Cutting
+) -> Laid:
     """Its outputs are a plan's four tensors, and its schedule's two. The tiles that are `expected` only save work."""
     count, height, threads = windows.total, windows.height, source.threads(windows)
     staged_bytes = _staged_bytes(source.device, threads, (expected // count + 1) * height * WORD_BYTES)
@@ -183,6 +186,7 @@ def add_write(recipe: Recipe, source: Source, windows: Windows, room: int, expec
     writer = writing_kernel(kind, architecture_of(source.device).shared_bytes - WINDOW_BYTES)
     recipe.launch(writer, count, threads, staged_bytes, source=source.struct, all=windows, out=out)
     add_schedule(recipe, out.counts, count, cutting, out.first_tiles)
+    return Laid(out.lines, out.first_tiles, out.columns, out.bits, room, height, bands)
 
 
 def _staged_bytes(device: torch.device, threads: int, mean: int) -> int:

@@ -5,7 +5,6 @@ findings. They are enough to choose the engine and to write any plan, so nothing
 check on this device is surveyed at its first use.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
@@ -79,7 +78,7 @@ class Findings(NamedTuple):
         each = iter(numbers)
         order, flaws, has_counted_rows, has_counted_keys, key_items, *key_slots = itertools.islice(each, 5 + MOST_BANDS)
         totals = tuple(itertools.islice(map(Totals, each, each, each), 1 + MOST_BANDS))
-        samples = tuple(itertools.islice(map(Sample, each, each), len(HEIGHTS)))
+        samples: Any = tuple(itertools.islice(zip(each, each), len(HEIGHTS)))  # plain pairs take far less time
         return Findings(order, flaws, has_counted_rows, has_counted_keys, key_items, (*key_slots,), totals, samples, ())
 
 
@@ -92,14 +91,20 @@ SAMPLE_HEIGHTS, COUNT_BANDS, SUM_WINDOWS = (
 )
 
 
-class Survey(NamedTuple):
+class Survey:
     found: Findings
-    order: Tensor | None  # [patterns, rows] int64: the row at each position, unless they stand as given
 
-    @staticmethod
-    def of(numbers: Sequence[int], table: Tensor | None) -> "Survey":
-        found = Findings.of(numbers)
-        return Survey(found, None if found.order == orders.GIVEN else table)
+    def __init__(self, rows: Source, findings: int) -> None:
+        """Launches it. `findings` is the address of zeros."""
+        key: Any = _declare, type(rows.struct)
+        # [patterns, rows] int64: the row at each position; or None, if they are known to stand as given
+        self.order: Tensor | None = routine_for(key, rows.device, _declare, rows, findings).run([])[0]
+
+    def learn(self, findings: Sequence[int]) -> "Survey":
+        self.found = Findings.of(findings)
+        if self.found.order == orders.GIVEN:
+            self.order = None
+        return self
 
     def tensors(self) -> list[Tensor]:
         return [] if self.order is None else [self.order]
@@ -116,8 +121,7 @@ class Survey(NamedTuple):
 def survey_of(pattern: Pattern) -> Survey:
     def build() -> Survey:
         found = torch.zeros(FINDINGS, dtype=torch.int64, device=pattern.device)
-        table = _launch(sources.rows_of(pattern), found.data_ptr())
-        return Survey.of(found.tolist(), table)
+        return Survey(sources.rows_of(pattern), found.data_ptr()).learn(found.tolist())
 
     return pattern.derived(Survey, build)
 
@@ -126,14 +130,8 @@ def _survey_with(check: Check, store: Store) -> Callable[[], Survey] | None:
     rows = sources.of_entries(check.offset, check.columns, check.num_keys)
     if not (rows.items and rows.lines and rows.columns and architecture_of(rows.device).back_ends):
         return None
-    table = _launch(rows, check.findings_address)
-    return functools.partial(store.get, Survey, lambda: Survey.of(check.findings, table))
-
-
-def _launch(rows: Source, found: int) -> Tensor | None:
-    """`found` is the address of zeros. Returns the table that holds the order, if others are tried."""
-    key: Any = _declare, type(rows.struct)
-    return routine_for(key, rows.device, _declare, rows, found).run([])[0]
+    store.put(Survey, survey := Survey(rows, check.findings_address))
+    return lambda: survey.learn(check.findings)
 
 
 def _declare(rows: Source, found: Pointer) -> Recipe:
