@@ -262,7 +262,7 @@ def small_builds() -> Iterator[Build]:
         *(totals.CLEAR_TOTALS, totals.ROUND_TOTAL, totals.SUM_SINK_TERMS),
         *(lines.MEASURE_LINES, lines.CUT_LONG_LINES, lister.LIST_ROWS),
         *(positions.FIND_COLUMN_WORDS, positions.LIST_THIN_TILES),
-        *(sources.writing_kernel(source, 0) for source in (*sources.ROW_SOURCES, sources.SlotSource)),
+        *(sources.write_tiles(source) for source in (*sources.ROW_SOURCES, sources.SlotSource)),
         *(sources.COUNT_KEYS, sources.SUM_COUNTS, sources.PLACE_SLOTS, sources.FIND_MIDDLES, schedule.SCHEDULE),
         *(kernel for by_source in (*ordering, *surveying) for kernel in by_source.values()),
         *(marks.MARK_ROWS, marks.MARK_FEW_LINES, marks.MARK_KEYS, marks.NUMBER_TILES, marks.WRITE_BITS),

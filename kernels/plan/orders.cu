@@ -1,7 +1,7 @@
 // Tries other orders of the rows, and settles on one. See engines/fused/tile/orders.py.
 //
 // Compile with SOURCE: EntrySource or RunSource.
-#include "plan/samples.cuh"
+#include "plan/findings.cuh"
 
 constexpr int kThreads = 256;
 constexpr int kMostHashed = 256;  // by one lane, so that a hub cannot hold up the launch

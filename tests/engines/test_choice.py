@@ -3,10 +3,10 @@
 import pytest
 import torch
 from problems import BF16, F16, F32, F64
+from steps import plans_in
 
 from csr_attention import Pattern, explain, patterns, sparse_attention
 from csr_attention.engines.fused.engine import FusedEngine
-from csr_attention.engines.fused.tile.plan import Plan
 from csr_attention.engines.staged import engine as staged
 from csr_attention.runtime import gpus
 
@@ -27,10 +27,6 @@ def inputs(pattern, dtype=F16, *, dim=32, heads=32, kv_heads=32):
     _, _, rows, keys = pattern.shape
     shapes = [(1, heads, rows, dim), (1, kv_heads, keys, dim), (1, kv_heads, keys, dim)]
     return *(torch.randn(shape, dtype=dtype, device=CUDA) for shape in shapes), pattern
-
-
-def plans(pattern):
-    return [value for value in pattern.store.values() if isinstance(value, Plan)]
 
 
 @pytest.fixture
@@ -61,7 +57,7 @@ def test_a_thin_pattern_gets_gather_and_builds_no_plan(engines_run):
     found = explain(*inputs(pattern))
     assert found.engine == "gather" and "too few keys" in found.reason and 1 / 70 < found.fill < 1 / 50
     sparse_attention(*inputs(pattern))
-    assert engines_run == ["gather"] and not plans(pattern)
+    assert engines_run == ["gather"] and not plans_in(pattern)
 
 
 def test_heads_that_share_keys_fill_the_tiles_of_a_thin_pattern():
@@ -74,9 +70,9 @@ def test_heads_that_share_keys_fill_the_tiles_of_a_thin_pattern():
 def test_only_training_makes_the_transposed_plan():
     query, key, value, pattern = inputs(well_filled())
     sparse_attention(query, key, value, pattern)
-    assert len(plans(pattern)) == 1
+    assert len(plans_in(pattern)) == 1
     sparse_attention(query.requires_grad_(), key, value, pattern).sum().backward()
-    assert len(plans(pattern)) == 2
+    assert len(plans_in(pattern)) == 2
 
 
 def test_one_repeat_sends_a_pattern_to_gather_and_explain_says_so(engines_run):
@@ -114,7 +110,7 @@ def test_a_tiny_problem_is_not_even_surveyed():
 def test_what_tile_cannot_serve_goes_to_the_next_engine(dtype, dim, scale, engine, reason):
     pattern = well_filled()
     found = explain(*inputs(pattern, dtype, dim=dim), scale=scale)
-    assert found.engine == engine and reason in found.reason and found.fill is None and not plans(pattern)
+    assert found.engine == engine and reason in found.reason and found.fill is None and not plans_in(pattern)
 
 
 def test_a_gpu_without_the_instructions_does_not_get_tile(monkeypatch):

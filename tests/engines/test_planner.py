@@ -336,8 +336,9 @@ def test_rows_stand_in_strips_of_the_grid_that_is_found(build, side, width):
 
 
 @with_tiles
-def test_shuffled_keys_get_an_order_of_their_own():
-    window = patterns.window(6000, 20, 20)
+@pytest.mark.parametrize("reach", [20, 60, 150])
+def test_shuffled_keys_get_an_order_of_their_own(reach):
+    window = patterns.window(6000, reach, reach)
     pattern = Pattern(window.offset, torch.randperm(6000)[window.columns])
     forward, transposed = checked_plans(pattern, Geometry(1, 1))
     assert forward.keeps_order and len(transposed.bits) <= 2 * len(forward.bits)
@@ -433,13 +434,16 @@ def test_one_repeat_anywhere_is_found(length, shuffle, keys):
         (lambda: patterns.longformer(4096, 64, global_tokens=4), USUAL),
         (lambda: patterns.knn(torch.rand(4096, 3), 32), USUAL),
         (lambda: patterns.random(4096, 100), USUAL),
+        (lambda: patterns.random(4096, 75), USUAL),
         (lambda: patterns.top_k(torch.randint(4096, (1, 2, 1024, 256)), 4096), Geometry(16, 2)),
     ],
-    ids=["window", "dilated", "documents", "image", "longformer", "mesh", "random", "top-k"],
+    ids=["window", "dilated", "documents", "image", "longformer", "mesh", "random", "thinner", "top-k"],
 )
 def test_each_plan_takes_at_most_twice_the_bytes_of_the_csr(build, geometry):
-    pattern = build().to(CUDA)
-    forward = condenser.forward_plan(pattern, geometry)
-    for plan in (forward, condenser.transposed_plan(pattern, geometry)):
-        held = sum(field.untyped_storage().nbytes() for field in plan.tensors())
-        assert held <= 2 * (pattern.offset.nbytes + pattern.columns.nbytes)
+    """The last copy gets drafts."""
+    built = build().to(CUDA)
+    for copies in range(3):
+        pattern = Pattern(built.offset, built.columns, built.shape[3]) if copies else built
+        for plan in (condenser.forward_plan(pattern, geometry), condenser.transposed_plan(pattern, geometry)):
+            held = sum(field.untyped_storage().nbytes() for field in plan.tensors())
+            assert held <= 2 * (pattern.offset.nbytes + pattern.columns.nbytes)

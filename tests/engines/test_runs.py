@@ -7,11 +7,12 @@ import torch
 from compact_samples import as_entries, is_compact, random_ranges
 from problems import BF16, EVERY_OPTION, F16, F32, SCORE_OPTIONS, Target, Variant, make_problem
 from reference import assert_agrees
+from steps import plans_in
 
 from csr_attention import patterns, sparse_attention
 from csr_attention.engines.fused import marks
 from csr_attention.engines.fused.tile import marker
-from csr_attention.engines.fused.tile.plan import TILE, CondensedPlan, Geometry, MarkedPlan, Plan
+from csr_attention.engines.fused.tile.plan import TILE, CondensedPlan, Geometry, MarkedPlan
 
 pytestmark = [pytest.mark.gpu, pytest.mark.tiles]
 
@@ -59,7 +60,7 @@ def check(target, pattern, problem, **kwargs):
 
 
 def formats(pattern):
-    return {type(value) for value in pattern.store.values() if isinstance(value, Plan)}
+    return {type(plan) for plan in plans_in(pattern)}
 
 
 @pytest.mark.parametrize("options", ["", SCORE_OPTIONS], ids=["plain", "options"])

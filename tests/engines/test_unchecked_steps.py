@@ -4,11 +4,11 @@ import pytest
 import torch
 from problems import BF16, EVERY_OPTION, F16, F32, SCORE_OPTIONS, Target, Variant, make_problem
 from reference import assert_agrees, attention
-from steps import step, waits
+from steps import plans_in, step, waits
 from unchecked_samples import SMALL, Sample
 
 from csr_attention import Pattern, attention_weights, explain, patterns, sddmm, sparse_attention
-from csr_attention.engines.fused.tile.plan import CondensedPlan, ListedPlan, MarkedPlan, Plan
+from csr_attention.engines.fused.tile.plan import CondensedPlan, ListedPlan, MarkedPlan
 
 CUDA = "cuda"
 TILES, GATHER = Target(CUDA, "tile"), Target(CUDA, "gather")
@@ -48,7 +48,7 @@ def on(problem, pattern):
 
 
 def formats(pattern):
-    return {type(value) for value in pattern.store.values() if isinstance(value, Plan)}
+    return {type(plan) for plan in plans_in(pattern)}
 
 
 @pytest.mark.parametrize("options", ["", SCORE_OPTIONS], ids=["plain", "options"])

@@ -7,12 +7,19 @@ from unittest import mock
 import torch
 
 from csr_attention import Pattern
+from csr_attention.engines.fused.tile.plan import Plan
 
 
 def planned(problem):
     arguments = problem.arguments
     pattern = Pattern(arguments["offset"], arguments["columns"], arguments["key"].shape[2])
     return problem.having(offset=pattern, columns=None)
+
+
+def plans_in(pattern):
+    """The tile plans that it keeps, some of them beside what was asked for."""
+    values = [value[0] if isinstance(value, tuple) and value else value for value in pattern.store.values()]
+    return [value for value in values if isinstance(value, Plan)]
 
 
 def step(target, problem):

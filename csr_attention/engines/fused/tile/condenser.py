@@ -18,13 +18,13 @@ from .positions import find_positions
 from .sources import Laid
 from .survey import REPEATS, UNSORTED, Survey, survey_of
 
-LOPSIDED = 1.5
-"""Keys that are far from condensed get an order of their own, if they have this many times the tiles of the rows."""
+LOPSIDED, SCATTERED = 1.5, 0.5
+"""Keys get an order of their own if they have so many times the rows' tiles, and this share of what any order could."""
 
 
 class _Planned(NamedTuple):
     plan: CondensedPlan
-    requests: tuple[Request, ...]
+    requests: tuple[Request, ...]  # its own comes last
 
 
 def tiling(pattern: Pattern, geometry: Geometry) -> Tiling:
@@ -71,19 +71,19 @@ def _forward(pattern: Pattern, geometry: Geometry) -> _Planned:
 def transposed_plan(pattern: Pattern, geometry: Geometry) -> CondensedPlan:
     """Most patterns are near enough symmetric that the order of the rows suits the keys too."""
 
-    def build() -> CondensedPlan:
+    def build() -> _Planned:
         forward = _forward(pattern, geometry)
         if not pattern.is_measured:
             grid = Grid.of(pattern, TILE, True)
-            return _write(pattern, None, grid, 1, extents.from_bounds(pattern, grid, geometry.most_splits), forward)[0]
+            return _write(pattern, None, grid, 1, extents.from_bounds(pattern, grid, geometry.most_splits), forward)
         survey, for_keys = survey_of(pattern), geometry.for_keys
         tiles = [extents.tiles_of_keys(pattern, survey, bands) for bands in for_keys.choices]
         grid = Grid.of(pattern, for_keys.height(bands := for_keys.tallest(tiles)), True)
-        is_lopsided = not survey.found.has_counted_keys and tiles[0] > LOPSIDED * unpacked_tiles(pattern, geometry)
-        extent = extents.of_keys(pattern, survey, grid)
-        return _write(pattern, survey, grid, bands, extent, forward, is_by_window=is_lopsided and grid.lines > TILE)[0]
+        is_by_window = _needs_own_order(pattern, tiles[0], unpacked_tiles(pattern, geometry))
+        extent = extents.of_keys(pattern, survey, grid, in_any_order=is_by_window)
+        return _write(pattern, survey, grid, bands, extent, forward, is_by_window=is_by_window)
 
-    return pattern.derived(("transposed tile plan", geometry[:3], _room(pattern, geometry)), build)
+    return pattern.derived(("transposed tile plan", geometry[:3], _room(pattern, geometry)), build).plan
 
 
 def positions(pattern: Pattern, geometry: Geometry, *, is_transposed: bool) -> Positions:
@@ -100,6 +100,13 @@ def _tiles(pattern: Pattern, *heights: int) -> list[float]:
     guess = Guess.of(pattern)
     assert guess is not None
     return [guess.condensed(Grid.of(pattern, height)) for height in heights]
+
+
+def _needs_own_order(pattern: Pattern, of_keys: float, of_rows: float) -> bool:
+    """Given the tiles of windows of one band. The plan then needs room for any order."""
+    if of_keys <= LOPSIDED * of_rows or pattern.shape[3] <= TILE:
+        return False
+    return of_keys >= SCATTERED * extents.most_tiles(Grid.of(pattern, TILE, True), pattern.outline.nnz)
 
 
 def _room(pattern: Pattern, geometry: Geometry) -> int:

@@ -1,4 +1,4 @@
-"""Writes condensed plans. A new pattern gets drafts behind its check, like the plans of its precedent.
+"""Writes condensed plans. Behind its check, a new pattern gets drafts that are cut as the last one's plans were.
 
 A draft serves if it is what the pattern then asks for, and had room enough.
 """
@@ -14,15 +14,19 @@ from ....pattern.checks import MAX_SIZE
 from ....pattern.storage.cuda import Check
 from ....runtime.recipe import Recipe, routine_for
 from ....runtime.store import Store
+from ....runtime.structs import INT_BYTES
 from ..marks import Grid
 from . import orders, sources
 from .extents import most_tiles
+from .plan import TILE
 from .schedule import Cutting
-from .sources import Laid, Source
+from .sources import WORD_BYTES, Laid, Source
 from .survey import Survey
 
-SPARE_ROOM, MOST_ROOM = 1.25, 2
-"""A draft gets so many times the room of its precedent, and is not kept with more than so many times what it needs."""
+SPARE_ROOM = 1.25
+"""A draft gets so many times the room of its precedent."""
+MOST_ROOM, MOST_ITEM_BYTES = 2, 7
+"""A plan keeps room that it did not ask for only up to so many times what it did, and so many bytes for each entry."""
 
 
 class Cut(NamedTuple):
@@ -39,6 +43,10 @@ class Request(NamedTuple):
     room: int
     expected: int  # tiles, which only save work
 
+    def most_room(self, items: int) -> int:
+        tile_bytes = TILE * INT_BYTES + self.cut.height * WORD_BYTES
+        return max(self.room, min(MOST_ROOM * self.room, MOST_ITEM_BYTES * items // tile_bytes))
+
 
 class Written(NamedTuple):
     lines: Tensor
@@ -49,13 +57,16 @@ class Written(NamedTuple):
     siblings: Tensor
 
 
+WRITTEN = len(Written._fields)
+
+
 class _Draft(NamedTuple):
     requests: tuple[Request, ...]  # for the plan of the rows, and then for its transpose if this is that
     written: Written
 
-    def serves(self, requests: tuple[Request, ...]) -> bool:
+    def serves(self, requests: tuple[Request, ...], items: int) -> bool:
         return all(
-            own.cut == asked.cut and asked.room <= own.room <= MOST_ROOM * asked.room
+            own.cut == asked.cut and asked.room <= own.room <= asked.most_room(items)
             for own, asked in zip(self.requests, requests)
         )
 
@@ -65,16 +76,16 @@ def write(pattern: Pattern, order: Tensor | None, requests: tuple[Request, ...],
     if pattern.size_class is not None:
         items = math.prod(pattern.shape[:2]) * pattern.num_slots
         head_start.set_precedent(pattern.size_class, "tile", functools.partial(_draft, requests, items))
-        if draft := _take_draft(pattern.store, requests):
+        if draft := _take_draft(pattern.store, requests, items):
             return draft.written
     return _launch(sources.rows_of(pattern), order, forward, requests[-1:])[0]
 
 
-def _take_draft(store: Store, requests: tuple[Request, ...]) -> _Draft | None:
+def _take_draft(store: Store, requests: tuple[Request, ...], items: int) -> _Draft | None:
     if len(requests) > 1:
-        return draft if (draft := store.take(_Draft)) and draft.serves(requests) else None
+        return draft if (draft := store.take(_Draft)) and draft.serves(requests, items) else None
     draft, *transposed = head_start.take(store, "tile") or (None,)
-    if not (draft and draft.serves(requests)):
+    if not (draft and draft.serves(requests, items)):
         return None
     if transposed:
         store.put(_Draft, *transposed)
@@ -89,18 +100,17 @@ def _draft(precedent: tuple[Request, ...], items: int, check: Check, store: Stor
     for cut, room, expected in precedent:
         lines, columns = (rows.columns, rows.lines) if requests else (rows.lines, rows.columns)
         most = most_tiles(Grid(rows.patterns, lines, columns, cut.height, bool(requests)), rows.items)
-        requests += (Request(cut, min(math.ceil(SPARE_ROOM * scale * room), most), int(scale * expected)),)
+        scaled = Request(cut, math.ceil(scale * room), int(scale * expected))
+        room = min(math.ceil(SPARE_ROOM * scaled.room), scaled.most_room(rows.items), most)
+        requests += (Request(cut, room, scaled.expected),)
     written = _launch(rows, survey.order, None, requests)
     return tuple([_Draft(requests[: place + 1], each) for place, each in enumerate(written)])
 
 
 def _launch(rows: Source, order: Tensor | None, forward: Laid | None, requests: tuple[Request, ...]) -> list[Written]:
     key: Any = _declare, type(rows.struct), forward is None, len(requests)
-    outputs, size = (
-        routine_for(key, rows.device, _declare, rows, order, forward, requests).run([]),
-        len(Written._fields),
-    )
-    return [Written(*outputs[first : first + size]) for first in range(0, len(outputs), size)]
+    outputs = routine_for(key, rows.device, _declare, rows, order, forward, requests).run([])
+    return [Written(*outputs[first : first + WRITTEN]) for first in range(0, len(outputs), WRITTEN)]
 
 
 def _declare(rows: Source, order: Tensor | None, laid: Laid | None, requests: tuple[Request, ...]) -> Recipe:

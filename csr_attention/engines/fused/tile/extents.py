@@ -45,10 +45,9 @@ def tiles_of_keys(pattern: Pattern, survey: Survey, bands: int) -> float:
     return min(slots / TILE + min(slots, grid.windows) / 2, grid.windows * grid.places)
 
 
-def of_keys(pattern: Pattern, survey: Survey, grid: Grid) -> Extent:
-    """Unless the survey has counted them, it holds for any order of the keys."""
+def of_keys(pattern: Pattern, survey: Survey, grid: Grid, *, in_any_order: bool) -> Extent:
     bands, nnz = grid.height // TILE, pattern.outline.nnz
-    if survey.found.has_counted_keys:
+    if survey.found.has_counted_keys and not in_any_order:
         return _counted(survey.found.of_windows[bands])
     expected = Expected(tiles_of_keys(pattern, survey, bands), longest=grid.places)
     return _estimated(grid, most_tiles(grid, nnz), expected, min(grid.windows, nnz // TILE) // WINDOWS_TO_A_SPLIT)

@@ -3,14 +3,13 @@
 import torch
 
 from ....pattern.storage.radix import add_argsort
-from ....runtime.launch import Kernel
 from ....runtime.recipe import Recipe
 from ....runtime.structs import INT_BYTES, Pointer
 from .plan import TILE
-from .sources import FIND_MIDDLES, ROW_SOURCES, WORD_BYTES, SlotSource, Source, Windows
+from .sources import FIND_MIDDLES, WORD_BYTES, SlotSource, Source, Windows, for_each_source
 
 SAMPLE_DISTANCES, FIND_GRID, MIN_HASH, SAMPLE_ORDERS, SETTLE_ORDER = (
-    {kind: Kernel("plan/orders.cu", name, {"SOURCE": kind.__name__}, (kind, Windows)) for kind in ROW_SOURCES}
+    for_each_source("plan/orders.cu", name, Windows)
     for name in ("sample_distances", "find_grid", "min_hash", "sample_orders", "settle_order")
 )
 THREADS, GRID_THREADS = 256, 1024

@@ -81,10 +81,18 @@ class Output(NamedTuple):
 ROW_SOURCES: tuple[type, ...] = (EntrySource, RunSource)
 
 
+def for_each_source(file: str, name: str, *structs: type) -> dict[type, Kernel]:
+    return {kind: Kernel(file, name, {"SOURCE": kind.__name__}, (kind, *structs)) for kind in ROW_SOURCES}
+
+
 @functools.cache
-def writing_kernel(source: type, shared_bytes: int) -> Kernel:
-    structs = source, Windows, Output
-    return Kernel("plan/tiles.cu", "write_tiles", {"SOURCE": source.__name__}, structs, shared_bytes=shared_bytes)
+def write_tiles(kind: type, shared_bytes: int = 0) -> Kernel:
+    structs = kind, Windows, Output
+    return Kernel("plan/tiles.cu", "write_tiles", {"SOURCE": kind.__name__}, structs, shared_bytes=shared_bytes)
+
+
+def writing_kernel(kind: type, device: torch.device) -> Kernel:
+    return write_tiles(kind, architecture_of(device).shared_bytes - WINDOW_BYTES)
 
 
 COUNT_KEYS, SUM_COUNTS, PLACE_SLOTS, FIND_MIDDLES = (
@@ -182,8 +190,7 @@ def add_write(
         room=room,
         staged_words=staged_bytes // WORD_BYTES,
     )
-    kind: type = type(source.struct)
-    writer = writing_kernel(kind, architecture_of(source.device).shared_bytes - WINDOW_BYTES)
+    writer = writing_kernel(type(source.struct), source.device)
     recipe.launch(writer, count, threads, staged_bytes, source=source.struct, all=windows, out=out)
     add_schedule(recipe, out.counts, count, cutting, out.first_tiles)
     return Laid(out.lines, out.first_tiles, out.columns, out.bits, room, height, bands)

@@ -1,10 +1,11 @@
-"""Surveys a measured pattern: the order of its rows, and how many tiles it has. See kernels/plan/survey.cu.
+"""Surveys a measured pattern: the order of its rows, and how many tiles it has. See kernels/plan/survey.cuh.
 
 A survey does not depend on the heads, so it is launched behind a pattern's check, and the check's wait brings its
 findings. They are enough to choose the engine and to write any plan, so nothing waits again. A pattern that had no
 check on this device is surveyed at its first use.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
@@ -15,16 +16,18 @@ from torch import Tensor
 from ....pattern import Pattern
 from ....pattern.head_start import SURVEYS
 from ....pattern.storage.cuda import FINDINGS, Check
-from ....runtime.launch import Kernel
+from ....pattern.storage.radix import COUNT_DIGITS
+from ....runtime.launch import load_together
 from ....runtime.recipe import Recipe, routine_for
 from ....runtime.store import Store
 from ....runtime.structs import INT_BYTES, Pointer
 from ..architectures import architecture_of
+from ..totals import CLEAR_TOTALS
 from . import orders, sources
 from .orders import SAMPLE_BANDS
 from .plan import MOST_BANDS, TILE
-from .schedule import Cutting
-from .sources import MOST_THREADS, ROW_SOURCES, Source, Windows
+from .schedule import SCHEDULE, Cutting
+from .sources import MOST_THREADS, SlotSource, Source, Windows
 
 HEIGHTS = (TILE, 192, 128, 96, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
 """Every `Geometry.height`. The tallest take longest, and so start early."""
@@ -60,7 +63,7 @@ class Totals(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """See kernels/plan/samples.cuh."""
+    """See kernels/plan/findings.cuh."""
 
     order: int
     flaws: int
@@ -82,12 +85,9 @@ class Findings(NamedTuple):
         return Findings(order, flaws, has_counted_rows, has_counted_keys, key_items, (*key_slots,), totals, samples, ())
 
 
-SAMPLE_HEIGHTS, COUNT_BANDS, SUM_WINDOWS = (
-    {
-        kind: Kernel("plan/survey.cu", name, {"SOURCE": kind.__name__}, (kind, Surveying, Heights, Cutting, Findings))
-        for kind in ROW_SOURCES
-    }
-    for name in ("sample_heights", "count_bands", "sum_windows")
+SAMPLE_HEIGHTS = sources.for_each_source("plan/samples.cu", "sample_heights", Surveying, Heights, Findings)
+COUNT_BANDS, SUM_WINDOWS = (
+    sources.for_each_source("plan/census.cu", name, Surveying, Cutting) for name in ("count_bands", "sum_windows")
 )
 
 
@@ -97,6 +97,7 @@ class Survey:
     def __init__(self, rows: Source, findings: int) -> None:
         """Launches it. `findings` is the address of zeros."""
         key: Any = _declare, type(rows.struct)
+        _compile_planner(rows.device, key[1])
         # [patterns, rows] int64: the row at each position; or None, if they are known to stand as given
         self.order: Tensor | None = routine_for(key, rows.device, _declare, rows, findings).run([])[0]
 
@@ -132,6 +133,14 @@ def _survey_with(check: Check, store: Store) -> Callable[[], Survey] | None:
         return None
     store.put(Survey, survey := Survey(rows, check.findings_address))
     return lambda: survey.learn(check.findings)
+
+
+@functools.cache
+def _compile_planner(device: torch.device, kind: type) -> None:
+    """One kernel of each file, side by side. Their launches would compile them one after another."""
+    surveying = [by_source[kind] for by_source in (SAMPLE_HEIGHTS, COUNT_BANDS, orders.MIN_HASH)]
+    writing = [sources.writing_kernel(each, device) for each in (kind, SlotSource)]
+    load_together([*surveying, *writing, sources.COUNT_KEYS, SCHEDULE, COUNT_DIGITS, CLEAR_TOTALS], device)
 
 
 def _declare(rows: Source, found: Pointer) -> Recipe:

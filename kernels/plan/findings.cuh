@@ -8,9 +8,8 @@ constexpr int kFewItems = 1 << 14;  // so few, folded into one sweep, seldom col
 constexpr int kHeights = 15;
 
 constexpr int kGiven = 0, kInStrips = 1, kByMinHash = 2, kOrders = 3;
-constexpr float kWellFilled = 0.6f;  // above this fill, no other order is tried
-constexpr float kReorderGain =
-    0.9f;  // another order scatters memory accesses, so it may leave only this share of tiles
+constexpr float kWellFilled = 0.6f;   // above this fill, no other order is tried
+constexpr float kReorderGain = 0.9f;  // the most that another may leave of the tiles, since it scatters accesses
 
 // Flaws: some row's columns fail to ascend; some row lists a column twice.
 constexpr u64 kUnsorted = 1, kRepeats = 2;
