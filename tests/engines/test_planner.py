@@ -294,6 +294,17 @@ def test_hubs_are_cut_into_short_pieces():
 
 
 @with_tiles
+@pytest.mark.parametrize("rows", [80, 1024])
+@pytest.mark.parametrize("is_even", [True, False], ids=["even", "in fours"])
+def test_low_windows_count_as_even_only_if_they_are(rows, is_even):
+    """Rows that are long and short in turn still give even bands."""
+    table = torch.rand(rows, 3000).argsort()[:, :100]
+    table[torch.arange(rows) % 8 >= (8 if is_even else 4), 10:] = -1
+    plan = condenser.forward_plan(patterns.top_k(table.to(CUDA), 3000), Geometry(16, 1))
+    assert (plan.work.even_tiles > 0) == is_even
+
+
+@with_tiles
 def test_positions_on_the_gpu():
     pattern, geometry = SMALL["heads"](), Geometry(2, 3)
     moved = pattern.to(CUDA)

@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from ....pattern import Pattern
+from ....pattern.checks import Summary
 from ..marks import Grid
 from .guess import Guess, lines_met
 from .plan import TILE
@@ -24,16 +25,15 @@ class Extent(NamedTuple):
 
 
 def of_rows(pattern: Pattern, survey: Survey, grid: Grid) -> Extent:
-    """The survey has only counted bands. Other windows are taken to be as uneven as those."""
-    height, bands, (nnz, longest_row) = grid.height, survey.found.of_windows[0], pattern.outline
-    if survey.found.has_counted_rows and height == TILE:
+    """The survey has only counted bands."""
+    bands, has_counted, nnz = survey.found.of_windows[0], survey.found.has_counted_rows, pattern.outline.nnz
+    if has_counted and grid.height == TILE:
         return _counted(bands)
     room = most_tiles(grid, nnz)
-    if survey.found.has_counted_rows:
-        room = min(room, bands.tiles * _most_windows_met(height))
-    tiles = nnz * survey.tiles_per_item(height, grid.lines)
-    unevenness = bands.longest * grid.patterns * -(-grid.lines // TILE) / max(bands.tiles, 1)
-    longest = min(max(unevenness * tiles / grid.windows, longest_row / TILE), grid.places)
+    if has_counted:
+        room = min(room, bands.tiles * _most_windows_met(grid.height))
+    tiles = nnz * survey.tiles_per_item(grid.height, grid.lines)
+    longest = min(_unevenness(grid, bands, pattern.outline) * tiles / grid.windows, grid.places)
     return _estimated(grid, room, Expected(tiles, longest), bands.splits)
 
 
@@ -65,6 +65,13 @@ def from_bounds(pattern: Pattern, grid: Grid, most_splits: int) -> Extent:
         room = grid.windows * min(-(-lines * longest // TILE), grid.places)
     expected = Expected(room, None if grid.is_transposed else room / grid.windows)
     return Extent(room, expected, expected.cutting(grid.windows, most_splits))
+
+
+def _unevenness(grid: Grid, bands: Totals, outline: Summary) -> float:
+    """The longest window over the mean. It is taken to be as for whole bands, or in lower windows as for rows."""
+    of_bands = bands.longest * grid.patterns * max(grid.lines / TILE, 1) / max(bands.tiles, 1)
+    of_rows = outline.longest_row * grid.patterns * grid.lines / max(outline.nnz, 1)
+    return max(of_bands, of_rows if grid.height < TILE else 1)
 
 
 def _counted(totals: Totals) -> Extent:
