@@ -14,7 +14,8 @@ from csr_attention.engines.fused.tile import condenser, extents, orders, sources
 from csr_attention.engines.fused.tile.plan import TILE, Geometry
 from csr_attention.engines.fused.tile.positions import by_table, count_bits
 from csr_attention.engines.fused.tile.schedule import Cutting, Expected
-from csr_attention.runtime import recipe
+from csr_attention.pattern.storage.cuda import FINDINGS
+from csr_attention.runtime import recipe, structs
 from csr_attention.runtime.cache import Cache
 
 CUDA = "cuda"
@@ -405,6 +406,10 @@ def test_the_room_holds_the_plan_at_every_height(name):
         window = torch.stack([head * m + position // height, key]).to(CUDA).unique(dim=1)[0]
         room = extents.of_rows(moved, found, Grid.of(moved, height)).room
         assert (-(-window.bincount(minlength=b * h) // TILE)).sum() <= room
+
+
+def test_a_check_has_room_for_a_surveys_findings():
+    assert structs._slot_count(survey.Findings) <= FINDINGS
 
 
 def test_every_height_of_window_is_surveyed():

@@ -118,6 +118,7 @@ def _declare(rows: Source, order: Tensor | None, laid: Laid | None, requests: tu
     recipe = Recipe(rows.device)
     for (height, bands, cutting, is_by_window), room, expected in requests:
         lines = sources.add_keys(recipe, rows, laid) if laid else rows
-        table = orders.add_by_window(recipe, lines) if is_by_window else order if lines.lines == rows.lines else None
+        inherited = order if lines.lines == rows.lines else None
+        table = orders.add_by_window(recipe, lines) if is_by_window else inherited
         laid = sources.add_write(recipe, lines, lines.cut(height, table), bands, room, expected, cutting)
     return recipe

@@ -1,4 +1,4 @@
-"""How much room a condensed plan takes. The host never reads a plan, so the room has to hold whatever it turns out as.
+"""How much room a condensed plan takes. The host never reads a plan, so the room has to be a true bound.
 
 It follows from a measured pattern's survey, and otherwise from the pattern's bounds.
 """

@@ -83,7 +83,7 @@ class Plan:
 class CondensedPlan(Plan):
     """For any pattern. Lines stand in any order, and a window's distinct columns fill the slots of its tiles.
 
-    It has room for more tiles than its windows have, and that room holds anything.
+    It may have room for more tiles than its windows have, and that room holds anything.
     """
 
     lines: Tensor  # [windows, height] int32; -1 pads a pattern's last window
